@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "convert/losses.h"
+#include "convert/names.h"
+#include "convert/ranges.h"
+#include "convert/step.h"
+#include "record/events.h"
+
+namespace otelprof {
+
+struct Capacity {
+  size_t nodes = 250'000;
+  size_t names = 16'384;
+};
+
+// Takes events in order of time, gives each to its step, and passes on the steps that end.
+class Assembler {
+ public:
+  using OpenSteps = std::map<StepId, std::unique_ptr<Step>>;
+
+  Assembler(const Capacity& capacity, Losses& losses, std::function<void(Step&)> on_finished);
+
+  void on(const Stamp& stamp, const RangeBegin& range);
+  void on(const Stamp& stamp, const RangeEnd& range);
+  void on(const Stamp& stamp, const RangeNote& note);
+  void on(const Stamp& stamp, const StepBegin& begin);
+  void on(const Stamp& stamp, const StepEnd& end);
+  void on(const Stamp& stamp, const StepSwitch& change);
+  void on(const Stamp& stamp, const StepNumber& change);
+  void on(const Stamp& stamp, const StepAttribute& attribute);
+  void on(const Stamp& stamp, const StepFailure& failure);
+  void on(const Stamp& stamp, const OptimizerBuilt& built);
+  void on(const Stamp& stamp, const Evaluation& evaluation);
+  void on(const Stamp& stamp, const Gap& gap);
+  void on(const Stamp& stamp, const ThreadExit& exit);
+
+  // No earlier event is still to come.
+  void advance(Nanos now);
+  // Passes on what is worth it of the steps that are still open.
+  void finish(Nanos now);
+
+  [[nodiscard]] const OpenSteps& open_steps() const { return open_; }
+  Step* find(StepId id);
+  // A finished copy of a step that is still open.
+  [[nodiscard]] Step copy_of_stuck(const Step& step, Nanos now) const;
+  // The job has shown that it trains.
+  [[nodiscard]] bool trains() const { return trains_; }
+  [[nodiscard]] Nanos last_activity() const { return last_activity_; }
+
+ private:
+  // The marked steps that a thread is running, innermost last.
+  using Marks = std::vector<Step*>;
+
+  Step* step_of(ThreadId thread);
+  Step* marked_step_of(ThreadId thread);
+  void note_activity(Step* step, Nanos time);
+  void pause_marked_steps(const Stamp& stamp, uint64_t token, bool paused);
+  void switch_automatic(Step& next);
+  std::unique_ptr<Step> close(Step& step, Step* next, Nanos time);
+  void release_held();
+  void pass_on(Step& step);
+  void forget_names(Nanos now);
+
+  Losses& losses_;
+  std::function<void(Step&)> on_finished_;
+  Names names_;
+  Ranges ranges_;
+  OpenSteps open_;
+  Step* automatic_ = nullptr;
+  // The last training step, for as long as another optimizer could extend it.
+  std::unique_ptr<Step> held_;
+  Nanos held_until_ = 0;
+  std::unordered_map<ThreadId, Marks> marks_;
+  std::optional<uint64_t> collecting_garbage_;
+  bool trains_ = false;
+  Nanos last_activity_ = 0;
+  Nanos names_forgotten_up_to_ = 0;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,113 @@
+// From events to totals and encoded traces. One thread at a time uses a converter; its two mailboxes
+// are read from others.
+#pragma once
+
+#include <optional>
+#include <random>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "convert/assembler.h"
+#include "convert/fields.h"
+#include "convert/judge.h"
+#include "convert/losses.h"
+#include "convert/mailbox.h"
+#include "convert/totals.h"
+#include "pace/cost_model.h"
+#include "pace/planner.h"
+
+namespace otelprof {
+
+struct ConvertOptions {
+  // False when nothing would take them.
+  bool traces = true;
+  size_t max_spans = 2000;
+  double slow_factor = 2;
+  size_t queue_bytes = size_t{16} << 20U;
+  Capacity capacity;
+  Limits limits;
+  SpanContext launcher;
+};
+
+// A step in the histogram, to be linked to its trace once that has been exported.
+struct Exemplar {
+  std::string step_name;
+  Nanos duration = 0;
+  Nanos unix_time = 0;
+  bool slow = false;
+};
+
+struct Trace {
+  TraceId id;
+  std::string name;
+  bool has_parent = false;
+  std::vector<Chunk> chunks;
+  std::optional<Exemplar> exemplar;
+};
+
+// Asks for the Python stack of an overdue step's thread, or for every thread's if it has stalled.
+struct StackRequest {
+  StepId step = 0;
+  uint64_t python_thread = 0;
+  bool stalled = false;
+};
+
+// Recording has stopped because of a bug of ours.
+struct Fault {
+  std::string message;
+};
+
+using Notice = std::variant<Incident, StackRequest, Fault>;
+
+class Converter {
+ public:
+  Converter(const ConvertOptions& options, Planner& planner, double rehearsed_nanos_per_op);
+
+  Assembler& assembler() { return assembler_; }
+  void set_unix_offset(Nanos offset) { unix_offset_ = offset; }
+  [[nodiscard]] Nanos unix_offset() const { return unix_offset_; }
+
+  // Exports what there is so far of a step that is stuck.
+  void report_stall(const Step& step, Nanos now, const std::string& site, const std::string& stacks);
+  void notify(Notice notice);
+
+  Mailbox<Trace>& traces() { return traces_; }
+  Mailbox<Notice>& notices() { return notices_; }
+  Totals& totals() { return totals_; }
+  Losses& losses() { return losses_; }
+  [[nodiscard]] const Judge& judge() const { return judge_; }
+  [[nodiscard]] const CostModel& costs() const { return costs_; }
+
+ private:
+  // Allows a burst of incidents and then one now and again.
+  class RateLimit {
+   public:
+    bool allow(Nanos now);
+
+   private:
+    Nanos paid_until_ = std::numeric_limits<Nanos>::min();
+  };
+
+  void on_finished(Step& step);
+  Keep choose(const Step& step, Keep incident);
+  void publish(Step& step, Keep incident, const std::string* histogram_label);
+  TraceId export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar);
+
+  ConvertOptions options_;
+  Planner& planner_;
+  Losses losses_;
+  Assembler assembler_;
+  CostModel costs_;
+  Judge judge_;
+  Totals totals_;
+  SpanWriter writer_;
+  std::array<RateLimit, kKeepLabels.size()> limits_;
+  // Our own generator: the job's must not notice us.
+  std::mt19937_64 random_;
+  Nanos unix_offset_ = 0;
+  Mailbox<Trace> traces_;
+  Mailbox<Notice> notices_;
+};
+
+}  // namespace otelprof

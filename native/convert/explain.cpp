@@ -1,0 +1,113 @@
+// A cause must account for at least half of the time that a step took beyond the usual. If none
+// does, the cause is unknown.
+#include <algorithm>
+
+#include "convert/judge.h"
+
+namespace otelprof {
+namespace {
+
+struct Finding {
+  Cause cause = Cause::Unknown;
+  Nanos excess = 0;
+  std::string text;
+  std::string stack;
+};
+
+Nanos time_in(const Step& step, Phase phase) { return step.phases.times()[index(phase)]; }
+
+Nanos excess_in(const Step& step, const Baseline& baseline, Phase phase) {
+  return time_in(step, phase) - baseline.usual(phase);
+}
+
+Finding find_in_phases(const Step& step, const Baseline& baseline) {
+  const auto excess = [&](Phase phase) { return excess_in(step, baseline, phase); };
+  const Phase phase = std::ranges::max({Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective}, {}, excess);
+  const std::string time = format_duration(time_in(step, phase));
+  switch (phase) {
+    case Phase::Data:
+      return {Cause::Data, excess(phase), "waited " + time + " for the DataLoader"};
+    case Phase::Gc:
+      return {Cause::Gc, excess(phase), "Python's garbage collector ran for " + time};
+    case Phase::Compile:
+      return {Cause::Compile, excess(phase),
+              "torch.compile ran for " + time + (step.compile_reason.empty() ? "" : ", because " + step.compile_reason)};
+    default:
+      return {Cause::Collective, excess(phase), "waited " + time + " for other ranks in " + step.last_collective};
+  }
+}
+
+// Only time that was recorded can be blamed on an op.
+Finding find_in_ops(const Step& step, const Baseline& baseline) {
+  Finding worst{.cause = Cause::Op};
+  Nanos all_ops = 0;
+  for (const auto& [name, total] : step.ops) {
+    const std::optional<Nanos> usual = baseline.usual_self_time(name->text);
+    if (!usual) {
+      return {};
+    }
+    const Nanos excess = total.self - *usual;
+    all_ops += excess;
+    if (excess > worst.excess) {
+      worst.excess = excess;
+      worst.text = name->text + " took " + format_duration(total.self) +
+                   (*usual > 0 ? ", against a usual " + format_duration(*usual) : ", and does not usually run");
+    }
+  }
+  // An oversized batch slows several ops, and the worst of them stands for the rest.
+  if (all_ops > worst.excess + (worst.excess / 2) && all_ops < 4 * worst.excess) {
+    worst.text += ", and other ops " + format_duration(all_ops - worst.excess) + " more than usual";
+    worst.excess = all_ops;
+  }
+  return worst;
+}
+
+Finding find_in_sightings(const Step& step, const Baseline& baseline) {
+  if (step.sightings.empty()) {
+    return {};
+  }
+  const Sighting& most = *std::ranges::max_element(step.sightings, {}, &Sighting::time);
+  // A line can be sampled while it does its usual work, after the delay is over.
+  Nanos phase_excess = excess_in(step, baseline, most.phase);
+  if (most.phase == Phase::Other || most.phase == Phase::Optimizer) {
+    phase_excess = std::max(phase_excess, excess_in(step, baseline, Phase::Forward));
+  }
+  if (most.phase == Phase::Other) {
+    phase_excess = std::max(phase_excess, excess_in(step, baseline, Phase::Optimizer));
+  }
+  const Nanos excess = most.samples > 1 ? std::min(most.time, phase_excess) : 0;
+  const std::string time = "at least " + format_duration(most.time);
+  if (most.inside_op) {
+    return {Cause::Op, excess, "spent " + time + " in an op called at " + most.site, most.stack};
+  }
+  return {Cause::Code, excess, "spent " + time + " at " + most.site, most.stack};
+}
+
+}  // namespace
+
+std::string format_duration(Nanos time) {
+  const bool seconds = time >= kSecond;
+  const double value = static_cast<double>(time) / static_cast<double>(seconds ? kSecond : kMillisecond);
+  const auto tenths = static_cast<int64_t>((value * 10) + 0.5);
+  const std::string number = tenths < 100 ? std::to_string(tenths / 10) + "." + std::to_string(tenths % 10)
+                                          : std::to_string(static_cast<int64_t>(value + 0.5));
+  return number + (seconds ? " s" : " ms");
+}
+
+Verdict explain(const Step& step, const Baseline& baseline) {
+  const Nanos excess = step.work_time() - baseline.usual();
+  Finding finding{.text = "no one phase, op or line accounts for the difference"};
+  for (const auto find : {find_in_phases, find_in_ops, find_in_sightings}) {
+    if (Finding found = find(step, baseline); 2 * found.excess >= excess) {
+      finding = std::move(found);
+      break;
+    }
+  }
+  return {.cause = finding.cause,
+          .usual = baseline.usual(),
+          .explanation = format_duration(step.work_time()) + " against a usual " + format_duration(baseline.usual()) +
+                         "; " + finding.text,
+          .stack = finding.stack};
+}
+
+}  // namespace otelprof

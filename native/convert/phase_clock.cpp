@@ -1,0 +1,141 @@
+#include "convert/phase_clock.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxOpen = 64;
+constexpr size_t kMaxInferred = 4096;
+
+}  // namespace
+
+void PhaseClock::advance(Nanos time) {
+  const Nanos elapsed = std::max<Nanos>(time - now_, 0);
+  now_ += elapsed;
+  (waiting_ ? wait_ : open_.back().undecided) += elapsed;
+}
+
+void PhaseClock::decide(Open& open, Phase phase) { times_[index(phase)] += std::exchange(open.undecided, 0); }
+
+void PhaseClock::end_wait(bool was_waiting) {
+  (was_waiting ? times_[index(Phase::Collective)] : open_.back().undecided) += std::exchange(wait_, 0);
+  waiting_ = false;
+}
+
+void PhaseClock::infer(Phase phase, Nanos start) {
+  if (inferred_.size() < kMaxInferred) {
+    inferred_.push_back({phase, start, now_});
+  }
+}
+
+bool PhaseClock::inside(Phase phase) const { return std::ranges::find(open_, phase, &Open::phase) != open_.end(); }
+
+Phase PhaseClock::pause() const {
+  if (inside(Phase::Checkpoint)) {
+    return Phase::Checkpoint;
+  }
+  if (before_evaluation_) {
+    return Phase::Eval;
+  }
+  return inside(Phase::Compile) ? Phase::Compile : Phase::Other;
+}
+
+void PhaseClock::settle(Nanos time) {
+  advance(time);
+  for (Open& open : open_) {
+    decide(open, open.phase);
+  }
+  forward_from_ = now_;
+}
+
+void PhaseClock::enter(Phase phase, uint64_t token, Nanos time) {
+  // The compiler traces backward passes and optimizers without running them.
+  if (open_.size() >= kMaxOpen || (phase != Phase::Gc && inside(Phase::Compile))) {
+    return;
+  }
+  advance(time);
+  end_wait(false);
+  if (phase == Phase::Backward && !inside(Phase::Backward)) {
+    for (Open& open : open_) {
+      decide(open, open.phase == Phase::Other || open.phase == Phase::Optimizer ? Phase::Forward : open.phase);
+    }
+    infer(Phase::Forward, forward_from_);
+    saw_backward_ = true;
+    optimizer_followed_backward_ = false;
+  }
+  open_.push_back({.phase = phase, .token = token});
+}
+
+void PhaseClock::leave(uint64_t token, Nanos time) {
+  const auto open = std::ranges::find(open_.begin() + 1, open_.end(), token, &Open::token);
+  if (open == open_.end()) {
+    return;
+  }
+  const Phase phase = open->phase;
+  advance(time);
+  // A backward pass cannot return before its last collective has.
+  end_wait(phase == Phase::Backward);
+  decide(*open, phase);
+  open_.erase(open);
+  optimizer_followed_backward_ = optimizer_followed_backward_ || phase == Phase::Optimizer;
+  if (phase == Phase::Data || phase == Phase::Backward || phase == Phase::Checkpoint) {
+    settle(time);
+  }
+}
+
+void PhaseClock::collective_launched(Nanos time) {
+  advance(time);
+  // A thread that launches another was not blocked on the last.
+  end_wait(false);
+  ++collectives_;
+  waiting_ = true;
+}
+
+void PhaseClock::collective_done(Nanos time) {
+  collectives_ = std::max(collectives_ - 1, 0);
+  if (collectives_ == 0 && waiting_) {
+    advance(time);
+    waiting_ = false;
+    // Gradients are reduced while the backward pass runs on. Only its last reduction is waited for.
+    if (!inside(Phase::Backward)) {
+      end_wait(true);
+    }
+  }
+}
+
+void PhaseClock::evaluation(Evaluation::Edge edge, Nanos time) {
+  if (edge == Evaluation::Edge::Ended) {
+    before_evaluation_.reset();
+  } else if (edge == Evaluation::Edge::Begin) {
+    saw_evaluation_ = true;
+    advance(time);
+    before_evaluation_ = {.time = now_, .times = times_, .inferred = inferred_.size()};
+    before_evaluation_->times[index(Phase::Collective)] += wait_;
+    for (const Open& open : open_) {
+      before_evaluation_->times[index(open.phase)] += open.undecided;
+    }
+  } else if (before_evaluation_) {
+    // All of it was evaluation, whatever phases it seemed to have.
+    settle(time);
+    wait_ = 0;
+    times_ = before_evaluation_->times;
+    times_[index(Phase::Eval)] += now_ - before_evaluation_->time;
+    inferred_.resize(before_evaluation_->inferred);
+    infer(Phase::Eval, before_evaluation_->time);
+  }
+}
+
+void PhaseClock::finish(Nanos time, Phase rest) {
+  advance(time);
+  end_wait(true);
+  decide(open_.front(), rest);
+  settle(time);
+}
+
+void PhaseClock::absorb(const PhaseClock& tail) {
+  std::ranges::transform(times_, tail.times_, times_.begin(), std::plus());
+}
+
+}  // namespace otelprof

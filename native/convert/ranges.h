@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "convert/losses.h"
+#include "convert/names.h"
+#include "convert/step.h"
+#include "record/events.h"
+
+namespace otelprof {
+
+// Pairs the begins and ends of ranges, and grows each step's tree and totals from them.
+class Ranges {
+ public:
+  static constexpr size_t kMaxDepth = 512;
+  static constexpr size_t kMaxAsync = 4096;
+
+  // Past `max_nodes` in all live steps, a range is folded into its parent as it arrives.
+  Ranges(size_t max_nodes, Losses& losses) : spare_nodes_(static_cast<int64_t>(max_nodes)), losses_(losses) {}
+
+  void begin(Step& step, const Stamp& stamp, const RangeBegin& range, const Name& name);
+  void end(const Stamp& stamp, const RangeEnd& range);
+  // Adds to the thread's innermost range.
+  void add_detail(ThreadId thread, Detail detail);
+
+  // Ends the step's share of each open range. The rest of it goes to `next`, if there is one.
+  void cut(Step& step, Step* next, Nanos time);
+  // Ends the step's open ranges in `copy` alone, and gives their names, outermost first.
+  std::vector<std::string> cut_copy(const Step& step, Step& copy, Nanos time) const;
+
+  // The thread's records have a gap, so its open ops may never end.
+  void abandon_ops(const Stamp& stamp);
+  // Its user ranges may still end on another thread.
+  void thread_exited(const Stamp& stamp);
+
+  void release_nodes(const Step& step) { spare_nodes_ += static_cast<int64_t>(step.nodes.size()) - 1; }
+
+ private:
+  struct Frame {
+    uint64_t token = 0;
+    const Name* name = nullptr;
+    Step* step = nullptr;
+    Nanos start = 0;
+    Nanos child_time = 0;
+    // Its own node, or the ancestor that it was folded into.
+    NodeIndex node = kRoot;
+    ThreadId thread = 0;
+    Kind kind = Kind::Op;
+    bool async = false;
+    bool folded = false;
+  };
+  using Stack = std::vector<Frame>;
+
+  Stack& stack_of(ThreadId thread) {
+    if (last_stack_ == nullptr || last_thread_ != thread) [[unlikely]] {
+      last_thread_ = thread;
+      last_stack_ = &stacks_[thread];
+    }
+    return *last_stack_;
+  }
+
+  static NodeIndex parent_for(const Frame& frame, const Stack& stack, size_t depth);
+  void open(Frame& frame, NodeIndex parent);
+  static void enter_phase(const Frame& frame);
+  static void close(const Frame& frame, Nanos time);
+  static void close_at(Stack& stack, size_t depth, Nanos time);
+  static bool end_in(Stack& stack, uint64_t token, Nanos time);
+  void cut_stack(Stack& stack, Step& step, Step* next, Nanos time);
+  void detach(const Frame& frame);
+
+  std::unordered_map<ThreadId, Stack> stacks_;
+  ThreadId last_thread_ = 0;
+  Stack* last_stack_ = nullptr;
+  // Open ranges that enclose nothing: asynchronous ones, and those whose thread has gone.
+  Stack detached_;
+  int64_t spare_nodes_;
+  Losses& losses_;
+};
+
+}  // namespace otelprof

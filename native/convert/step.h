@@ -1,0 +1,178 @@
+// One step's tree and totals. It belongs to the drain thread.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <variant>
+#include <vector>
+
+#include "convert/names.h"
+#include "convert/phase_clock.h"
+#include "record/events.h"
+
+namespace otelprof {
+
+using NodeIndex = uint32_t;
+inline constexpr NodeIndex kRoot = 0;
+
+// A span to be. The root, the step's own, is its own parent.
+struct Node {
+  Nanos start = 0;
+  Nanos end = 0;
+  // Without the time of children that ran on its thread while it waited.
+  Nanos self = 0;
+  const Name* name = nullptr;
+  NodeIndex parent = kRoot;
+  ThreadId thread = 0;
+  // Descendants that have no span of their own.
+  uint32_t folded = 0;
+  // One more than the index of its newest detail, or 0.
+  uint32_t details = 0;
+  Kind kind = Kind::Step;
+  bool async = false;
+  // It was cut off by the step's end, or by a stall.
+  bool unfinished = false;
+
+  [[nodiscard]] Nanos duration() const { return end - start; }
+};
+
+// A key that is not ours, with its value as an encoded `AnyValue`.
+struct Attribute {
+  std::string key;
+  std::string value;
+};
+
+struct Note {
+  std::string text;
+};
+
+// What few nodes have. `fields.cpp` says which span fields each alternative gives.
+using Detail = std::variant<Attribute, Note>;
+
+struct DetailLink {
+  Detail detail;
+  uint32_t older = 0;
+};
+
+struct OpTotal {
+  uint64_t calls = 0;
+  Nanos self = 0;
+};
+
+struct Failure {
+  std::string type;
+  std::string message;
+  std::string stack;
+};
+
+struct Stall {
+  std::string explanation;
+  std::string stacks;
+  std::vector<std::string> open_ranges;
+};
+
+// The time for which an overdue step's thread was seen at one line of the user's code.
+struct Sighting {
+  std::string site;
+  std::string stack;
+  Phase phase = Phase::Other;
+  bool inside_op = false;
+  int samples = 0;
+  Nanos time = 0;
+};
+
+enum class Cause : uint8_t { Data, Gc, Compile, Collective, Op, Gpu, Code, Unknown };
+inline constexpr std::array kCauseLabels{"data", "gc", "compile", "collective", "op", "gpu", "code", "unknown"};
+
+struct Verdict {
+  Cause cause = Cause::Unknown;
+  Nanos usual = 0;
+  std::string explanation;
+  // Where the cause is a line of code.
+  std::string stack;
+};
+
+// What the watchdog has done about a step while it was open.
+struct Watch {
+  // The level in force. Ops count from when the step became overdue, but not during a heartbeat.
+  Level level = Level::Steps;
+  bool overdue = false;
+  bool over_budget = false;
+  Nanos last_sample = 0;
+  Nanos next_sample = 0;
+  Nanos stalled_at = 0;
+};
+
+struct Step {
+  Step(const Stamp& stamp, const StepBegin& begin)
+      : begin(begin),
+        name(stamp.text),
+        nodes{{.start = stamp.time, .end = stamp.time, .thread = stamp.thread}},
+        phases(stamp.time),
+        records_ops(begin.plan.level != Level::Steps),
+        last_activity(stamp.time),
+        watch{.level = begin.plan.level} {}
+
+  Node& root() { return nodes[kRoot]; }
+  [[nodiscard]] const Node& root() const { return nodes[kRoot]; }
+
+  // What the histogram and the baseline see: evaluation and checkpoints are not a regression.
+  [[nodiscard]] Nanos work_time() const {
+    return root().duration() - phases.times()[index(Phase::Eval)] - phases.times()[index(Phase::Checkpoint)];
+  }
+
+  // Its op totals cover all of it.
+  [[nodiscard]] bool fully_recorded() const { return begin.plan.level != Level::Steps && !has_gaps; }
+
+  void add_detail(NodeIndex node, Detail detail) {
+    details.push_back({std::move(detail), nodes[node].details});
+    nodes[node].details = static_cast<uint32_t>(details.size());
+  }
+
+  // Oldest first.
+  template <class Visit>
+  void for_each_detail(const Node& node, Visit visit) const {
+    std::vector<uint32_t> links;
+    for (uint32_t link = node.details; link != 0; link = details[link - 1].older) {
+      links.push_back(link);
+    }
+    for (; !links.empty(); links.pop_back()) {
+      std::visit(visit, details[links.back() - 1].detail);
+    }
+  }
+
+  StepBegin begin;
+  Name name;
+  std::vector<Node> nodes;
+  std::vector<DetailLink> details;
+  std::unordered_map<const Name*, OpTotal> ops;
+  PhaseClock phases;
+
+  bool records_ops;
+  bool has_gaps = false;
+  // Counts of what the callbacks saw, from which their cost follows.
+  uint64_t ops_seen = 0;
+  uint64_t ranges_seen = 0;
+  uint64_t model_ops = 0;
+  uint64_t compilations = 0;
+
+  // Both are 0 until the step has seen work of the job's own.
+  Nanos first_work = 0;
+  Nanos last_work = 0;
+  Nanos last_activity;
+  int open_ops = 0;
+  // The open backward pass, under which autograd's own threads hang their ops.
+  NodeIndex backward = kRoot;
+  std::string last_collective;
+  std::string compile_reason;
+
+  Watch watch;
+  std::vector<Sighting> sightings;
+  std::optional<Failure> failure;
+  std::optional<Stall> stall;
+  std::optional<Verdict> verdict;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,91 @@
+// Everything that metrics and the summary say. It is counted before any trace is chosen or folded.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "convert/step.h"
+
+namespace otelprof {
+
+// Upper bounds from 100 µs to 10 min. No bucket is over 20 % wide.
+const std::vector<Nanos>& duration_buckets();
+
+// A run's step times in a fixed space: each point stands for twice as many steps whenever it fills.
+class Timeline {
+ public:
+  static constexpr size_t kMaxPoints = 256;
+
+  struct Point {
+    int64_t first_number = 0;
+    uint64_t steps = 0;
+    Nanos longest = 0;
+  };
+
+  void add(int64_t number, Nanos time);
+  [[nodiscard]] const std::vector<Point>& points() const { return points_; }
+
+ private:
+  std::vector<Point> points_;
+  uint64_t steps_per_point_ = 1;
+};
+
+struct StepTotals {
+  // One more than there are bounds; not cumulative.
+  std::vector<uint64_t> buckets = std::vector<uint64_t>(duration_buckets().size() + 1);
+  Nanos histogram_sum = 0;
+  // Those outside the histogram too.
+  uint64_t steps = 0;
+  PhaseTimes phases{};
+  // The part of `phases` that was the first step's.
+  PhaseTimes start_up{};
+  std::array<uint64_t, kCauseLabels.size()> slow{};
+  std::array<uint64_t, kLevelLabels.size()> sampled{};
+  std::map<std::string, OpTotal, std::less<>> ops;
+  Timeline timeline;
+};
+
+// A slow, failed or stalled step.
+struct Incident {
+  Keep kind = Keep::Slow;
+  std::string step_name;
+  int64_t number = 0;
+  Nanos unix_end = 0;
+  Nanos duration = 0;
+  Nanos usual = 0;
+  Nanos collective = 0;
+  Cause cause = Cause::Unknown;
+  std::string explanation;
+  // Zero if the step was not exported.
+  TraceId trace;
+  bool has_parent = false;
+};
+
+struct Totals {
+  // These keep a process under 1,500 series. What comes later is summed under `other`.
+  static constexpr size_t kMaxStepLabels = 7;
+  static constexpr size_t kMaxOpLabels = 128;
+  static constexpr size_t kMaxIncidents = 100;
+
+  // Gives the step's `step_name` label.
+  const std::string& add(const Step& step, Nanos unix_offset);
+  void add(const Incident& incident);
+
+  std::map<std::string, StepTotals, std::less<>> steps;
+  std::deque<Incident> incidents;
+  size_t op_labels = 0;
+  int64_t last_number = 0;
+  Nanos last_unix_end = 0;
+  uint64_t compilations = 0;
+  uint64_t stalls = 0;
+  Nanos overhead = 0;
+
+ private:
+  void add_ops(const Step& step, StepTotals& totals);
+};
+
+}  // namespace otelprof

@@ -1,0 +1,18 @@
+// What is done to a step's tree once the step has been chosen for export.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "convert/step.h"
+
+namespace otelprof {
+
+// Gives a span to each phase that has none, and moves under it what ran during it.
+void add_phase_spans(Step& step);
+
+// The nodes that get a span, parents first. The others are counted in their nearest kept ancestor's
+// `folded`. The costliest stay, and a node is as costly as any of its descendants.
+std::vector<NodeIndex> fold(Step& step, size_t max_spans);
+
+}  // namespace otelprof

@@ -1,0 +1,147 @@
+#include "live/engine.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "live/tap.h"
+#include "otlp/utf8.h"
+#include "record/recorder.h"
+
+namespace otelprof {
+namespace {
+
+constexpr std::chrono::milliseconds kDrainPeriod{10};
+
+double rehearse(const OtelprofProbe& probe) {
+  constexpr int kOps = 200;
+  Nanos best = kSecond;
+  for (int round = 0; round < 5; ++round) {
+    const Nanos start = monotonic_now();
+    probe.rehearse(kOps);
+    best = std::min(best, monotonic_now() - start);
+    Recorder::instance().discard();
+  }
+  return static_cast<double>(best) / kOps;
+}
+
+}  // namespace
+
+Engine::Pacing::Pacing(const OtelprofProbe& probe, const PaceOptions& options)
+    : planner(options), stepper(planner, [&probe](std::optional<Level> level) {
+        probe.observe(level ? static_cast<OtelprofObserve>(kOtelprofObserveUserRanges + index(*level))
+                            : kOtelprofObserveNothing);
+      }) {}
+
+Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options, std::function<void()> on_wake)
+    : probe_(probe),
+      on_wake_(std::move(on_wake)),
+      pacing_(std::make_shared<Pacing>(probe, options.pace)),
+      converter_(options.convert, pacing_->planner, rehearse(probe)),
+      watchdog_(converter_, pacing_->planner,
+                {.set_level = std::bind_front(&Stepper::set_level, &pacing_->stepper),
+                 .cut_window = std::bind_front(&Stepper::cut_window, &pacing_->stepper)},
+                options.stall_after),
+      scale_(Anchor::now()) {
+  tap::connect(probe, {pacing_, &pacing_->stepper}, [this] { start_draining(); });
+  pacing_->stepper.start();
+}
+
+void Engine::start_draining() {
+  // The thread inherits this mask, and so never takes a signal that was meant for the job.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  try {
+    drainer_ = std::thread(&Engine::drain_until_stopped, this);
+  } catch (const std::exception& error) {
+    pacing_->stepper.stop();
+    notices().push(Fault{error.what()}, 1);
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+void Engine::drain_until_stopped() {
+  pthread_setname_np(pthread_self(), "otelprof-drain");
+  on_wake_();
+  std::unique_lock lock(mutex_);
+  try {
+    while (!stop_requested_.wait_for(lock, kDrainPeriod, [this] { return stopping_; })) {
+      watchdog_.patrol(drain());
+    }
+    converter_.assembler().finish(drain());
+  } catch (const std::exception& error) {
+    pacing_->stepper.stop();
+    converter_.notify(Fault{error.what()});
+  }
+}
+
+Nanos Engine::drain() {
+  scale_.advance(Anchor::now());
+  converter_.set_unix_offset(unix_offset());
+  Recorder::instance().drain(scale_, converter_.assembler());
+  converter_.losses().add("events", "buffer_full", Recorder::instance().take_dropped());
+  converter_.assembler().advance(scale_.latest().time);
+  return scale_.latest().time;
+}
+
+void Engine::stop() {
+  if (std::exchange(stopped_, true)) {
+    return;
+  }
+  tap::disconnect();
+  pacing_->stepper.stop();
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_requested_.notify_one();
+  if (drainer_.joinable()) {
+    drainer_.join();
+  }
+  traces().close();
+  notices().close();
+}
+
+Snapshot Engine::snapshot() {
+  const std::scoped_lock lock(mutex_);
+  const Assembler& assembler = converter_.assembler();
+  Snapshot snapshot{.totals = converter_.totals(), .losses = converter_.losses()};
+  snapshot.losses.add("steps", "too_many_open", pacing_->stepper.refused());
+  if (assembler.last_activity() != 0) {
+    snapshot.last_unix_activity = assembler.last_activity() + converter_.unix_offset();
+  }
+  for (const auto& [id, step] : assembler.open_steps()) {
+    snapshot.pause = std::min(snapshot.pause, step->phases.pause());
+  }
+  return snapshot;
+}
+
+void Engine::add_sighting(StepId id, const std::string& site, const std::string& stack) {
+  const std::scoped_lock lock(mutex_);
+  if (Step* step = converter_.assembler().find(id); step != nullptr) {
+    const bool inside_op = Recorder::instance().ask_thread_state(step->root().thread, probe_.is_inside_op);
+    watchdog_.add_sighting(*step, {.site = valid_utf8(site), .stack = valid_utf8(stack), .inside_op = inside_op},
+                           monotonic_now());
+  }
+}
+
+void Engine::report_stall(StepId id, const std::string& site, const std::string& stacks) {
+  const std::scoped_lock lock(mutex_);
+  const Step* step = converter_.assembler().find(id);
+  // It may have moved on while Python waited for the GIL.
+  if (step != nullptr && step->watch.stalled_at > step->last_activity) {
+    converter_.report_stall(*step, scale_.latest().time, site, stacks);
+  }
+}
+
+void Engine::charge(Nanos cost) {
+  planner().charge(cost);
+  const std::scoped_lock lock(mutex_);
+  converter_.totals().overhead += cost;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,81 @@
+// One recording session. The drain thread holds `mutex_` for each pass over the rings, and never
+// takes the GIL while it does. Python's own threads take the mutex to read totals or hand in stacks.
+// The job's threads never take it: they reach only the recorder, the stepper and the planner.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "convert/converter.h"
+#include "live/watchdog.h"
+#include "pace/stepper.h"
+#include "probe/api.h"
+#include "record/clock.h"
+
+namespace otelprof {
+
+struct EngineOptions {
+  PaceOptions pace;
+  ConvertOptions convert;
+  Nanos stall_after = 60 * kSecond;
+};
+
+struct Snapshot {
+  Totals totals;
+  Losses losses;
+  Nanos last_unix_activity = 0;
+  // Evaluation, checkpoint or compilation, if an open step is in one.
+  Phase pause = Phase::Other;
+};
+
+class Engine {
+ public:
+  // Starts recording. `on_wake` runs on the drain thread, before its first pass.
+  Engine(const OtelprofProbe& probe, const EngineOptions& options, std::function<void()> on_wake);
+  ~Engine() { stop(); }
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  // Stops recording, converts what is left and closes the mailboxes.
+  void stop();
+
+  Mailbox<Trace>& traces() { return converter_.traces(); }
+  Mailbox<Notice>& notices() { return converter_.notices(); }
+  Planner& planner() { return pacing_->planner; }
+
+  Snapshot snapshot();
+  void add_sighting(StepId id, const std::string& site, const std::string& stack);
+  void report_stall(StepId id, const std::string& site, const std::string& stacks);
+  // Time for which our Python threads kept the GIL from the job.
+  void charge(Nanos cost);
+
+ private:
+  // A job thread may still be inside the stepper after a stop, so it shares in owning this.
+  struct Pacing {
+    Pacing(const OtelprofProbe& probe, const PaceOptions& options);
+    Planner planner;
+    Stepper stepper;
+  };
+
+  void start_draining();
+  void drain_until_stopped();
+  Nanos drain();
+
+  const OtelprofProbe& probe_;
+  std::function<void()> on_wake_;
+  std::shared_ptr<Pacing> pacing_;
+  std::mutex mutex_;
+  Converter converter_;
+  Watchdog watchdog_;
+  TickScale scale_;
+  std::condition_variable stop_requested_;
+  bool stopping_ = false;
+  bool stopped_ = false;
+  std::thread drainer_;
+};
+
+}  // namespace otelprof

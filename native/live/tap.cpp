@@ -1,0 +1,200 @@
+#include "live/tap.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "record/recorder.h"
+
+namespace otelprof::tap {
+namespace {
+
+// Launchers and imports run a few ops of their own.
+constexpr int kOpsToWake = 64;
+constexpr Ticks kEvaluationTicks = Ticks{1} << 21U;
+
+struct Connection {
+  std::mutex mutex;
+  std::shared_ptr<Stepper> stepper;
+  std::function<void()> wake;
+};
+
+std::atomic<const OtelprofProbe*> connected_probe = nullptr;
+std::atomic<int> ops_until_wake = 0;
+
+struct ThreadState {
+  bool evaluating = false;
+  uint64_t sequence_at_evaluation = 0;
+  Ticks last_confirmed = 0;
+  // Backward passes nest, so each needs a token of its own.
+  std::array<uint8_t, kPhaseLabels.size()> depth{};
+};
+constinit thread_local ThreadState this_thread;
+
+// Never destroyed, since torch's threads can outlive our static objects.
+Connection& connection() {
+  static Connection* current = [] {
+    pthread_atfork(nullptr, nullptr, [] {
+      connected_probe = nullptr;
+      ops_until_wake = 0;
+      this_thread = {};
+      current = new Connection;
+    });
+    return new Connection;
+  }();
+  return *current;
+}
+
+void confirm_evaluation() {
+  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
+  this_thread.evaluating = probe != nullptr && probe->autograd_sequence() == this_thread.sequence_at_evaluation;
+  this_thread.last_confirmed = ticks_now();
+  Recorder::emit(Evaluation{this_thread.evaluating ? Evaluation::Edge::Continues : Evaluation::Edge::Ended});
+}
+
+// User ranges come without the GIL, so only here could an allocation failure reach torch.
+void tell_stepper(void (Stepper::*event)()) noexcept {
+  try {
+    if (const std::shared_ptr<Stepper> current = stepper()) {
+      (*current.*event)();
+    }
+  } catch (const std::exception&) {
+    Recorder::emit(Gap{1});
+  }
+}
+
+void begin_op(uint64_t token, const char* name, bool async) {
+  if (ops_until_wake.load(std::memory_order_relaxed) > 0 && --ops_until_wake == 0) [[unlikely]] {
+    wake();
+  }
+  if (this_thread.evaluating && ticks_now() - this_thread.last_confirmed > kEvaluationTicks) [[unlikely]] {
+    confirm_evaluation();
+  }
+  Recorder::emit(RangeBegin{token, Kind::Op, async}, name);
+}
+
+void end_op(uint64_t token) { Recorder::emit(RangeEnd{token, true}); }
+
+void begin_user_range(uint64_t token, const char* name, bool async) {
+  if (this_thread.evaluating) {
+    confirm_evaluation();
+  }
+  const std::string_view text = name;
+  Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
+  if (text.starts_with(kOptimizerStepPrefix)) {
+    tell_stepper(&Stepper::optimizer_range_began);
+  }
+}
+
+void end_user_range(uint64_t token, const char* name) {
+  Recorder::emit(RangeEnd{token, false});
+  if (std::string_view(name).starts_with(kOptimizerStepPrefix)) {
+    tell_stepper(&Stepper::optimizer_range_ended);
+  }
+}
+
+uint64_t token_of(Phase phase) {
+  const uint8_t& depth = this_thread.depth[index(phase)];
+  return reinterpret_cast<uintptr_t>(&depth) ^ (uint64_t{depth} << 56U);
+}
+
+}  // namespace
+
+const OtelprofCore& core() {
+  static constexpr OtelprofCore kCore{kOtelprofApiVersion, begin_op, end_op, begin_user_range, end_user_range};
+  return kCore;
+}
+
+const OtelprofProbe& load_probe(const char* path) {
+  void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  void* attach = library != nullptr ? dlsym(library, "otelprof_attach") : nullptr;
+  if (attach == nullptr) {
+    throw std::runtime_error(dlerror());
+  }
+  const OtelprofProbe* probe = reinterpret_cast<decltype(&otelprof_attach)>(attach)(&core());
+  if (probe == nullptr) {
+    throw std::runtime_error("it was built for another version of otelprof");
+  }
+  return *probe;
+}
+
+void connect(const OtelprofProbe& probe, std::shared_ptr<Stepper> stepper, std::function<void()> wake) {
+  const std::scoped_lock lock(connection().mutex);
+  connection().stepper = std::move(stepper);
+  connection().wake = std::move(wake);
+  connected_probe = &probe;
+  ops_until_wake = kOpsToWake;
+}
+
+void disconnect() {
+  const std::scoped_lock lock(connection().mutex);
+  connection().stepper.reset();
+  connection().wake = nullptr;
+  connected_probe = nullptr;
+  ops_until_wake = 0;
+}
+
+std::shared_ptr<Stepper> stepper() {
+  const std::scoped_lock lock(connection().mutex);
+  return connection().stepper;
+}
+
+void wake() {
+  ops_until_wake = 0;
+  const std::scoped_lock lock(connection().mutex);
+  if (const auto first_time = std::exchange(connection().wake, nullptr)) {
+    first_time();
+  }
+}
+
+void begin_phase(Phase phase) {
+  // Nothing drains a process that has not woken, and its collections would fill the pool.
+  const bool idle_collection = phase == Phase::Gc && ops_until_wake.load(std::memory_order_relaxed) > 0;
+  if (connected_probe.load(std::memory_order_relaxed) == nullptr || idle_collection) {
+    return;
+  }
+  if (phase == Phase::Backward || phase == Phase::Checkpoint) {
+    set_evaluating(false);
+  }
+  ++this_thread.depth[index(phase)];
+  Recorder::emit(RangeBegin{token_of(phase), Kind::Phase, false}, kPhaseLabels[index(phase)]);
+  if (phase == Phase::Backward) {
+    wake();
+    share_dispatch_state();
+    tell_stepper(&Stepper::backward_began);
+  }
+}
+
+void end_phase(Phase phase) {
+  if (this_thread.depth[index(phase)] == 0) {
+    return;
+  }
+  Recorder::emit(RangeEnd{token_of(phase), false});
+  --this_thread.depth[index(phase)];
+  if (phase == Phase::Backward) {
+    tell_stepper(&Stepper::backward_ended);
+  }
+}
+
+void set_evaluating(bool evaluating) {
+  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
+  if (this_thread.evaluating) {
+    confirm_evaluation();
+  }
+  if (probe != nullptr && std::exchange(this_thread.evaluating, evaluating) != evaluating) {
+    this_thread.sequence_at_evaluation = probe->autograd_sequence();
+    Recorder::emit(Evaluation{evaluating ? Evaluation::Edge::Begin : Evaluation::Edge::Ended});
+  }
+}
+
+void share_dispatch_state() {
+  if (const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed); probe != nullptr) {
+    Recorder::share_thread_state(probe->dispatch_state());
+  }
+}
+
+}  // namespace otelprof::tap

@@ -1,0 +1,208 @@
+#include "pace/stepper.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "record/recorder.h"
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxGroup = 64;
+
+bool contains(const std::vector<uint64_t>& values, uint64_t value) {
+  return std::ranges::find(values, value) != values.end();
+}
+
+}  // namespace
+
+Stepper::Stepper(Planner& planner, Observe observe)
+    : planner_(planner), observe_(std::move(observe)) {}
+
+void Stepper::start() {
+  const std::scoped_lock lock(mutex_);
+  begin_automatic({.origin = Origin::Train, .first = true}, 0);
+}
+
+void Stepper::stop() {
+  const std::scoped_lock lock(mutex_);
+  stopped_ = true;
+  observe_(std::nullopt);
+}
+
+void Stepper::optimizer_built() {
+  const std::scoped_lock lock(mutex_);
+  if (mode_ == Origin::Window) {
+    begin_automatic({.origin = Origin::Train, .first = true}, 0);
+  }
+  Recorder::emit(OptimizerBuilt{});
+}
+
+void Stepper::optimizer_range_began() {
+  const std::scoped_lock lock(mutex_);
+  ++optimizer_depth_;
+}
+
+// The hook runs inside the optimizer's range, and only if the step did not raise. So the hook says
+// that a step ends, and the range's end says when. A compiled optimizer has the hook alone.
+void Stepper::optimizer_stepped(uint64_t optimizer) {
+  const std::scoped_lock lock(mutex_);
+  end_training_step(optimizer);
+}
+
+void Stepper::optimizer_range_ended() {
+  const std::scoped_lock lock(mutex_);
+  optimizer_depth_ = std::max(optimizer_depth_ - 1, 0);
+  if (stepped_) {
+    end_training_step(*stepped_);
+  }
+}
+
+void Stepper::backward_began() {
+  const std::scoped_lock lock(mutex_);
+  ++backward_depth_;
+  backward_since_edge_ = true;
+}
+
+void Stepper::backward_ended() {
+  const std::scoped_lock lock(mutex_);
+  backward_depth_ = std::max(backward_depth_ - 1, 0);
+  if (stepped_) {
+    end_training_step(*stepped_);
+  }
+}
+
+void Stepper::scaler_updated() {
+  const std::scoped_lock lock(mutex_);
+  if (backward_since_edge_) {
+    end_training_step(0);
+  }
+}
+
+void Stepper::end_training_step(uint64_t optimizer) {
+  if (optimizer_depth_ > 0 || backward_depth_ > 0) {
+    stepped_ = optimizer;
+    return;
+  }
+  stepped_.reset();
+  if (mode_ == Origin::Marked) {
+    return;
+  }
+  const bool extends = !std::exchange(backward_since_edge_, false) && !group_.empty() &&
+                       group_.size() < kMaxGroup && !contains(group_, optimizer);
+  if (!extends) {
+    previous_group_.swap(group_);
+    group_.clear();
+  }
+  group_.push_back(optimizer);
+  const bool followed_last_time = contains(previous_group_, optimizer) && previous_group_.back() != optimizer;
+  begin_automatic({.origin = Origin::Train, .provisional = followed_last_time, .extends_previous = extends},
+                  extends ? 0 : 1);
+}
+
+void Stepper::cut_window(StepId open, bool had_work) {
+  const std::scoped_lock lock(mutex_);
+  if (open == automatic_) {
+    begin_automatic({.origin = Origin::Window}, had_work ? 1 : 0);
+  }
+}
+
+void Stepper::begin_automatic(StepBegin begin, int64_t advance) {
+  mode_ = begin.origin;
+  const std::string_view name = mode_ == Origin::Train ? "train" : "window";
+  Counter& counter = mode_ == Origin::Train ? training_ : windows_;
+  counter.ordinal += advance;
+  counter.number += advance;
+  // What follows a provisional edge most likely belongs to the step before, so it keeps that level.
+  begin.plan = begin.provisional ? Plan{.level = automatic_level_}
+                                 : planner_.plan(name, mode_, counter.ordinal, counter.number);
+  automatic_level_ = begin.plan.level;
+  close(automatic_);
+  automatic_ = open(begin, name, counter);
+}
+
+StepId Stepper::begin_marked(std::string_view name, const SpanContext& parent) {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(mode_, Origin::Marked) != Origin::Marked) {
+    Recorder::emit(StepEnd{automatic_});
+    close(std::exchange(automatic_, 0));
+  }
+  if (open_.size() >= kMaxOpenSteps) {
+    ++refused_;
+    return 0;
+  }
+  Counter& counter = entry_for(marked_counters_, name).second;
+  const Plan plan = planner_.plan(name, Origin::Marked, counter.ordinal, counter.number);
+  const StepId id = open({.plan = plan, .origin = Origin::Marked, .parent = parent}, name, counter);
+  ++counter.ordinal;
+  ++counter.number;
+  return id;
+}
+
+void Stepper::end_marked(StepId id) {
+  const std::scoped_lock lock(mutex_);
+  Recorder::emit(StepEnd{id});
+  close(id);
+  apply_level();
+}
+
+StepId Stepper::open(StepBegin begin, std::string_view name, Counter& counter) {
+  begin.id = ++last_id_;
+  begin.number = counter.number;
+  begin.python_thread = static_cast<uint64_t>(pthread_self());
+  open_.emplace(begin.id, OpenStep{begin.plan.level, &counter});
+  ++open_by_level_[index(begin.plan.level)];
+  Recorder::emit(begin, name);
+  apply_level();
+  return begin.id;
+}
+
+void Stepper::close(StepId id) {
+  if (const auto closed = open_.extract(id)) {
+    --open_by_level_[index(closed.mapped().level)];
+  }
+}
+
+void Stepper::apply_level() {
+  size_t highest = open_by_level_.size() - 1;
+  while (highest > 0 && open_by_level_[highest] == 0) {
+    --highest;
+  }
+  const auto level = static_cast<Level>(highest);
+  if (std::exchange(observed_, level) != level && !stopped_) {
+    observe_(level);
+  }
+}
+
+void Stepper::set_number(StepId marked, int64_t number) {
+  const std::scoped_lock lock(mutex_);
+  const auto step = open_.find(marked != 0 ? marked : automatic_);
+  if (step != open_.end()) {
+    // A marked step's counter already stands at the next step.
+    step->second.counter->number = number + (marked != 0 ? 1 : 0);
+    Recorder::emit(StepNumber{step->first, number});
+  }
+}
+
+void Stepper::set_level(StepId id, Level level) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto step = open_.find(id); step != open_.end()) {
+    --open_by_level_[index(std::exchange(step->second.level, level))];
+    ++open_by_level_[index(level)];
+    apply_level();
+  }
+}
+
+uint64_t Stepper::refused() {
+  const std::scoped_lock lock(mutex_);
+  return refused_;
+}
+
+StepId Stepper::automatic_step() {
+  const std::scoped_lock lock(mutex_);
+  return automatic_;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,99 @@
+// Finds the edges of steps as they happen, on the job's own threads, because the next step's level
+// must be in force before its first op. The drain thread also calls in, to cut windows and to change
+// an open step's level. One mutex guards everything; nothing under it waits or takes the GIL.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "pace/planner.h"
+#include "record/events.h"
+
+namespace otelprof {
+
+class Stepper {
+ public:
+  static constexpr size_t kMaxOpenSteps = 1024;
+
+  // `observe` is told the highest level that any open step needs, whenever that changes, and no
+  // level after a stop.
+  using Observe = std::function<void(std::optional<Level>)>;
+  Stepper(Planner& planner, Observe observe);
+
+  void start();
+  void stop();
+
+  // Automatic steps. `optimizer` is any number that tells optimizers apart.
+  void optimizer_built();
+  void optimizer_range_began();
+  void optimizer_stepped(uint64_t optimizer);
+  void optimizer_range_ended();
+  void backward_began();
+  void backward_ended();
+  // The iteration is over, whether or not the gradient scaler let an optimizer step.
+  void scaler_updated();
+  // Ends the open window, or start-up, unless `open` has ended already.
+  void cut_window(StepId open, bool had_work);
+
+  // Gives 0 when too many steps are open.
+  StepId begin_marked(std::string_view name, const SpanContext& parent);
+  void end_marked(StepId id);
+
+  // `marked` is the caller's innermost marked step, or 0.
+  void set_number(StepId marked, int64_t number);
+  void set_level(StepId id, Level level);
+  // 0 once the user marks steps.
+  StepId automatic_step();
+  uint64_t refused();
+
+ private:
+  struct Counter {
+    int64_t ordinal = 0;
+    int64_t number = 0;
+  };
+  struct OpenStep {
+    Level level;
+    Counter* counter;
+  };
+
+  void end_training_step(uint64_t optimizer);
+  void begin_automatic(StepBegin begin, int64_t advance);
+  StepId open(StepBegin begin, std::string_view name, Counter& counter);
+  void close(StepId id);
+  void apply_level();
+
+  Planner& planner_;
+  Observe observe_;
+  std::mutex mutex_;
+
+  StepId last_id_ = 0;
+  std::map<StepId, OpenStep> open_;
+  std::array<int, kLevelLabels.size()> open_by_level_{};
+  std::optional<Level> observed_;
+  bool stopped_ = false;
+  uint64_t refused_ = 0;
+  std::map<std::string, Counter, std::less<>> marked_counters_;
+
+  Origin mode_ = Origin::Train;
+  StepId automatic_ = 0;
+  Level automatic_level_ = Level::Steps;
+  Counter training_;
+  Counter windows_;
+
+  int optimizer_depth_ = 0;
+  int backward_depth_ = 0;
+  bool backward_since_edge_ = false;
+  // An optimizer that has stepped, while its range or a backward pass is still open.
+  std::optional<uint64_t> stepped_;
+  // The optimizers that ended the last step together, and those that did so the time before.
+  std::vector<uint64_t> group_;
+  std::vector<uint64_t> previous_group_;
+};
+
+}  // namespace otelprof

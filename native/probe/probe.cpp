@@ -1,0 +1,114 @@
+// The only code that includes torch's headers. It is compiled against the user's torch on first use.
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <pthread.h>
+
+#include <mutex>
+
+#include "api.h"
+
+namespace {
+
+OtelprofCore core;
+
+uint64_t token_of(const at::RecordFunction& range) { return reinterpret_cast<uintptr_t>(&range); }
+
+std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& op) {
+  core.begin_op(token_of(op), op.name(), op.isAsync());
+  return nullptr;
+}
+
+void end_op(const at::RecordFunction& op, at::ObserverContext* /*unused*/) { core.end_op(token_of(op)); }
+
+std::unique_ptr<at::ObserverContext> begin_user_range(const at::RecordFunction& range) {
+  core.begin_user_range(token_of(range), range.name(), range.isAsync());
+  return nullptr;
+}
+
+void end_user_range(const at::RecordFunction& range, at::ObserverContext* /*unused*/) {
+  core.end_user_range(token_of(range), range.name());
+}
+
+// Registered once and then only switched, which is cheap and safe from any thread.
+class Callback {
+ public:
+  explicit Callback(const at::RecordFunctionCallback& callback) : callback_(callback) {}
+
+  void enable(bool on) {
+    if (on == enabled_) {
+      return;
+    }
+    enabled_ = on;
+    if (handle_ == at::INVALID_CALLBACK_HANDLE) {
+      handle_ = at::addGlobalCallback(callback_);
+    } else if (on) {
+      at::reenableCallback(handle_);
+    } else {
+      at::disableCallback(handle_);
+    }
+  }
+
+ private:
+  at::RecordFunctionCallback callback_;
+  at::CallbackHandle handle_ = at::INVALID_CALLBACK_HANDLE;
+  bool enabled_ = false;
+};
+
+std::unordered_set<at::RecordScope> op_scopes() {
+  std::unordered_set<at::RecordScope> scopes;
+  for (int scope = 0; scope < static_cast<int>(at::RecordScope::NUM_SCOPES); ++scope) {
+    scopes.insert(static_cast<at::RecordScope>(scope));
+  }
+  scopes.erase(at::RecordScope::USER_SCOPE);
+  return scopes;
+}
+
+// Switching takes a lock inside torch. A fork waits on this one, or its child could inherit that
+// lock held and hang at its first op.
+std::mutex switching;
+
+void observe(OtelprofObserve what) {
+  const std::scoped_lock lock(switching);
+  static Callback user_ranges(
+      at::RecordFunctionCallback(begin_user_range, end_user_range).scopes({at::RecordScope::USER_SCOPE}));
+  static Callback ops(at::RecordFunctionCallback(begin_op, end_op).scopes(op_scopes()));
+  user_ranges.enable(what >= kOtelprofObserveUserRanges);
+  ops.enable(what >= kOtelprofObserveOps);
+}
+
+void rehearse(int ops) {
+  for (int op = 0; op < ops; ++op) {
+    at::StepCallbacks callbacks(at::RecordFunction::currentThreadId(), at::RecordScope::FUNCTION);
+    callbacks.callbacks_.push_back({begin_op, end_op});
+    at::RecordFunction range(std::move(callbacks));
+    range.before("aten::empty");
+  }
+}
+
+uint64_t autograd_sequence() { return at::sequence_number::peek(); }
+
+const void* dispatch_state() { return &c10::impl::raw_local_dispatch_key_set; }
+
+// Autograd's kernels exclude this key for as long as the kernel below them runs. The owner writes
+// the word while we read it; a stale answer costs one sample.
+bool is_inside_op(const void* state) {
+  c10::impl::PODLocalDispatchKeySet keys{};
+  keys.excluded_ =
+      __atomic_load_n(&static_cast<const c10::impl::PODLocalDispatchKeySet*>(state)->excluded_, __ATOMIC_RELAXED);
+  return keys.excluded().has(c10::DispatchKey::ADInplaceOrView);
+}
+
+}  // namespace
+
+__attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(const OtelprofCore* offered) {
+  if (offered->version != kOtelprofApiVersion) {
+    return nullptr;
+  }
+  static const OtelprofProbe probe = [offered] {
+    core = *offered;
+    pthread_atfork([] { switching.lock(); }, [] { switching.unlock(); }, [] { switching.unlock(); });
+    return OtelprofProbe{observe, rehearse, autograd_sequence, dispatch_state, is_inside_op};
+  }();
+  return &probe;
+}

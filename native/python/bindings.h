@@ -1,0 +1,34 @@
+// The Python module converts and forwards. `otelprof/_native.pyi` describes it.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "live/engine.h"
+
+namespace otelprof::python {
+
+namespace py = pybind11;
+
+void bind_engine(py::module_& module);
+void bind_hooks(py::module_& module);
+void bind_steps(py::module_& module);
+
+py::dict to_python(const Snapshot& snapshot);
+py::dict to_python(const Incident& incident);
+py::dict to_python(const Trace& trace);
+
+// Python's strings can hold lone surrogates, which UTF-8 cannot.
+inline std::string utf8_of(py::handle text) {
+  const auto bytes = py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "replace"));
+  if (!bytes) {
+    throw py::error_already_set();
+  }
+  return bytes;
+}
+
+// `context` is None, or an OpenTelemetry `SpanContext`.
+SpanContext span_context_of(py::handle context);
+
+}  // namespace otelprof::python

@@ -1,0 +1,141 @@
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+
+#include "live/tap.h"
+#include "python/bindings.h"
+
+namespace otelprof::python {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+struct Probe {
+  const OtelprofProbe* table;
+};
+
+// A forked child inherits the engine without its thread, and perhaps with its locks held. It must
+// not run the destructor.
+struct DeleteInOwner {
+  pid_t owner = getpid();
+  void operator()(Engine* engine) const {
+    if (getpid() == owner) {
+      delete engine;
+    }
+  }
+};
+using EngineHolder = std::unique_ptr<Engine, DeleteInOwner>;
+
+template <class T>
+T field(py::handle object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
+EngineOptions options_of(py::handle options, py::handle limits, py::handle launcher, bool traces) {
+  EngineOptions converted;
+  const auto* level = std::ranges::find(kLevelLabels, field<std::string>(options, "level"));
+  if (level != kLevelLabels.end()) {
+    converted.pace.level = static_cast<Level>(level - kLevelLabels.begin());
+  }
+  converted.pace.budget = field<double>(options, "budget");
+  converted.pace.keep_all = field<std::string>(options, "keep") == "all";
+  converted.stall_after = static_cast<Nanos>(field<double>(options, "stall_after") * kSecond);
+  converted.convert.traces = traces;
+  converted.convert.max_spans = field<size_t>(options, "max_spans");
+  converted.convert.slow_factor = field<double>(options, "slow_factor");
+  converted.convert.launcher = span_context_of(launcher);
+  const auto limit = [&](const char* name) { return field<std::optional<size_t>>(limits, name).value_or(SIZE_MAX); };
+  converted.convert.limits = {.attributes = limit("max_span_attributes"),
+                              .events = limit("max_events"),
+                              .value_characters = limit("max_span_attribute_length")};
+  return converted;
+}
+
+EngineHolder make_engine(Probe probe, py::handle options, py::handle limits, py::handle launcher, bool traces,
+                         py::handle on_wake) {
+  // The caller keeps `on_wake` alive until it has stopped the engine.
+  const auto wake = [on_wake] {
+    const py::gil_scoped_acquire locked;
+    try {
+      on_wake();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("otelprof");
+    }
+  };
+  return EngineHolder(new Engine(*probe.table, options_of(options, limits, launcher, traces), wake));
+}
+
+template <class T>
+std::optional<T> wait_for(Mailbox<T>& mailbox, double timeout) {
+  const py::gil_scoped_release unlocked;
+  return mailbox.pop(Seconds(timeout));
+}
+
+py::object next_notice(Engine& engine, double timeout) {
+  const std::optional<Notice> notice = wait_for(engine.notices(), timeout);
+  if (!notice) {
+    return py::none();
+  }
+  if (const auto* incident = std::get_if<Incident>(&*notice)) {
+    return to_python(*incident);
+  }
+  if (const auto* request = std::get_if<StackRequest>(&*notice)) {
+    return py::cast(*request);
+  }
+  return py::str(std::get<Fault>(*notice).message);
+}
+
+py::dict snapshot(Engine& engine) {
+  Snapshot taken;
+  {
+    const py::gil_scoped_release unlocked;
+    taken = engine.snapshot();
+  }
+  return to_python(taken);
+}
+
+void answer(Engine& engine, const StackRequest& request, py::handle site, py::handle stacks) {
+  const std::string site_text = utf8_of(site);
+  const std::string stacks_text = utf8_of(stacks);
+  const py::gil_scoped_release unlocked;
+  if (request.stalled) {
+    engine.report_stall(request.step, site_text, stacks_text);
+  } else {
+    engine.add_sighting(request.step, site_text, stacks_text);
+  }
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  py::class_<Probe>(module, "Probe")
+      .def(py::init([](const std::string& path) { return Probe{&tap::load_probe(path.c_str())}; }))
+      .def("observe_nothing", [](Probe probe) { probe.table->observe(kOtelprofObserveNothing); });
+
+  py::class_<StackRequest>(module, "StackRequest")
+      .def_readonly("thread", &StackRequest::python_thread)
+      .def_readonly("stalled", &StackRequest::stalled);
+
+  py::class_<Engine, EngineHolder>(module, "Engine")
+      .def(py::init(&make_engine))
+      .def("wake", [](Engine& /*engine*/) { tap::wake(); })
+      .def("stop", &Engine::stop, Unlocked())
+      .def("snapshot", snapshot)
+      .def("next_trace",
+           [](Engine& engine, double timeout) -> py::object {
+             const std::optional<Trace> trace = wait_for(engine.traces(), timeout);
+             return trace ? py::object(to_python(*trace)) : py::none();
+           })
+      .def("traces_exhausted", [](Engine& engine) { return engine.traces().exhausted(); })
+      .def("next_notice", next_notice)
+      .def("notices_exhausted", [](Engine& engine) { return engine.notices().exhausted(); })
+      .def("answer", answer)
+      .def("charge", &Engine::charge, Unlocked())
+      .def("capture", [](Engine& engine, int64_t steps) { engine.planner().request_deep_steps(steps); });
+}
+
+}  // namespace otelprof::python

@@ -1,0 +1,129 @@
+// Marked steps, and what users add to a step.
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "live/tap.h"
+#include "otlp/span_writer.h"
+#include "python/bindings.h"
+#include "record/recorder.h"
+
+namespace otelprof::python {
+namespace {
+
+// Together these fit one record.
+constexpr size_t kMaxKeyBytes = 256;
+constexpr size_t kMaxValueBytes = 8192;
+constexpr size_t kMaxMessageBytes = 2048;
+constexpr size_t kMaxStackBytes = 12'000;
+
+std::optional<int64_t> as_int64(py::handle value) {
+  int overflow = 1;
+  const int64_t number = PyLong_Check(value.ptr()) ? PyLong_AsLongLongAndOverflow(value.ptr(), &overflow) : 0;
+  return overflow == 0 ? std::optional(number) : std::nullopt;
+}
+
+// False if it is not a scalar that OpenTelemetry allows. Nothing else is turned into text, since
+// the text of a tensor is its data.
+bool write_scalar(ProtoWriter& out, py::handle value, const Limits& limits) {
+  if (PyBool_Check(value.ptr())) {
+    write_value(out, value.cast<bool>(), limits);
+  } else if (const std::optional<int64_t> number = as_int64(value)) {
+    write_value(out, *number, limits);
+  } else if (PyFloat_Check(value.ptr())) {
+    write_value(out, value.cast<double>(), limits);
+  } else if (PyUnicode_Check(value.ptr())) {
+    write_value(out, first_bytes(utf8_of(value), kMaxValueBytes), limits);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+std::optional<std::string> encode_value(py::handle value, const Limits& limits) {
+  ProtoWriter out;
+  if (write_scalar(out, value, limits)) {
+    return out.take();
+  }
+  if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) {
+    return std::nullopt;
+  }
+  const size_t array = out.open(5);
+  for (const py::handle element : value) {
+    const size_t any = out.open(1);
+    if (!write_scalar(out, element, limits) || out.size() > kMaxValueBytes) {
+      return std::nullopt;
+    }
+    out.close(any);
+  }
+  out.close(array);
+  return out.take();
+}
+
+bool add_attribute(StepId id, py::handle key, py::handle value, std::optional<size_t> max_characters) {
+  const auto encoded = encode_value(value, {.value_characters = max_characters.value_or(SIZE_MAX)});
+  const std::string text = PyUnicode_Check(key.ptr()) ? utf8_of(key) : "";
+  if (!encoded || text.empty() || text.size() > kMaxKeyBytes) {
+    return false;
+  }
+  Recorder::emit(StepAttribute{id, static_cast<uint32_t>(text.size())}, text + *encoded);
+  return true;
+}
+
+void fail_step(StepId id, py::handle type, py::handle message, py::handle stack) {
+  const std::shared_ptr<Stepper> stepper = tap::stepper();
+  if (!stepper) {
+    return;
+  }
+  const std::string type_text(first_bytes(utf8_of(type), kMaxKeyBytes));
+  const std::string message_text(first_bytes(utf8_of(message), kMaxMessageBytes));
+  // A traceback ends with what matters most.
+  std::string stack_text = utf8_of(stack);
+  stack_text.erase(0, first_bytes(stack_text, stack_text.size() - std::min(stack_text.size(), kMaxStackBytes)).size());
+  Recorder::emit(StepFailure{id != 0 ? id : stepper->automatic_step(), static_cast<uint32_t>(type_text.size()),
+                             static_cast<uint32_t>(message_text.size())},
+                 type_text + message_text + stack_text);
+}
+
+StepId begin_step(py::handle name, py::handle parent) {
+  const std::shared_ptr<Stepper> stepper = tap::stepper();
+  if (!stepper) {
+    return 0;
+  }
+  tap::wake();
+  const StepId id = stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
+  tap::share_dispatch_state();
+  return id;
+}
+
+}  // namespace
+
+SpanContext span_context_of(py::handle context) {
+  if (context.is_none() || !context.attr("is_valid").cast<bool>()) {
+    return {};
+  }
+  const py::object trace = context.attr("trace_id");
+  return {.trace = {.high = (trace >> py::int_(64)).cast<uint64_t>(), .low = PyLong_AsUnsignedLongLongMask(trace.ptr())},
+          .span = context.attr("span_id").cast<uint64_t>(),
+          .sampled = (context.attr("trace_flags").cast<unsigned>() & 1U) != 0,
+          .remote = context.attr("is_remote").cast<bool>()};
+}
+
+void bind_steps(py::module_& module) {
+  module.def("begin_step", begin_step);
+  module.def("end_step", [](StepId id) {
+    if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
+      stepper->end_marked(id);
+    }
+  });
+  module.def("switch_step", [](StepId id, bool running) { Recorder::emit(StepSwitch{id, running}); });
+  module.def("number_step", [](StepId id, int64_t number) {
+    if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
+      stepper->set_number(id, number);
+    }
+  });
+  module.def("add_attribute", add_attribute);
+  module.def("fail_step", fail_step);
+}
+
+}  // namespace otelprof::python

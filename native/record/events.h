@@ -1,0 +1,161 @@
+// The plain events that every source yields. An event is a fixed part, copied as bytes, and an optional run of text.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <variant>
+
+namespace otelprof {
+
+using Nanos = int64_t;
+using ThreadId = uint32_t;
+using StepId = uint64_t;
+
+inline constexpr Nanos kMicrosecond = 1'000;
+inline constexpr Nanos kMillisecond = 1'000'000;
+inline constexpr Nanos kSecond = 1'000'000'000;
+
+// Each enum is followed by the labels that users see, in the same order.
+enum class Level : uint8_t { Steps, Ops, Deep };
+inline constexpr std::array kLevelLabels{"steps", "ops", "deep"};
+
+enum class Kind : uint8_t {
+  Step, Phase, Annotation, Op, Collective, Module, Python, Runtime, Kernel, Memcpy, Memset, Other
+};
+inline constexpr std::array kKindLabels{"step",   "phase",   "annotation", "op",     "collective", "module",
+                                        "python", "runtime", "kernel",     "memcpy", "memset",     "other"};
+
+enum class Phase : uint8_t {
+  Data, Forward, Backward, Optimizer, Collective, Compile, Gc, Eval, Checkpoint, Other
+};
+inline constexpr std::array kPhaseLabels{"data",    "forward", "backward", "optimizer",  "collective",
+                                         "compile", "gc",      "eval",     "checkpoint", "other"};
+
+enum class Keep : uint8_t { No, Early, Periodic, Slow, AfterSlow, Error, Stalled, Requested, Parent, All };
+inline constexpr std::array kKeepLabels{"",      "early",   "periodic",  "slow",   "after_slow",
+                                        "error", "stalled", "requested", "parent", "all"};
+
+// Where a step's edges come from.
+enum class Origin : uint8_t { Train, Window, Marked };
+
+template <class Enum>
+constexpr size_t index(Enum value) {
+  return static_cast<size_t>(value);
+}
+
+inline constexpr std::string_view kOptimizerStepPrefix = "Optimizer.step#";
+
+struct TraceId {
+  uint64_t high = 0;
+  uint64_t low = 0;
+  explicit operator bool() const { return (high | low) != 0; }
+};
+
+struct SpanContext {
+  TraceId trace;
+  uint64_t span = 0;
+  bool sampled = false;
+  bool remote = false;
+};
+
+// What was decided about a step before it began.
+struct Plan {
+  Level level = Level::Steps;
+  Keep keep = Keep::No;
+};
+
+// Text: the name. `token` is unique among open ranges and pairs the begin with its end.
+struct RangeBegin {
+  uint64_t token = 0;
+  Kind kind = Kind::Op;
+  bool async = false;
+};
+
+struct RangeEnd {
+  uint64_t token = 0;
+  // Only ops are sure to end on their own thread, innermost first.
+  bool is_op = true;
+};
+
+// Text: a remark on the innermost open range, such as the reason for a recompilation.
+struct RangeNote {};
+
+// Text: the name. Automatic steps tile the timeline, so one's begin is also the last one's end.
+struct StepBegin {
+  StepId id = 0;
+  int64_t number = 0;
+  Plan plan;
+  Origin origin = Origin::Train;
+  // It holds the job's start-up.
+  bool first = false;
+  // Another optimizer may be about to extend the step that this one ends.
+  bool provisional = false;
+  // The step that this one ends was only the tail of the step before it.
+  bool extends_previous = false;
+  // Python's identifier of the thread, for sampling its stack.
+  uint64_t python_thread = 0;
+  SpanContext parent;
+};
+
+struct StepEnd {
+  StepId id = 0;
+};
+
+// A coroutine or generator hands its thread over, or takes one.
+struct StepSwitch {
+  StepId id = 0;
+  bool running = false;
+};
+
+struct StepNumber {
+  StepId id = 0;
+  int64_t number = 0;
+};
+
+// Text: the key, then the value as an encoded OTLP `AnyValue`.
+struct StepAttribute {
+  StepId id = 0;
+  uint32_t key_size = 0;
+};
+
+// Text: the exception's type, its message, then its stack.
+struct StepFailure {
+  StepId id = 0;
+  uint32_t type_size = 0;
+  uint32_t message_size = 0;
+};
+
+// The job built an optimizer, so what has run so far was start-up and not inference.
+struct OptimizerBuilt {};
+
+struct Evaluation {
+  enum class Edge : uint8_t {
+    Begin,
+    // Autograd has built no graph since the begin.
+    Continues,
+    // It ended at some time after the last `Continues`.
+    Ended,
+  };
+  Edge edge = Edge::Begin;
+};
+
+// The ring was full, and this many of the thread's records are missing here.
+struct Gap {
+  uint64_t records = 0;
+};
+
+struct ThreadExit {};
+
+using Event = std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber,
+                           StepAttribute, StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit>;
+
+// When and where an event happened, and its text. The text lives only for the call that passes it.
+struct Stamp {
+  Nanos time = 0;
+  ThreadId thread = 0;
+  std::string_view text;
+};
+
+}  // namespace otelprof

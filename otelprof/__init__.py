@@ -1,0 +1,37 @@
+"""A PyTorch profiler that stays on in production.
+
+`OTELPROF=1 python train.py` needs no code. The same from Python:
+
+    with otelprof.profile(level="ops"):
+        train()
+"""
+
+# Python may import this package as it starts, so nothing is loaded until it is asked for.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from otelprof.errors import OptionError, ProbeError
+    from otelprof.lifecycle import collector, profile, start, stop
+    from otelprof.steps import count, set_step, step
+
+__all__ = ["OptionError", "ProbeError", "collector", "count", "profile", "set_step", "start", "step", "stop"]
+
+_MODULES = {
+    "errors": ("OptionError", "ProbeError"),
+    "lifecycle": ("collector", "profile", "start", "stop"),
+    "steps": ("count", "set_step", "step"),
+    "version": ("__version__",),
+}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"otelprof.{module}"), name)
+            return value
+    raise AttributeError(f"module 'otelprof' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from otelprof.cli import main
+
+main(prog_name="otelprof")

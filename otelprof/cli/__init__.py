@@ -1,0 +1,15 @@
+"""The `otelprof` command. No subcommand imports torch unless it needs it."""
+
+import click
+
+from otelprof.cli import build, capture, doctor, run, summary
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="otelprof")
+def main() -> None:
+    """A PyTorch profiler that stays on in production."""
+
+
+for command in (run.run, summary.summary, capture.capture, doctor.doctor, build.build):
+    main.add_command(command)

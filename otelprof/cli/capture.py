@@ -1,0 +1,39 @@
+import contextlib
+import os
+from collections import defaultdict
+
+import click
+
+from otelprof import control
+from otelprof.identity import process_status
+
+
+@click.command()
+@click.argument("pid", type=click.IntRange(1))
+@click.option("--steps", type=click.IntRange(1, 10_000), default=3, show_default=True, help="How many.")
+def capture(pid: int, steps: int) -> None:
+    """Make a running job keep its next steps at level deep. PID may be that of its launcher."""
+    try:
+        owner = os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        raise click.ClickException(f"there is no process {pid} on this host") from None
+    if os.getuid() not in (0, owner):
+        raise click.ClickException(f"process {pid} belongs to another user; run this as that user")
+    reached = [member for member in _family(pid) if control.request_capture(member, steps)]
+    if not reached:
+        raise click.ClickException(
+            f"neither process {pid} nor its children are recording. Was the job started with OTELPROF=1?"
+        )
+    for member in reached:
+        click.echo(f"process {member} will keep its next {steps} step{'s' * (steps > 1)}")
+
+
+def _family(pid: int) -> list[int]:
+    children = defaultdict(list)
+    for process in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            children[int(process_status(process)[1])].append(process)
+    family = [pid]
+    for member in family:
+        family += children[member]
+    return family

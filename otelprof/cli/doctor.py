@@ -1,0 +1,142 @@
+import functools
+import importlib.util
+import os
+import shutil
+import site
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from otelprof import log
+from otelprof.cli.build import build_and_load
+from otelprof.errors import OptionError, ProbeError
+from otelprof.options import Options
+
+if TYPE_CHECKING:
+    from otelprof.export.standard import Settings
+    from otelprof.export.transport import Endpoint
+
+
+class _Broken(Exception):
+    pass
+
+
+class _Caution(Exception):
+    pass
+
+
+@click.command()
+def doctor() -> None:
+    """Check that otelprof can work here, and say how to mend what cannot."""
+    checks: dict[str, Callable[[], str]] = {
+        "torch": _torch,
+        "compiler": _compiler,
+        "probe": lambda: str(build_and_load()),
+        "autostart": _autostart,
+        "options": _options,
+        "folder": _folder,
+        "traces": _traces,
+        "metrics": _metrics,
+    }
+    healthy = True
+    for name, check in checks.items():
+        try:
+            status, colour, text = "ok", "green", check()
+        except _Caution as caution:
+            status, colour, text = "note", "yellow", str(caution)
+        except (_Broken, OptionError, ProbeError) as problem:
+            status, colour, text, healthy = "FAIL", "red", str(problem), False
+        click.echo(f"{click.style(status.ljust(4), fg=colour)}  {name:<9}  {log.printable(text)}")
+    sys.exit(0 if healthy else 1)
+
+
+def _torch() -> str:
+    if importlib.util.find_spec("torch") is None:
+        raise _Broken("not installed in this environment. Install otelprof where the job's torch is")
+    import torch
+
+    return f"{torch.__version__} on Python {sys.version.split()[0]}"
+
+
+def _compiler() -> str:
+    if importlib.util.find_spec("torch") is None:
+        raise _Caution("not checked without torch")
+    from otelprof.sources import probe
+
+    try:
+        return str(shutil.which(probe.compiler()[0]))
+    except ProbeError:
+        raise _Caution("none found; one is needed only to build the probe") from None
+
+
+def _autostart() -> str:
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    if not any(Path(folder, "otelprof.pth").exists() for folder in folders):
+        raise _Broken("otelprof.pth is not in site-packages, so OTELPROF=1 does nothing. Reinstall with pip")
+    return "OTELPROF=1 starts otelprof when torch is imported"
+
+
+def _options() -> str:
+    options = Options.resolve({})
+    return f"level {options.level}, budget {options.budget * 100:g}%, keep {options.keep}"
+
+
+def _folder() -> str:
+    folder = Options.resolve({}).dir
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise _Broken(f"{folder} cannot be written. Set OTELPROF_DIR to a folder that can")
+    return str(folder)
+
+
+@functools.cache
+def _settings() -> "Settings":
+    from otelprof.export.standard import Settings
+
+    settings = Settings.from_environment()
+    if settings.disabled:
+        raise _Caution("OTEL_SDK_DISABLED is true, so otelprof stays off")
+    return settings
+
+
+def _traces() -> str:
+    settings = _settings()
+    if settings.otlp_traces:
+        return _reach(settings.otlp_traces)
+    if settings.to_files:
+        return "written to the folder. Set OTEL_EXPORTER_OTLP_ENDPOINT to send them to a collector"
+    return ", ".join(settings.named_exporters) or "off"
+
+
+def _metrics() -> str:
+    settings = _settings()
+    found = [_reach(settings.otlp_metrics)] if settings.otlp_metrics else []
+    if settings.prometheus:
+        host, port = settings.prometheus
+        try:
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        except OSError as error:
+            raise _Caution(
+                f"cannot listen on {host}:{port} ({os.strerror(abs(error.errno or 0))}). A job takes a free "
+                "port instead; OTEL_EXPORTER_PROMETHEUS_HOST and _PORT choose another address"
+            ) from None
+        found.append(f"{host}:{port} is free")
+    return "; ".join(found) or "off"
+
+
+def _reach(endpoint: "Endpoint") -> str:
+    """Sends an empty request, which tries the address, TLS and headers and stores nothing."""
+    from otelprof.export.transport import Undelivered
+
+    try:
+        endpoint.connect().send(b"")
+    except (Undelivered, OSError) as failure:
+        raise _Broken(
+            f"{endpoint.url} did not take a request ({failure}). Check that the collector runs, and "
+            "OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL (gRPC is usually on 4317, HTTP on 4318) and _HEADERS"
+        ) from None
+    return f"{endpoint.url} answers"

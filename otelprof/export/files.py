@@ -1,0 +1,104 @@
+"""Local output: a folder a run, and in it each process's traces, summary and scrape target."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from pathlib import Path
+
+from otelprof import _native, log
+from otelprof.export.transport import Undelivered
+from otelprof.identity import Identity
+from otelprof.report import Ledger, Report
+from otelprof.summary import runs
+
+
+# With the summary, these stay within 256 MiB.
+_FILE_BYTES = 31 * 2**20
+_FILES = 8
+
+
+class RunFolder:
+    def __init__(self, root: Path, identity: Identity) -> None:
+        self.path = root / runs.file_name(identity.run_id)
+        self.stem = f"rank{identity.rank}-{runs.file_name(identity.host)}-{identity.pid}"
+        # Outside the run's folder, because Prometheus takes a wildcard only in a path's last part.
+        self._target = root / "targets" / f"{self.stem}.json"
+
+    def write_summary(self, report: Report, service: str, finished: bool) -> None:
+        self._replace(self.path / (self.stem + runs.SUFFIX), runs.content(report, service, finished))
+
+    def list_target(self, address: str, service: str) -> None:
+        self._replace(self._target, [{"targets": [address], "labels": {"job": service}}])
+
+    def unlist_target(self) -> None:
+        with contextlib.suppress(OSError):
+            self._target.unlink()
+            self._target.parent.rmdir()
+
+    def warn(self, error: OSError) -> None:
+        log.say_once(
+            "files",
+            f"cannot write to {self.path} ({error.strerror}), so local output is lost. "
+            "Set OTELPROF_DIR to a folder that can be written",
+        )
+
+    def _replace(self, path: Path, content: object) -> None:
+        """A reader sees the old content or the new, even if the process is killed."""
+        draft = self.path / f".{path.name}.tmp"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(content))
+            path.parent.mkdir(exist_ok=True)
+            draft.replace(path)
+        except OSError as error:
+            self.warn(error)
+
+
+class FileSink:
+    """Traces in the OTLP file format. When the last file is full, the oldest is deleted."""
+
+    def __init__(self, folder: RunFolder, ledger: Ledger) -> None:
+        self._folder = folder
+        self._ledger = ledger
+        # An earlier session of this process may have left some.
+        earlier = glob.glob(glob.escape(str(folder.path / folder.stem)) + "-[0-9]*.jsonl")
+        self._number = max((int(re.findall(r"\d+", name)[-1]) for name in earlier), default=0)
+
+    def _path(self, number: int) -> Path:
+        return self._folder.path / f"{self._folder.stem}-{number:04}.jsonl"
+
+    def send(self, request: bytes) -> int:
+        line = _native.otlp_json_line(request)
+        try:
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+            self._make_room(len(line))
+            self._append(line)
+        except OSError as error:
+            self._folder.warn(error)
+            raise Undelivered("unwritable", "") from None
+        return 0
+
+    def _make_room(self, size: int) -> None:
+        path = self._path(self._number)
+        if path.exists() and path.stat().st_size + size > _FILE_BYTES:
+            self._number += 1
+            if (oldest := self._path(self._number - _FILES)).exists():
+                oldest.unlink()
+                self._ledger.add_dropped("trace_files", "rotated")
+
+    def _append(self, line: bytes) -> None:
+        with open(self._path(self._number), "ab", buffering=0) as file:
+            end = file.tell()
+            try:
+                rest = memoryview(line)
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                # Half a line would spoil the next one too.
+                os.ftruncate(file.fileno(), end)
+                raise
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,168 @@
+"""Each metric is defined once, for Prometheus and OTLP alike."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from otelprof._native import DURATION_BUCKETS_NS
+from otelprof.report import Exemplar, Report, StepTotals
+from otelprof.version import __version__
+
+BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
+STEP_DURATION = "otelprof_step_duration_seconds"
+STEP_DURATION_HELP = "Time of a step, without start-up, evaluation and checkpoints."
+
+Samples = Iterable[tuple[tuple[str, ...], float]]
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: Literal["counter", "gauge"]
+    labels: tuple[str, ...]
+    help: str
+    samples: Callable[[Report], Samples]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    step_name: str
+    # One for each bound and one more; not cumulative.
+    counts: list[int]
+    sum_seconds: float
+    exemplars: dict[int, Exemplar]
+
+
+def step_durations(report: Report) -> Iterator[Histogram]:
+    for name, totals in report.totals["steps"].items():
+        exemplars = {bucket: each for (label, bucket), each in report.exemplars.items() if label == name}
+        yield Histogram(name, totals["buckets"], totals["histogram_sum_ns"] / 1e9, exemplars)
+
+
+def _per_step(values: Callable[[StepTotals], Iterable[tuple[str, float]]]) -> Callable[[Report], Samples]:
+    return lambda report: [
+        ((name, label), value) for name, totals in report.totals["steps"].items() for label, value in values(totals)
+    ]
+
+
+def _single(value: Callable[[Report], float | None]) -> Callable[[Report], Samples]:
+    return lambda report: [] if (found := value(report)) is None else [((), found)]
+
+
+METRICS = (
+    Metric(
+        "otelprof_phase_seconds_total",
+        "counter",
+        ("step_name", "phase"),
+        "Time in each phase. Phases never overlap, and add up to the steps' wall time.",
+        _per_step(lambda totals: ((phase, time / 1e9) for phase, time in totals["phases_ns"].items())),
+    ),
+    Metric(
+        "otelprof_slow_steps_total",
+        "counter",
+        ("step_name", "cause"),
+        "Steps that took much longer than usual.",
+        _per_step(lambda totals: totals["slow"].items()),
+    ),
+    Metric(
+        "otelprof_step_number",
+        "gauge",
+        (),
+        "Number of the last step that ended.",
+        _single(lambda report: report.totals["last_number"] if report.totals["steps"] else None),
+    ),
+    Metric(
+        "otelprof_last_step_timestamp_seconds",
+        "gauge",
+        (),
+        "When the last step ended.",
+        _single(lambda report: report.totals["last_step_unix_ns"] / 1e9 or None),
+    ),
+    Metric(
+        "otelprof_last_activity_timestamp_seconds",
+        "gauge",
+        (),
+        "When the job was last seen to run an op or a range.",
+        _single(lambda report: report.totals["last_activity_unix_ns"] / 1e9 or None),
+    ),
+    Metric(
+        "otelprof_paused",
+        "gauge",
+        ("phase",),
+        "1 while an open step is evaluating, saving a checkpoint or compiling.",
+        lambda report: [((p,), float(report.totals["pause"] == p)) for p in ("eval", "checkpoint", "compile")],
+    ),
+    Metric(
+        "otelprof_work_total",
+        "counter",
+        ("unit",),
+        "Work done, from otelprof.count().",
+        lambda report: [((unit,), amount) for unit, amount in report.work.items()],
+    ),
+    Metric(
+        "otelprof_compilations_total",
+        "counter",
+        (),
+        "Compilations by torch.compile.",
+        _single(lambda report: report.totals["compilations"]),
+    ),
+    Metric(
+        "otelprof_stalls_total",
+        "counter",
+        (),
+        "Times that an open step showed no activity for stall_after.",
+        _single(lambda report: report.totals["stalls"]),
+    ),
+    Metric(
+        "otelprof_sampled_steps_total",
+        "counter",
+        ("step_name", "level"),
+        "Steps whose ops were all recorded. Divide the other sampled series by this.",
+        _per_step(lambda totals: ((level, totals["sampled"][level]) for level in ("ops", "deep"))),
+    ),
+    Metric(
+        "otelprof_sampled_op_calls_total",
+        "counter",
+        ("step_name", "op"),
+        "Calls of each op in sampled steps.",
+        _per_step(lambda totals: ((op, total["calls"]) for op, total in totals["ops"].items())),
+    ),
+    Metric(
+        "otelprof_sampled_op_self_seconds_total",
+        "counter",
+        ("step_name", "op"),
+        "Host time of each op in sampled steps, without that of the ops it calls.",
+        _per_step(lambda totals: ((op, total["self_ns"] / 1e9) for op, total in totals["ops"].items())),
+    ),
+    Metric(
+        "otelprof_overhead_seconds_total",
+        "counter",
+        (),
+        "Estimated time that otelprof has cost the job.",
+        _single(lambda report: report.totals["overhead_ns"] / 1e9),
+    ),
+    Metric(
+        "otelprof_exported_spans_total",
+        "counter",
+        (),
+        "Spans that their destination accepted.",
+        _single(lambda report: report.exported_spans),
+    ),
+    Metric(
+        "otelprof_dropped_total",
+        "counter",
+        ("what", "reason"),
+        "Everything that was lost, and why.",
+        # One series is always there, so that `increase` has something to start from.
+        lambda report: {("spans", "queue_full"): 0, **report.dropped}.items(),
+    ),
+    Metric(
+        "otelprof_info",
+        "gauge",
+        ("run_id", "version", "torch_version", "world_size"),
+        "The run that this process belongs to.",
+        lambda report: [
+            ((who.run_id, __version__, who.torch_version, str(who.world_size)), 1) for who in [report.identity]
+        ],
+    ),
+)

@@ -1,0 +1,54 @@
+"""The metrics as prometheus-client sees them."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Exemplar
+from prometheus_client.utils import floatToGoString
+
+from otelprof.export import metrics
+from otelprof.report import Report
+
+_BOUNDS = [*map(floatToGoString, metrics.BUCKET_SECONDS), "+Inf"]  # type: ignore[no-untyped-call]
+
+
+class MetricsCollector(Collector):
+    """An application's own registry has the `process_*` series already."""
+
+    def __init__(self, report: Callable[[], Report | None], with_process: bool = False) -> None:
+        self._report = report
+        self._process = ProcessCollector(registry=None) if with_process else None
+
+    def collect(self) -> Iterator[Metric]:
+        report = self._report()
+        if report is None:
+            return
+        rank = str(report.identity.rank)
+        yield _step_durations(report, rank)
+        for metric in metrics.METRICS:
+            kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+            family = kind(metric.name, metric.help, labels=("rank", *metric.labels))
+            for labels, value in metric.samples(report):
+                family.add_metric((rank, *labels), value)
+            yield family
+        for standard in self._process.collect() if self._process else ():
+            standard.samples = [sample._replace(labels={"rank": rank}) for sample in standard.samples]
+            yield standard
+
+
+def _step_durations(report: Report, rank: str) -> Metric:
+    family = HistogramMetricFamily(metrics.STEP_DURATION, metrics.STEP_DURATION_HELP, labels=("rank", "step_name"))
+    for histogram in metrics.step_durations(report):
+        exemplars = {
+            bucket: Exemplar({"trace_id": f"{each.trace_id:032x}"}, each.duration_ns / 1e9, each.unix_ns / 1e9)
+            for bucket, each in histogram.exemplars.items()
+        }
+        buckets = [
+            (_BOUNDS[bucket], count, exemplars[bucket]) if bucket in exemplars else (_BOUNDS[bucket], count)
+            for bucket, count in enumerate(itertools.accumulate(histogram.counts))
+        ]
+        family.add_metric((rank, histogram.step_name), buckets, histogram.sum_seconds)
+    return family

@@ -1,0 +1,13 @@
+"""The seams in torch's Python that mark steps and phases. Each has a contract test."""
+
+import contextlib
+
+from otelprof import log
+from otelprof.hooks import backward, checkpoint, compilation, evaluation, garbage, optimizer, scaler
+
+
+def install(undo: contextlib.ExitStack) -> None:
+    """A seam that a release of torch has moved costs its own phase and no more."""
+    for hook in (optimizer, backward, scaler, garbage, compilation, evaluation, checkpoint):
+        with log.contained(f"the {hook.__name__.rpartition('.')[2]} hook"):
+            hook.install(undo)

@@ -1,0 +1,16 @@
+"""Python's garbage collections."""
+
+import contextlib
+import gc
+
+from otelprof import _native
+
+
+def install(undo: contextlib.ExitStack) -> None:
+    gc.callbacks.append(_native.on_garbage_collection)
+    undo.callback(_uninstall)
+
+
+def _uninstall() -> None:
+    with contextlib.suppress(ValueError):
+        gc.callbacks.remove(_native.on_garbage_collection)

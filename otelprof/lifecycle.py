@@ -1,0 +1,157 @@
+"""When a process records: from a start to a stop or its exit, and again in children that train."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from opentelemetry.sdk.trace.export import SpanExporter
+from prometheus_client.registry import Collector
+
+from otelprof import log, processes, steps
+from otelprof.errors import OptionError, ProbeError
+from otelprof.export import standard
+from otelprof.export.prometheus import MetricsCollector
+from otelprof.hooks.patch import patched
+from otelprof.options import Options
+from otelprof.session import Session
+
+_lock = threading.RLock()
+_session: Session | None = None
+# Makes a session like the running one, for a child.
+_make_session: Callable[[], Session] | None = None
+_process_hooks = contextlib.ExitStack()
+
+
+def start(*, span_exporter: SpanExporter | None = None, **options: object) -> None:
+    """Start recording. Options win over the environment, and replace those of an earlier start.
+
+    Raises `OptionError` for a wrong option, and `ProbeError` if the probe cannot be built.
+    """
+    if span_exporter is not None and not callable(getattr(span_exporter, "export", None)):
+        raise OptionError.of("span_exporter", span_exporter, "an OpenTelemetry SDK SpanExporter")
+    with _lock:
+        _start(Options.resolve(options), span_exporter)
+        if _session is not None:
+            _session.wake()
+
+
+def start_unattended() -> None:
+    """Start from the environment. Nothing that is wrong with it may stop the job."""
+    try:
+        with _lock:
+            _start(Options.resolve({}), None)
+    except (OptionError, ProbeError) as error:
+        log.say(f"{error}. The job runs without otelprof")
+
+
+def stop() -> None:
+    """Stop recording and flush, for at most 5 seconds. Does nothing if otelprof is off."""
+    _stop(None)
+
+
+@contextlib.contextmanager
+def profile(*, span_exporter: SpanExporter | None = None, **options: object) -> Iterator[None]:
+    """Record a block, as between `start` and `stop`."""
+    start(span_exporter=span_exporter, **options)
+    try:
+        yield
+    finally:
+        _stop(sys.exc_info()[1])
+
+
+def collector() -> Collector:
+    """otelprof's metrics for the application's own registry: `REGISTRY.register(otelprof.collector())`."""
+    return MetricsCollector(lambda: session.report() if (session := _session) else None)
+
+
+def _start(options: Options, span_exporter: SpanExporter | None) -> None:
+    global _make_session
+    settings = standard.Settings.from_environment(span_exporter)
+    stop()
+    if settings.disabled or processes.is_helper():
+        return
+    make_session = functools.partial(Session, options, settings)
+    if not processes.is_being_spawned():
+        _adopt(make_session())
+    _make_session = make_session
+    _process_hooks.enter_context(patched(BaseProcess, "_bootstrap", _wrap_bootstrap))
+    atexit.register(_at_exit)
+    _process_hooks.callback(atexit.unregister, _at_exit)
+    if multiprocessing.parent_process() is not None:
+        # A forked child of multiprocessing never runs `atexit`.
+        _process_hooks.callback(multiprocessing.util.Finalize(None, _at_exit, exitpriority=0).cancel)
+
+
+def _adopt(session: Session | None) -> None:
+    global _session
+    _session = steps.session = session
+
+
+def _stop(error: BaseException | None) -> None:
+    global _make_session
+    with _lock:
+        session, _make_session = _session, None
+        _adopt(None)
+        _process_hooks.close()
+        if session is not None:
+            with log.contained("the final flush"):
+                steps.record_failure(0, error)
+                session.stop()
+        log.forget_topics()
+
+
+def _at_exit() -> None:
+    # Python keeps an exception that ended the program here, and so does its interactive prompt.
+    unhandled = None if hasattr(sys, "ps1") or "pytest" in sys.modules else getattr(sys, "last_value", None)
+    _stop(unhandled or sys.exc_info()[1])
+
+
+def _start_in_child() -> None:
+    if _session is None and _make_session is not None:
+        with log.contained("profiling"):
+            try:
+                _adopt(_make_session())
+            except ProbeError as error:
+                log.say(f"{error}. The job runs without otelprof")
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _session is not None:
+        with log.contained("profiling"):
+            _session.abandon()
+        _adopt(None)
+        _start_in_child()
+
+
+def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
+    """In a child of multiprocessing, this is the first place that knows what the child is for."""
+
+    def bootstrap_profiled(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
+        if processes.is_loader_worker(process):
+            stop()
+            return bootstrap(process, *args, **kwargs)
+        _start_in_child()
+        run = process.run
+
+        def run_then_flush() -> None:
+            try:
+                run()
+            finally:
+                _stop(sys.exc_info()[1])
+
+        process.run = run_then_flush  # type: ignore[method-assign]
+        return bootstrap(process, *args, **kwargs)
+
+    return bootstrap_profiled
+
+
+os.register_at_fork(after_in_child=_after_fork)

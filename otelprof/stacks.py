@@ -1,0 +1,43 @@
+"""Python stacks of a step that is overdue or stuck."""
+
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from types import FrameType
+
+_MAX_FRAMES = 48
+_MAX_THREADS = 32
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(__file__) + os.sep, "<frozen ")
+
+
+def is_users(path: str) -> bool:
+    return not (path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path)
+
+
+def sample(thread: int, all_threads: bool) -> tuple[str, str]:
+    """The thread's innermost line of the user's own code, and stacks as text."""
+    frames = sys._current_frames()
+    own = _walk(frames.pop(thread, None))
+    site = next((line for line in own if is_users(line[0])), own[0] if own else None)
+    text = _format(own)
+    if all_threads:
+        names = {other.ident: other.name for other in threading.enumerate()}
+        others = [ident for ident in frames if not names.get(ident, "").startswith("otelprof")]
+        text = f"Thread {names.get(thread, thread)}, the step's own:\n{text}" + "".join(
+            f"\nThread {names.get(ident, ident)}:\n{_format(_walk(frames[ident]))}"
+            for ident in others[:_MAX_THREADS]
+        )
+    return (f"{os.path.basename(site[0])}:{site[1]} in {site[2]}" if site else ""), text
+
+
+def _walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    """Innermost first. No source is read: the disk may be what is stuck."""
+    frames = traceback.walk_stack(frame) if frame else ()
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+
+
+def _format(lines: list[tuple[str, int, str]]) -> str:
+    """Innermost first too, because backends cut long attributes at the end."""
+    return "".join(f'  File "{path}", line {line}, in {name}\n' for path, line, name in lines[:_MAX_FRAMES])

@@ -1,0 +1,156 @@
+"""A summary on a terminal of up to 100 columns."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from otelprof._native import format_duration
+from otelprof.log import printable
+from otelprof.summary.analysis import Steps, Summary
+
+_WIDTH = 100
+_ROWS = 8
+_BARS = "▁▂▃▄▅▆▇█"
+_PLAIN_BARS = "_.-=+*#@"
+
+
+def show(summary: Summary, stderr: bool = False) -> None:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console.width = min(console.width, _WIDTH) if console.is_terminal else _WIDTH
+    _Screen(console).show(summary)
+
+
+def _time(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e3:.0f} us" if nanoseconds < 999_500 else format_duration(round(nanoseconds))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+class _Screen:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bars = _PLAIN_BARS if console.options.ascii_only else _BARS
+
+    def show(self, summary: Summary) -> None:
+        self._line(summary["verdict"], "bold")
+        if summary["advice"]:
+            self._line(f"Try: {summary['advice']}")
+        for steps in summary["steps"]:
+            self._steps(steps)
+        self._incidents(summary)
+        self._ranks(summary)
+        for steps in summary["steps"]:
+            self._ops(steps)
+        self._footer(summary)
+
+    def _text(self, text: str, style: str = "") -> Text:
+        encoding = self._console.encoding
+        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
+
+    def _line(self, text: str, style: str = "") -> None:
+        self._console.print(self._text(text, style))
+
+    def _heading(self, text: str) -> None:
+        self._console.print()
+        self._line(text, "bold")
+
+    def _table(self, columns: dict[str, bool], rows: Iterable[Sequence[str]]) -> None:
+        """`columns` says of each heading whether its cells are figures."""
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for heading, figures in columns.items():
+            table.add_column(heading, justify="right" if figures else "left", no_wrap=figures, overflow="fold")
+        for row in rows:
+            table.add_row(*map(self._text, row))
+        self._console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+    def _steps(self, steps: Steps) -> None:
+        start_up = f", of which the first took {_time(steps['start_up_ns'])}" if steps["start_up_ns"] else ""
+        self._heading(f"{steps['name']}: {_counted(steps['count'], 'step')}{start_up}")
+        if not steps["percentiles_ns"]:
+            return
+        self._line("  " + "   ".join(f"{label} {_time(time)}" for label, time in steps["percentiles_ns"].items()))
+        self._plot(steps["timeline"], steps["percentiles_ns"]["max"])
+        total = sum(steps["phase_ns_per_step"].values())
+        self._table(
+            {"phase": False, "a step": True, "share": True, "": False},
+            (
+                (phase, _time(time), f"{time / total:.1%}", self._bars[-1] * round(40 * time / total))
+                for phase, time in steps["phase_ns_per_step"].items()
+            ),
+        )
+
+    def _plot(self, timeline: list[tuple[int, int]], longest: int) -> None:
+        """Each column shows the longest of its steps, so that one slow step is never averaged away."""
+        if len(timeline) < 2:
+            return
+        width = min(len(timeline), self._console.width - 4)
+        edges = [column * len(timeline) // width for column in range(width + 1)]
+        peaks = [max(time for _, time in timeline[edges[i] : edges[i + 1]]) for i in range(width)]
+        levels = len(self._bars)
+        heights = [max(round(2 * levels * peak / max(longest, 1)), 1) for peak in peaks]
+        for floor in (levels, 0):
+            row = "".join(self._bars[min(h - floor, levels) - 1] if h > floor else " " for h in heights)
+            self._line("  " + row, "cyan")
+        first, last = f"step {timeline[0][0]}", f" {timeline[-1][0]}"
+        self._line(f"  {first}{last.rjust(width - len(first))}", "dim")
+
+    def _incidents(self, summary: Summary) -> None:
+        incidents = summary["incidents"]
+        if not incidents:
+            return
+        self._heading("Slow, stalled and failed steps" + (f", the worst {_ROWS}" if len(incidents) > _ROWS else ""))
+        for incident in incidents[:_ROWS]:
+            rank = f", rank {incident['rank']}" if len(summary["ranks"]) > 1 else ""
+            cause = incident["cause"] if incident["kind"] == "slow" else incident["kind"]
+            trace = f"   trace {incident['trace_id']}" if incident["trace_id"] else ""
+            self._line(f"  {incident['step_name']} {incident['number']}{rank}: {cause}{trace}")
+            self._console.print(Padding(self._text(incident["explanation"], "dim"), (0, 0, 0, 4), expand=False))
+
+    def _ranks(self, summary: Summary) -> None:
+        if len(summary["ranks"]) < 2:
+            return
+        late = summary["late_rank"]
+        self._heading("Ranks" + (f": rank {late} is the late one" if late is not None else ""))
+        ranks = sorted(summary["ranks"], key=lambda rank: (rank["rank"] != late, rank["waiting_ns_per_step"]))
+        self._table(
+            {"rank": True, "process": False, "steps": True, "own work": True, "waiting": True},
+            (
+                (
+                    str(rank["rank"]),
+                    f"{rank['host']}:{rank['pid']}",
+                    f"{rank['steps']:,}",
+                    _time(rank["own_ns_per_step"]),
+                    _time(rank["waiting_ns_per_step"]),
+                )
+                for rank in ranks[:_ROWS]
+            ),
+        )
+
+    def _ops(self, steps: Steps) -> None:
+        if steps["ops"]:
+            self._heading(f"Top ops of {steps['name']}, from {_counted(steps['sampled'], 'recorded step')}")
+            self._table(
+                {"op": False, "calls a step": True, "self time a step": True},
+                (
+                    (op["name"], f"{op['calls_per_step']:,.1f}", _time(op["self_ns_per_step"]))
+                    for op in steps["ops"][:_ROWS]
+                ),
+            )
+
+    def _footer(self, summary: Summary) -> None:
+        self._console.print()
+        if summary["work"]:
+            self._line("Work: " + ", ".join(f"{amount:,.0f} {unit}" for unit, amount in summary["work"].items()))
+        dropped = ", ".join(f"{count:,} {what}" for what, count in summary["dropped"].items()) or "nothing"
+        state = "" if summary["finished"] else ", still running or killed"
+        self._line(f"Run {summary['run_id']} of {summary['service']}, torch {summary['torch_version']}{state}", "dim")
+        self._line(
+            f"otelprof cost about {summary['overhead_share']:.2%}, exported "
+            f"{_counted(summary['exported_spans'], 'span')} and dropped {dropped}",
+            "dim",
+        )
