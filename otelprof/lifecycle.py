@@ -14,7 +14,7 @@ from typing import Any
 from opentelemetry.sdk.trace.export import SpanExporter
 from prometheus_client.registry import Collector
 
-from otelprof import log, processes, steps
+from otelprof import _native, log, processes, steps
 from otelprof.errors import OptionError, ProbeError
 from otelprof.export import standard
 from otelprof.export.prometheus import MetricsCollector
@@ -114,7 +114,7 @@ def _at_exit() -> None:
 
 
 def _start_in_child() -> None:
-    if _session is None and _make_session is not None:
+    if _session is None and _make_session is not None and _native.may_switch_callbacks():
         with log.contained("profiling"):
             try:
                 _adopt(_make_session())

@@ -55,6 +55,7 @@ class Session:
 
     def abandon(self) -> None:
         """In a forked child: let go of what is the parent's, touching none of its locks."""
-        self._probe.observe_nothing()
+        if _native.may_switch_callbacks():
+            self._probe.observe_nothing()
         self._hooks.close()
         self._watcher.abandon()

@@ -15,18 +15,6 @@ namespace {
 
 constexpr std::chrono::milliseconds kDrainPeriod{10};
 
-double rehearse(const OtelprofProbe& probe) {
-  constexpr int kOps = 200;
-  Nanos best = kSecond;
-  for (int round = 0; round < 5; ++round) {
-    const Nanos start = monotonic_now();
-    probe.rehearse(kOps);
-    best = std::min(best, monotonic_now() - start);
-    Recorder::instance().discard();
-  }
-  return static_cast<double>(best) / kOps;
-}
-
 }  // namespace
 
 Engine::Pacing::Pacing(const OtelprofProbe& probe, const PaceOptions& options)
@@ -39,7 +27,7 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options, std::fu
     : probe_(probe),
       on_wake_(std::move(on_wake)),
       pacing_(std::make_shared<Pacing>(probe, options.pace)),
-      converter_(options.convert, pacing_->planner, rehearse(probe)),
+      converter_(options.convert, pacing_->planner, tap::rehearse(probe)),
       watchdog_(converter_, pacing_->planner,
                 {.set_level = std::bind_front(&Stepper::set_level, &pacing_->stepper),
                  .cut_window = std::bind_front(&Stepper::cut_window, &pacing_->stepper)},

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <stdexcept>
@@ -25,6 +26,8 @@ struct Connection {
 
 std::atomic<const OtelprofProbe*> connected_probe = nullptr;
 std::atomic<int> ops_until_wake = 0;
+std::atomic<int> backward_passes = 0;
+bool forked_during_backward = false;
 
 struct ThreadState {
   bool evaluating = false;
@@ -41,6 +44,7 @@ Connection& connection() {
     pthread_atfork(nullptr, nullptr, [] {
       connected_probe = nullptr;
       ops_until_wake = 0;
+      forked_during_backward = forked_during_backward || backward_passes.exchange(0) > 0;
       this_thread = {};
       current = new Connection;
     });
@@ -48,6 +52,8 @@ Connection& connection() {
   }();
   return *current;
 }
+
+bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }
 
 void confirm_evaluation() {
   const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
@@ -68,6 +74,9 @@ void tell_stepper(void (Stepper::*event)()) noexcept {
 }
 
 void begin_op(uint64_t token, const char* name, bool async) {
+  if (!connected()) [[unlikely]] {
+    return;
+  }
   if (ops_until_wake.load(std::memory_order_relaxed) > 0 && --ops_until_wake == 0) [[unlikely]] {
     wake();
   }
@@ -77,9 +86,16 @@ void begin_op(uint64_t token, const char* name, bool async) {
   Recorder::emit(RangeBegin{token, Kind::Op, async}, name);
 }
 
-void end_op(uint64_t token) { Recorder::emit(RangeEnd{token, true}); }
+void end_op(uint64_t token) {
+  if (connected()) [[likely]] {
+    Recorder::emit(RangeEnd{token, true});
+  }
+}
 
 void begin_user_range(uint64_t token, const char* name, bool async) {
+  if (!connected()) {
+    return;
+  }
   if (this_thread.evaluating) {
     confirm_evaluation();
   }
@@ -91,6 +107,9 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
 }
 
 void end_user_range(uint64_t token, const char* name) {
+  if (!connected()) {
+    return;
+  }
   Recorder::emit(RangeEnd{token, false});
   if (std::string_view(name).starts_with(kOptimizerStepPrefix)) {
     tell_stepper(&Stepper::optimizer_range_ended);
@@ -151,10 +170,26 @@ void wake() {
   }
 }
 
+bool may_switch_callbacks() { return !forked_during_backward; }
+
+double rehearse(const OtelprofProbe& probe) {
+  constexpr int kOps = 200;
+  Nanos best = kSecond;
+  connected_probe = &probe;
+  for (int round = 0; round < 5; ++round) {
+    const Nanos start = monotonic_now();
+    probe.rehearse(kOps);
+    best = std::min(best, monotonic_now() - start);
+    Recorder::instance().discard();
+  }
+  connected_probe = nullptr;
+  return static_cast<double>(best) / kOps;
+}
+
 void begin_phase(Phase phase) {
   // Nothing drains a process that has not woken, and its collections would fill the pool.
   const bool idle_collection = phase == Phase::Gc && ops_until_wake.load(std::memory_order_relaxed) > 0;
-  if (connected_probe.load(std::memory_order_relaxed) == nullptr || idle_collection) {
+  if (!connected() || idle_collection) {
     return;
   }
   if (phase == Phase::Backward || phase == Phase::Checkpoint) {
@@ -163,6 +198,7 @@ void begin_phase(Phase phase) {
   ++this_thread.depth[index(phase)];
   Recorder::emit(RangeBegin{token_of(phase), Kind::Phase, false}, kPhaseLabels[index(phase)]);
   if (phase == Phase::Backward) {
+    ++backward_passes;
     wake();
     share_dispatch_state();
     tell_stepper(&Stepper::backward_began);
@@ -176,6 +212,7 @@ void end_phase(Phase phase) {
   Recorder::emit(RangeEnd{token_of(phase), false});
   --this_thread.depth[index(phase)];
   if (phase == Phase::Backward) {
+    --backward_passes;
     tell_stepper(&Stepper::backward_ended);
   }
 }

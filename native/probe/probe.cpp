@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include <mutex>
+#include <utility>
 
 #include "api.h"
 
@@ -30,7 +31,8 @@ void end_user_range(const at::RecordFunction& range, at::ObserverContext* /*unus
   core.end_user_range(token_of(range), range.name());
 }
 
-// Registered once and then only switched, which is cheap and safe from any thread.
+// Switching is cheap, and safe from any thread. Autograd copies the list of callbacks twice for each
+// node, disabled ones too, so a stop takes ours out of it.
 class Callback {
  public:
   explicit Callback(const at::RecordFunctionCallback& callback) : callback_(callback) {}
@@ -46,6 +48,13 @@ class Callback {
       at::reenableCallback(handle_);
     } else {
       at::disableCallback(handle_);
+    }
+  }
+
+  void remove() {
+    enabled_ = false;
+    if (handle_ != at::INVALID_CALLBACK_HANDLE) {
+      at::removeCallback(std::exchange(handle_, at::INVALID_CALLBACK_HANDLE));
     }
   }
 
@@ -73,9 +82,22 @@ void observe(OtelprofObserve what) {
   static Callback user_ranges(
       at::RecordFunctionCallback(begin_user_range, end_user_range).scopes({at::RecordScope::USER_SCOPE}));
   static Callback ops(at::RecordFunctionCallback(begin_op, end_op).scopes(op_scopes()));
-  user_ranges.enable(what >= kOtelprofObserveUserRanges);
-  ops.enable(what >= kOtelprofObserveOps);
+  if (what == kOtelprofObserveNothing) {
+    user_ranges.remove();
+    ops.remove();
+  } else {
+    user_ranges.enable(true);
+    ops.enable(what >= kOtelprofObserveOps);
+  }
 }
+
+void before_fork() {
+  switching.lock();
+  // Catch up with the last switch now, so that the child's first op needs no lock to do so.
+  at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+}
+
+void after_fork() { switching.unlock(); }
 
 void rehearse(int ops) {
   for (int op = 0; op < ops; ++op) {
@@ -107,7 +129,7 @@ __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(cons
   }
   static const OtelprofProbe probe = [offered] {
     core = *offered;
-    pthread_atfork([] { switching.lock(); }, [] { switching.unlock(); }, [] { switching.unlock(); });
+    pthread_atfork(before_fork, after_fork, after_fork);
     return OtelprofProbe{observe, rehearse, autograd_sequence, dispatch_state, is_inside_op};
   }();
   return &probe;

@@ -116,6 +116,8 @@ void bind_engine(py::module_& module) {
       .def(py::init([](const std::string& path) { return Probe{&tap::load_probe(path.c_str())}; }))
       .def("observe_nothing", [](Probe probe) { probe.table->observe(kOtelprofObserveNothing); });
 
+  module.def("may_switch_callbacks", tap::may_switch_callbacks);
+
   py::class_<StackRequest>(module, "StackRequest")
       .def_readonly("thread", &StackRequest::python_thread)
       .def_readonly("stalled", &StackRequest::stalled);

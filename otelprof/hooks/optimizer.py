@@ -1,7 +1,9 @@
 """The end of a training step."""
 
 import contextlib
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from otelprof import _native
-from otelprof.hooks.patch import patched
+from otelprof.hooks.patch import never_compiled_alone, patched
 
 
 def install(undo: contextlib.ExitStack) -> None:
@@ -17,9 +19,27 @@ def install(undo: contextlib.ExitStack) -> None:
     undo.enter_context(patched(torch.optim.Optimizer, "__init__", _wrap_init))
 
 
-@torch._disable_dynamo
+@never_compiled_alone
 def _after_step(optimizer: object, args: object, kwargs: object) -> None:
-    _native.optimizer_stepped(optimizer)
+    global _stepped_in_graph
+    if is_dynamo_compiling():
+        # A call would break the graph. A store does not: torch repeats it after each run of the graph.
+        _stepped_in_graph = optimizer
+    else:
+        _native.optimizer_stepped(optimizer)
+
+
+class _HearsStores(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "_stepped_in_graph":
+            _native.optimizer_stepped(value)
+        else:
+            super().__setattr__(name, value)
+
+
+_stepped_in_graph: object = None
+never_compiled_alone(_HearsStores.__setattr__)
+sys.modules[__name__].__class__ = _HearsStores
 
 
 def _wrap_init(init: Callable[..., None]) -> Callable[..., None]:

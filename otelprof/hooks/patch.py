@@ -5,16 +5,26 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 import wrapt
 
 from otelprof import log
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _OnImport = Callable[[ModuleType], None]
 
 # wrapt cannot take a hook back, so each module gets one for good, which looks here.
 _waiting: dict[str, list[_OnImport]] = {}
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """torch.compile may trace through it, but when it runs eagerly it is not taken for a new frame."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 @contextlib.contextmanager
@@ -22,7 +32,7 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
     original = getattr(owner, name)
     wrapper = wrap(original)
     if isinstance(wrapper, FunctionType):
-        functools.update_wrapper(wrapper, original)
+        functools.update_wrapper(never_compiled_alone(wrapper), original)
     setattr(owner, name, wrapper)
     try:
         yield

@@ -116,15 +116,20 @@ def _first_writable(folders: list[Path]) -> Path:
     )
 
 
-def _compile(folder: Path) -> Path:
+def command(sources: list[Path]) -> list[str]:
+    """Compiles a library against the installed torch."""
     root = Path(torch.__file__).parent
-    command = [*compiler(), *_flags(), "-isystem", str(root / "include"), *map(str, sorted(_SOURCES.glob("*.cpp")))]
-    command += [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
+    libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
+    return [*compiler(), *_flags(), "-isystem", str(root / "include"), *map(str, sources), *libraries]
+
+
+def _compile(folder: Path) -> Path:
+    compile_probe = command(sorted(_SOURCES.glob("*.cpp")))
     try:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             library = Path(scratch, "probe.so")
             result = subprocess.run(
-                [*command, "-o", library],
+                [*compile_probe, "-o", library],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -133,7 +138,7 @@ def _compile(folder: Path) -> Path:
                 env={**os.environ, "OTELPROF": "0"},
             )
             if result.returncode != 0 or not library.exists():
-                raise ProbeError(_explain_failure(command, result.stdout, folder / "build.log"))
+                raise ProbeError(_explain_failure(compile_probe, result.stdout, folder / "build.log"))
             library.chmod(0o755)
             built = library.replace(folder / _name_of(library))
     except (OSError, subprocess.TimeoutExpired) as error:

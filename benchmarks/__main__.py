@@ -1,0 +1,27 @@
+import argparse
+import importlib
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from benchmarks import harness
+
+BENCHMARKS = ("recording", "conversion", "memory", "defaults")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all")
+parser.add_argument("--effort", type=float, default=1, help="multiplies the number of rounds")
+arguments = parser.parse_args()
+for unknown in set(arguments.names) - set(BENCHMARKS):
+    parser.error(f"there is no benchmark {unknown!r}")
+
+# Keeps torch.profiler from announcing each start and stop.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+torch.set_num_threads(1)
+processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
+print(f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}; torch {torch.__version__}\n")
+with harness.backend():
+    for name in arguments.names or BENCHMARKS:
+        importlib.import_module(f"benchmarks.{name}").run(arguments.effort)

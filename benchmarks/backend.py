@@ -1,0 +1,33 @@
+"""Takes OTLP over HTTP and discards it, and scrapes the given port every 5 s."""
+
+import contextlib
+import sys
+import threading
+import time
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Discard(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+if __name__ == "__main__":
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Discard)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.server_port, flush=True)
+    headers = {"Accept": "application/openmetrics-text; version=1.0.0"}
+    scrape = urllib.request.Request(f"http://127.0.0.1:{sys.argv[1]}/metrics", headers=headers)
+    while True:
+        time.sleep(5)
+        with contextlib.suppress(OSError):
+            urllib.request.urlopen(scrape, timeout=5).read()

@@ -1,0 +1,76 @@
+"""Turn-taking, statistics and a collector that discards what it gets."""
+
+import contextlib
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+from rich.console import Console
+from rich.table import Table
+
+
+def take_turns(contenders, rounds):
+    """Calls each contender once a round, in a new order, and gives each one's results."""
+    order, shuffler = list(contenders), random.Random(0)
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        shuffler.shuffle(order)
+        for name in order:
+            results[name].append(contenders[name]())
+    return results
+
+
+def step_times(step, warm_up, steps):
+    for _ in range(warm_up):
+        step()
+    times = []
+    for _ in range(steps):
+        start = time.perf_counter_ns()
+        step()
+        times.append(time.perf_counter_ns() - start)
+    return times
+
+
+def median_with_interval(values):
+    """The median and its 95 % interval, by bootstrap."""
+    chooser = random.Random(0)
+    medians = sorted(statistics.median(chooser.choices(values, k=len(values))) for _ in range(1000))
+    return statistics.median(values), medians[25], medians[974]
+
+
+def show(title, columns, rows):
+    table = Table(*columns, title=title, title_justify="left", box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=110).print(table, "")
+
+
+def against(value, target, at_most=True):
+    met = value <= target if at_most else value >= target
+    return f"{'<=' if at_most else '>='} {target:g}: {'met' if met else 'MISSED'}"
+
+
+@contextlib.contextmanager
+def backend():
+    """A collector and a scraper in a process of their own, and the variables that point at them."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        metrics_port = str(unused.getsockname()[1])
+    command = [sys.executable, Path(__file__).with_name("backend.py"), metrics_port]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process, tempfile.TemporaryDirectory() as folder:
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{int(process.stdout.readline())}",
+            "OTEL_EXPORTER_PROMETHEUS_PORT": metrics_port,
+            "OTELPROF_DIR": folder,
+        }
+        try:
+            with mock.patch.dict(os.environ, variables), mock.patch("otelprof.log.say"):
+                yield
+        finally:
+            process.kill()
