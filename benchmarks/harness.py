@@ -38,11 +38,11 @@ def step_times(step, warm_up, steps):
     return times
 
 
-def median_with_interval(values):
-    """The median and its 95 % interval, by bootstrap."""
+def mean_with_interval(values):
+    """The mean and its 95 % interval, by bootstrap."""
     chooser = random.Random(0)
-    medians = sorted(statistics.median(chooser.choices(values, k=len(values))) for _ in range(1000))
-    return statistics.median(values), medians[25], medians[974]
+    means = sorted(statistics.fmean(chooser.choices(values, k=len(values))) for _ in range(1000))
+    return statistics.fmean(values), means[25], means[974]
 
 
 def show(title, columns, rows):

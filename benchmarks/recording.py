@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 import otelprof
-from benchmarks import harness, workloads
+from benchmarks import harness, twins, workloads
 from otelprof.sources import probe
 
 
@@ -24,45 +23,43 @@ def _empty_library():
 
 
 @contextlib.contextmanager
-def empty_callbacks():
-    _empty_library().set_enabled(True)
+def empty_callbacks(workload):
+    _empty_library().add_callbacks()
     yield
-    _empty_library().set_enabled(False)
+
+
+@contextlib.contextmanager
+def torch_profiler(workload, **options):
+    """Never stopped: only its time while recording counts."""
+    profiler = torch.profiler.profile(**options)
+    profiler.start()
+    yield
 
 
 OBSERVERS = {
     "off": contextlib.nullcontext,
     "empty callbacks": empty_callbacks,
-    "otelprof steps": lambda: otelprof.profile(level="steps"),
-    "otelprof ops": lambda: otelprof.profile(level="ops"),
-    "torch.profiler": torch.profiler.profile,
+    "otelprof steps": lambda _: otelprof.profile(level="steps"),
+    "otelprof ops": lambda _: otelprof.profile(level="ops"),
+    "torch.profiler": torch_profiler,
 }
 TARGETS = [("otelprof ops", "empty callbacks", 1.3), ("otelprof ops", "torch.profiler", 0.4)]
 
 
 def run(effort):
-    for workload, warm_up, steps, rounds in (
-        (workloads.launch_bound(), 8, 15, 100),
-        (workloads.transformer(), 5, 7, 30),
-    ):
-        _compare(workload, warm_up, steps, max(round(rounds * effort), 3))
+    _empty_library()
+    for workload, steps, rounds in ((workloads.launch_bound(), 3, 10), (workloads.transformer(), 1, 7)):
+        _compare(workload, steps, rounds, max(round(40 * effort), 3))
 
 
-def _compare(workload, warm_up, steps, rounds):
-    def turn(observer):
-        with observer():
-            return statistics.median(harness.step_times(workload.step, warm_up, steps))
-
+def _compare(workload, steps, rounds, launches):
     ops = workload.count_ops()
-    times = harness.take_turns({name: functools.partial(turn, each) for name, each in OBSERVERS.items()}, rounds)
-    off = times.pop("off")
-    usual = statistics.median(off)
-    added = {
-        name: harness.median_with_interval([on / base - 1 for on, base in zip(each, off, strict=True)])
-        for name, each in times.items()
-    }
+    contenders = {name: functools.partial(twins.forked, each, workload, steps) for name, each in OBSERVERS.items()}
+    times = twins.compare(contenders, launches, rounds)
+    usual = twins.usual(times)
+    added = {name: twins.added(times, name, twins.in_the_median_round) for name in list(times)[1:]}
     harness.show(
-        f"Recording: {workload.name}, {ops} ops in {usual / 1e6:.2f} ms, {rounds} rounds",
+        f"Recording: {workload.name}, {ops} ops in {usual / 1e6:.2f} ms",
         ["observer", "added to a step", "95 % interval", "an op"],
         [
             (name, f"{share:+.1%}", f"{low:+.1%} to {high:+.1%}", f"{share * usual / ops:.0f} ns")

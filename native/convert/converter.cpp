@@ -57,7 +57,7 @@ void Converter::on_finished(Step& step) {
                   .plan = step.begin.plan,
                   .first = step.begin.first,
                   .start = step.root().start,
-                  .wall = step.root().duration(),
+                  .wall = step.work_time(),
                   .fixed_cost = costs_.fixed_cost(step),
                   .op_cost = costs_.op_cost(step)};
   planner_.settle(bill);

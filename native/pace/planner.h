@@ -38,6 +38,7 @@ struct Bill {
   Plan plan;
   bool first = false;
   Nanos start = 0;
+  // Without evaluation and checkpoints.
   Nanos wall = 0;
   // Paid at any level.
   Nanos fixed_cost = 0;

@@ -22,7 +22,8 @@ _FILES = 8
 class RunFolder:
     def __init__(self, root: Path, identity: Identity) -> None:
         self.path = root / runs.file_name(identity.run_id)
-        self.stem = f"rank{identity.rank}-{runs.file_name(identity.host)}-{identity.pid}"
+        self._host = runs.file_name(identity.host)
+        self.stem = f"rank{identity.rank}-{self._host}-{identity.pid}"
         # Outside the run's folder, because Prometheus takes a wildcard only in a path's last part.
         self._target = root / "targets" / f"{self.stem}.json"
 
@@ -30,12 +31,17 @@ class RunFolder:
         self._replace(self.path / (self.stem + runs.SUFFIX), runs.content(report, service, finished))
 
     def list_target(self, address: str, service: str) -> None:
+        # A process that was killed could not take its own entry away.
+        for entry in self._target.parent.glob("rank*.json"):
+            listed = re.fullmatch(rf"rank\d+-{re.escape(self._host)}-(\d+)", entry.stem)
+            if listed and not os.path.exists(f"/proc/{listed[1]}"):
+                with contextlib.suppress(OSError):
+                    entry.unlink()
         self._replace(self._target, [{"targets": [address], "labels": {"job": service}}])
 
     def unlist_target(self) -> None:
         with contextlib.suppress(OSError):
             self._target.unlink()
-            self._target.parent.rmdir()
 
     def warn(self, error: OSError) -> None:
         log.say_once(

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+JOBS := $(shell nproc)
+NATIVE := $(shell find native benchmarks -name '*.cpp' -o -name '*.h')
+TIDIED := $(filter-out native/probe/% native/tests/% benchmarks/%,$(filter %.cpp,$(NATIVE)))
+# Compilers differ in their warnings, so only CI fails on them.
+WERROR := $(if $(CI),ON,OFF)
+
+.PHONY: demo test test-native sanitize lint format bench
+
+demo: $(VENV)/.installed
+	otelprof run -- python examples/train_gpt.py
+
+test: $(VENV)/.dev test-native
+	pytest -n 2 --dist worksteal
+
+test-native: $(VENV)/.torch
+	$(call native_tests,plain,)
+
+sanitize: $(VENV)/.torch
+	$(call native_tests,address,address$(comma)undefined)
+	$(call native_tests,thread,thread)
+
+lint: $(VENV)/.dev
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(NATIVE)
+	printf '%s\n' $(TIDIED) | xargs -P $(JOBS) -n 2 clang-tidy --quiet -p build/python
+	clang-tidy --quiet native/probe/*.cpp -- -std=c++20 -DNDEBUG -Wall -Wextra \
+	  -isystem "$$(python -c 'import torch; print(torch.__path__[0])')/include"
+
+format: $(VENV)/.dev
+	ruff check --fix-only
+	ruff format
+	clang-format -i $(NATIVE)
+
+bench: $(VENV)/.installed
+	python -m benchmarks $(BENCH)
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 numpy cmake ninja pybind11 scikit-build-core
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml CMakeLists.txt $(filter-out native/tests/%,$(NATIVE))
+	$(BIN)/pip install --quiet --no-build-isolation --editable . \
+	  -Cbuild-dir=build/python -Cinstall.strip=false -Ccmake.define.OTELPROF_WERROR=$(WERROR)
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/.installed
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+comma := ,
+# Newer kernels place memory where older ThreadSanitizers do not expect it, hence setarch.
+define native_tests
+cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 -DOTELPROF_SANITIZE=$(2) -DOTELPROF_WERROR=$(WERROR)
+cmake --build build/$(1)
+$(if $(filter thread,$(1)),setarch -R) build/$(1)/native_tests
+endef

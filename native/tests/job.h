@@ -1,0 +1,139 @@
+// A made-up job on a made-up clock, which drives the real converter, planner and watchdog.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "convert/converter.h"
+#include "live/watchdog.h"
+
+namespace otelprof::testing {
+
+constexpr Nanos operator""_ms(unsigned long long count) { return static_cast<Nanos>(count) * kMillisecond; }
+
+class Job {
+ public:
+  // The model then takes an op to cost 250 ns.
+  static constexpr double kRehearsed = 100;
+  static constexpr const char* kLoader = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__";
+  using Body = std::function<void()>;
+
+  explicit Job(PaceOptions pace = {}, const ConvertOptions& options = {})
+      : planner(pace),
+        converter(options, planner, kRehearsed),
+        watchdog(converter, planner,
+                 {.set_level = [this](StepId, Level to) { level = to; }, .cut_window = [](StepId, bool) {}},
+                 60 * kSecond) {
+    emit(OptimizerBuilt{});
+    begin_step();
+  }
+
+  template <class T>
+  void emit(const T& event, std::string_view text = {}) {
+    converter.assembler().on(Stamp{now, thread, text}, event);
+  }
+
+  // Time passes at this line, while the drain thread and Python's watcher do their rounds.
+  void spend(Nanos time, const std::string& site = "train.py:1", bool inside_op = false) {
+    for (const Nanos end = now + time; now < end;) {
+      now = std::min(end, next_patrol_);
+      if (now == next_patrol_) {
+        next_patrol_ += 10_ms;
+        converter.assembler().advance(now);
+        watchdog.patrol(now);
+        answer_notices(site, inside_op);
+      }
+    }
+  }
+
+  uint64_t open(Kind kind, std::string_view name, bool async = false) {
+    emit(RangeBegin{++token_, kind, async}, name);
+    return token_;
+  }
+  void close(uint64_t token) { emit(RangeEnd{token, false}); }
+
+  void range(Kind kind, std::string_view name, const Body& body) {
+    const uint64_t token = open(kind, name);
+    body();
+    close(token);
+  }
+  void range(Kind kind, std::string_view name, Nanos time) {
+    range(kind, name, [&] { spend(time); });
+  }
+
+  // As with the probe, an op is seen only if ops are being observed when it begins.
+  void op(std::string_view name, Nanos time) {
+    const uint64_t token = level != Level::Steps ? open(Kind::Op, name) : 0;
+    spend(time, "model.py:7", true);
+    if (token != 0) {
+      emit(RangeEnd{token, true});
+    }
+  }
+
+  // 70 ms, and `extra` in its forward pass.
+  void step(const Body& extra = [] {}) {
+    range(Kind::Annotation, kLoader, 2_ms);
+    extra();
+    op("aten::mm", 20_ms);
+    range(Kind::Phase, "backward", [&] { op("MmBackward0", 40_ms); });
+    range(Kind::Annotation, "Optimizer.step#SGD.step", [&] { op("aten::add_", 8_ms); });
+    end_step();
+  }
+
+  void steps(int count, const Body& extra = [] {}) {
+    while (count-- > 0) {
+      step(extra);
+    }
+  }
+
+  void end_step() {
+    ++number;
+    begin_step();
+  }
+
+  const StepTotals& finish() {
+    converter.assembler().finish(now);
+    answer_notices("", false);
+    return converter.totals().steps.at("train");
+  }
+
+  Planner planner;
+  Converter converter;
+  Watchdog watchdog;
+  Nanos now = kSecond;
+  ThreadId thread = 1;
+  int64_t number = 0;
+  Level level = Level::Steps;
+  std::vector<Plan> plans;
+  std::vector<Incident> incidents;
+
+ private:
+  void begin_step() {
+    plans.push_back(planner.plan("train", Origin::Train, number, number));
+    level = plans.back().level;
+    emit(StepBegin{.id = ++token_, .number = number, .plan = plans.back(), .first = number == 0}, "train");
+  }
+
+  void answer_notices(const std::string& site, bool inside_op) {
+    while (const std::optional<Notice> notice = converter.notices().pop({})) {
+      if (const auto* incident = std::get_if<Incident>(&*notice)) {
+        incidents.push_back(*incident);
+        continue;
+      }
+      const auto& request = std::get<StackRequest>(*notice);
+      Step& step = *converter.assembler().find(request.step);
+      if (request.stalled) {
+        converter.report_stall(step, now, site, "stacks");
+      } else {
+        watchdog.add_sighting(step, {.site = site, .inside_op = inside_op}, now);
+      }
+    }
+  }
+
+  uint64_t token_ = 0;
+  Nanos next_patrol_ = now + 5_ms;
+};
+
+}  // namespace otelprof::testing

@@ -1,0 +1,96 @@
+#include "record/recorder.h"
+
+#include <map>
+#include <random>
+#include <thread>
+
+#include "tests/check.h"
+
+namespace otelprof::testing {
+namespace {
+
+std::string text_for(uint64_t token) { return std::string(token * 7919 % 300, static_cast<char>(token)); }
+
+// Each thread counts its tokens up from 0, so a gap's size says where the count goes on.
+struct Checker {
+  void on(const Stamp& stamp, const RangeBegin& range) {
+    CHECK_EQ(range.token, next[stamp.thread]++);
+    CHECK(stamp.text == text_for(range.token));
+    ++seen;
+  }
+  void on(const Stamp& stamp, const Gap& gap) { next[stamp.thread] += gap.records; }
+  void on(const Stamp& stamp, const ThreadExit& /*exit*/) { next.erase(stamp.thread); }
+  template <class T>
+  void on(const Stamp& /*stamp*/, const T& /*event*/) {
+    ++others;
+  }
+
+  void drain() {
+    scale.advance(Anchor::now());
+    Recorder::instance().drain(scale, *this);
+  }
+
+  TickScale scale{Anchor::now()};
+  std::map<ThreadId, uint64_t> next;
+  uint64_t seen = 0;
+  uint64_t others = 0;
+};
+
+void write_ranges(uint64_t from, uint64_t to) {
+  for (uint64_t token = from; token < to; ++token) {
+    Recorder::emit(RangeBegin{token}, text_for(token));
+  }
+}
+
+TEST(under_stress_every_record_arrives_whole_and_in_order_or_is_counted) {
+  Recorder::instance().discard();
+  Checker checker;
+  std::atomic<bool> writing = true;
+  std::atomic<uint64_t> written = 0;
+  std::jthread writers([&] {
+    std::mt19937 random(0);
+    // More threads in all than there are lanes.
+    for (int wave = 0; wave < 300; ++wave) {
+      std::array<std::jthread, 5> threads;
+      for (std::jthread& thread : threads) {
+        const uint64_t count = random() % 600;
+        written += count;
+        thread = std::jthread(write_ranges, 0, count);
+      }
+    }
+    writing = false;
+  });
+  while (writing) {
+    checker.drain();
+  }
+  checker.drain();
+  CHECK_EQ(checker.seen + Recorder::instance().take_dropped(), written.load());
+  CHECK(checker.seen > written / 2);
+}
+
+TEST(a_full_pool_drops_ranges_but_not_step_edges_and_recovers) {
+  Recorder::instance().discard();
+  Checker checker;
+  write_ranges(0, 200'000);
+  Recorder::emit(StepEnd{1});
+  checker.drain();
+  const uint64_t dropped = Recorder::instance().take_dropped();
+  CHECK(dropped > 0);
+  CHECK_EQ(checker.others, 1U);
+  write_ranges(200'000, 201'000);
+  checker.drain();
+  CHECK_EQ(checker.seen + dropped, 201'000U);
+}
+
+TEST(ticks_become_the_time_at_which_they_were_read) {
+  TickScale scale({.ticks = 1000, .time = 500});
+  scale.advance({.ticks = 4000, .time = 1500});
+  CHECK_EQ(scale.time_of(2500), 1000);
+  // The counter restarts.
+  scale.advance({.ticks = 10, .time = 2000});
+  scale.advance({.ticks = 310, .time = 2100});
+  CHECK_EQ(scale.time_of(160), 2050);
+}
+
+}  // namespace
+}  // namespace otelprof::testing

@@ -1,0 +1,70 @@
+import gc
+import os
+
+import pytest
+import torch
+from support.jobs import Job
+from support.receivers import GrpcReceiver, HttpReceiver
+from support.spans import Recording
+
+import otelprof
+
+
+def pytest_configure():
+    torch.set_num_threads(1)
+    for name in list(os.environ):
+        if name.startswith(("OTEL_", "OTELPROF")) and name != "OTELPROF_CACHE_DIR":
+            del os.environ[name]
+    os.environ.update(
+        OTELPROF_STRICT="1",
+        OTEL_EXPORTER_PROMETHEUS_PORT="0",
+        OMP_NUM_THREADS="1",
+        GLOO_SOCKET_IFNAME="lo",
+        KINETO_LOG_LEVEL="6",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _probe_is_built():
+    from otelprof.sources import probe
+
+    probe.build()
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTELPROF_DIR", str(tmp_path / "out"))
+    yield
+    otelprof.stop()
+
+
+@pytest.fixture
+def record(tmp_path_factory):
+    """`with record(level="ops") as run: ...`, and then `run.steps`. Every step is kept whole."""
+    return lambda **options: Recording(tmp_path_factory.mktemp("run"), **options)
+
+
+@pytest.fixture
+def no_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def job(tmp_path):
+    with Job(tmp_path) as job:
+        yield job
+
+
+@pytest.fixture(params=[HttpReceiver, GrpcReceiver], ids=["http", "grpc"])
+def receiver(request):
+    with request.param() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def http_receiver(monkeypatch):
+    with HttpReceiver() as receiver:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
+        yield receiver

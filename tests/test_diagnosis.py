@@ -1,0 +1,160 @@
+"""Real faults in real jobs. `native/tests/judge_test.cpp` tests the judgement on a made-up clock.
+
+A noisy machine may add slow steps of its own, so these tests look only at the steps that they spoil.
+"""
+
+import gc
+import inspect
+import json
+import threading
+import time
+
+import pytest
+import torch
+from support.jobs import eventually, free_port, scrape, targets, torchrun, total
+from support.models import Training
+from support.spans import steps_in
+from torch.profiler import record_function
+from torch.utils.data import DataLoader
+
+
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1600
+
+    def __getitem__(self, index):
+        time.sleep(0.6 * (index == 4 * 60))
+        return torch.ones(8)
+
+
+@pytest.mark.parametrize("level", ["auto", "ops"])
+def test_each_fault_in_400_steps_gets_its_cause(record, capfd, level):
+    torch._dynamo.reset()
+    training = Training()
+    scale = torch.compile(lambda x: x * 2, backend=lambda graph, _: time.sleep(0.5) or graph, dynamic=False)
+    large = torch.ones(3000, 3000)
+    litter = [[] for _ in range(3_000_000)]
+    with record(keep="auto", level=level) as run:
+        for number, batch in enumerate(DataLoader(Samples(), batch_size=4)):
+            if number == 120:
+                gc.collect()
+            if number == 180:
+                large @ large
+            if number == 300:
+                time.sleep(0.6)
+                line = inspect.currentframe().f_lineno - 1
+            training.step(scale(batch[:3] if number == 240 else batch))
+    del litter
+    slow = {step.number: step for step in run.steps if step["otelprof.step.keep_reason"] == "slow"}
+    causes = {number: slow[number]["otelprof.step.cause"] for number in (60, 120, 180, 240, 300)}
+    assert causes == {60: "data", 120: "gc", 180: "op", 240: "compile", 300: "code"}
+    assert "size mismatch" in slow[240]["otelprof.step.explanation"]
+    assert f"test_diagnosis.py:{line}" in slow[300]["otelprof.step.explanation"]
+    assert f"line {line}" in slow[300]["code.stacktrace"]
+    assert run.summary["compilations"] == 2
+    said = capfd.readouterr().err
+    assert f"step 60 was slow (data): {slow[60]['otelprof.step.explanation']}. Trace {slow[60].proto.trace_id.hex()}" in said
+
+
+def test_a_slow_step_is_counted_and_is_its_buckets_exemplar(record):
+    training = Training()
+    with record(keep="auto") as run:
+        for _, batch in zip(range(64), DataLoader(Samples(), batch_size=4), strict=False):
+            training.step(batch)
+        (address,) = targets(run.folder)
+        slow = eventually(lambda: [s.exemplar for s in scrape(address) if s.exemplar and s.exemplar.value > 0.6])
+        assert total(scrape(address), "otelprof_slow_steps_total", cause="data") >= 1
+        assert total(scrape(address), "otelprof_overhead_seconds_total") > 0
+    (step,) = (step for step in run.steps if step.number == 60)
+    assert step.proto.trace_id.hex() in [exemplar.labels["trace_id"] for exemplar in slow]
+
+
+def test_a_stalled_step_is_exported_while_it_is_stuck(record):
+    training, release = Training(), threading.Event()
+
+    def stuck_here():
+        training.run(2)
+        with record_function("outer"), record_function("lock"):
+            release.wait()
+
+    def stalled():
+        return [step for step in steps_in(run.folder) if step.find("lock")]
+
+    with record(stall_after="300ms") as run:
+        thread = threading.Thread(target=stuck_here)
+        thread.start()
+        try:
+            step = eventually(stalled)[0]
+        finally:
+            release.set()
+            thread.join()
+    assert (step["otelprof.step.keep_reason"], step["error.type"], step.proto.status.code) == ("stalled", "stalled", 2)
+    assert step["otelprof.step.open_ranges"] == ["outer", "lock"]
+    assert "in stuck_here" in step["otelprof.step.explanation"]
+    assert "Thread MainThread" in step["code.stacktrace"]
+    assert run.summary["stalls"] >= 1
+
+
+@pytest.mark.parametrize(
+    "launch", ["work()", "torch.multiprocessing.start_processes(work, start_method='fork')"], ids=["main", "child"]
+)
+def test_the_step_in_which_a_job_dies_is_exported(job, launch):
+    body = f"""
+        def work(rank=0):
+            train([torch.ones(4)] * 6 + [torch.ones(5)])
+
+        {launch}
+        """
+    job.python(body, status=1)
+    failed = job.steps[-1]
+    assert (failed.number, failed["error.type"], failed["otelprof.step.keep_reason"]) == (6, "RuntimeError", "error")
+    assert "in work" in failed.proto.events[0].attributes[2].value.string_value
+    assert job.run("otelprof", "summary", OTELPROF=None).stdout.startswith("Step 6 failed: RuntimeError: mat1")
+
+
+def test_an_exception_inside_the_optimizer_fails_that_step(record):
+    training = Training()
+    recording = record()
+    with pytest.raises(ZeroDivisionError), recording as run:  # noqa: PT012
+        training.step()
+        training.optimizer.step(lambda: 1 / 0)
+    assert [(step.number, step.get("error.type")) for step in run.steps] == [(0, None), (1, "ZeroDivisionError")]
+
+
+TWO_RANKS = """
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            if index == 30 and torch.distributed.get_rank() == 1:
+                {delay}
+            return torch.ones(4)
+
+    torch.distributed.init_process_group("gloo")
+    train(torch.utils.data.DataLoader(Data()), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)))
+    torch.distributed.destroy_process_group()
+    """
+
+
+def test_the_summary_names_the_rank_that_others_wait_for(job):
+    job.run(*torchrun(), job.script(TWO_RANKS.format(delay="time.sleep(2)")))
+    causes = {step.resource["pytorch.rank"]: step["otelprof.step.cause"] for step in job.steps if step.number == 30}
+    assert causes == {0: "collective", 1: "data"}
+    assert json.loads(job.run("otelprof", "summary", "--json", OTELPROF=None).stdout)["late_rank"] == 1
+    assert job.run("otelprof", "summary", OTELPROF=None).stdout.startswith("Step 30 was slow on rank 1")
+    assert "rank 1 is the late one" in job.stdout
+
+
+def test_a_rank_stuck_in_a_collective_names_it(job):
+    script = job.script(TWO_RANKS.format(delay="list(until('end'))"))
+    launcher = job.start(*torchrun(), script, OTELPROF_STALL_AFTER="1s", OTEL_EXPORTER_PROMETHEUS_PORT=free_port(2))
+
+    def stalled():
+        return [step for step in job.steps if step.number == 30 and step.resource["pytorch.rank"] == 0]
+
+    (step,) = eventually(stalled)
+    job.touch("end")
+    job.finish(launcher)
+    assert step["otelprof.step.last_collective"] == "gloo:all_reduce"
+    assert step["otelprof.step.open_ranges"] == ["backward", "gloo:all_reduce"]

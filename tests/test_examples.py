@@ -1,0 +1,96 @@
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.jobs import ROOT, eventually, fetch, free_port, targets, torchrun
+from support.receivers import HttpReceiver
+
+EXAMPLES = ROOT / "examples"
+
+
+def having(steps, name):
+    return [step.number for step in steps if step.find(name)]
+
+
+def test_hugging_face_trainer(job):
+    job.run("python", EXAMPLES / "train_huggingface.py", OTELPROF_KEEP="all", OTELPROF_MAX_SPANS=200)
+    steps = job.steps
+    assert [len(step.find("backward")) for step in steps] == [2] * 40
+    assert having(steps, "eval") == having(steps, "checkpoint") == [15, 30]
+    assert having(steps, "data") == having(steps, "forward") == having(steps, "optimizer") == list(range(40))
+    assert not {15, 30} & {incident["number"] for incident in job.processes[0]["incidents"]}
+
+
+def test_lightning(job):
+    job.run("python", EXAMPLES / "train_lightning.py", OTELPROF_KEEP="all", OTELPROF_LEVEL="ops")
+    steps = job.steps
+    assert [len(step.find("backward")) for step in steps] == [1] * 45
+    assert having(steps, "eval") == having(steps, "checkpoint") == [15, 30]
+    assert {op.parent.name for op in steps[5].find("aten::linear")} == {"forward"}
+    assert not {15, 30} & {incident["number"] for incident in job.processes[0]["incidents"]}
+
+
+def test_ddp(job):
+    job.run(*torchrun(), EXAMPLES / "train_ddp.py")
+    ranks = json.loads(job.run("otelprof", "summary", "--json", OTELPROF=None).stdout)["ranks"]
+    assert [rank["steps"] for rank in ranks] == [60, 60]
+    assert all(rank["waiting_ns_per_step"] > 0 for rank in ranks)
+
+
+@pytest.fixture
+def _language_model():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "tokenizer.json", "*.safetensors"])
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the model cannot be downloaded: {error}")
+
+
+@pytest.mark.usefixtures("_language_model")
+def test_each_request_to_two_workers_holds_its_own_ops(job):
+    port = free_port()
+    uvicorn = ["uvicorn", "--app-dir", EXAMPLES, "serve_fastapi:app", "--workers", "2", "--port", str(port)]
+
+    def request(tokens):
+        parent = f"00-{tokens:032x}-{1:016x}-01"
+        return fetch(f"http://127.0.0.1:{port}/generate?prompt=Hello&tokens={tokens}", traceparent=parent)
+
+    def application_spans():
+        scopes = (scope for each in list(receiver.traces) for scope in each.resource_spans[0].scope_spans)
+        return {span.span_id: span.name for scope in scopes for span in scope.spans if scope.scope.name != "otelprof"}
+
+    with HttpReceiver() as receiver:
+        server = job.start(
+            "opentelemetry-instrument",
+            *uvicorn,
+            "--timeout-worker-healthcheck=120",
+            OTELPROF=None,
+            OTELPROF_LEVEL="ops",
+            OTELPROF_MAX_SPANS=0,
+            OTEL_METRICS_EXPORTER="prometheus",
+            OTEL_LOGS_EXPORTER="none",
+            OTEL_BSP_SCHEDULE_DELAY=100,
+            **receiver.variables,
+        )
+        started = 0
+        for line in server.stderr:
+            started += "startup complete" in line
+            if started == 2:
+                break
+        eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+        with ThreadPoolExecutor(6) as clients:
+            assert all("Hello" in text for text in clients.map(request, range(1, 7)))
+        eventually(lambda: len(targets(job.out)) == 2)
+        eventually(lambda: [step.name for step in receiver.steps].count("generate") == 6)
+        eventually(lambda: list(application_spans().values()).count("GET /generate") == 6)
+        server.terminate()
+        server.communicate(timeout=60)
+    requests = application_spans()
+    steps = [step for step in receiver.steps if step.name == "generate"]
+    assert [requests[step.proto.parent_span_id] for step in steps] == ["GET /generate"] * 6
+    for step in steps:
+        assert len(step.find("aten::argmax")) == int(step.proto.trace_id.hex(), 16)
+    assert len(job.processes) == 2

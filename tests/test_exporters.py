@@ -1,0 +1,206 @@
+import random
+import socket
+import subprocess
+
+import pytest
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client import CollectorRegistry, generate_latest
+from support.jobs import eventually, fetch, free_port, program, scrape, targets, total
+from support.models import Training
+from support.spans import attributes_of, steps_in
+
+import otelprof
+from otelprof.export import files
+from otelprof.summary import runs
+
+
+def test_otlp_honours_the_standard_variables(job, receiver):
+    job.python(
+        "train(range(4))",
+        OTELPROF_KEEP="all",
+        OTEL_SERVICE_NAME="llama",
+        OTEL_RESOURCE_ATTRIBUTES="team=research,host.name=given",
+        OTEL_EXPORTER_OTLP_HEADERS="x-token=s3cret,malformed s3cret",
+        OTEL_EXPORTER_OTLP_COMPRESSION="gzip",
+        TRACEPARENT=f"00-{'ab' * 16}-{'cd' * 8}-01",
+        **receiver.variables,
+    )
+    assert [step.number for step in receiver.steps] == [0, 1, 2, 3]
+    step = receiver.steps[0]
+    assert [step.resource[key] for key in ("service.name", "team", "host.name")] == ["llama", "research", "given"]
+    assert [(link.trace_id.hex(), link.span_id.hex()) for link in step.proto.links] == [("ab" * 16, "cd" * 8)]
+    assert not step.proto.parent_span_id
+    assert receiver.headers["x-token"] == "s3cret"
+    assert "s3cret" not in job.stderr
+    assert job.processes[0]["exported_spans"] == receiver.span_count
+    assert not list(job.out.rglob("*.jsonl"))
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_the_collectors_own_receiver_takes_every_span(job, protocol):
+    ports = {"grpc": free_port(), "http/protobuf": free_port()}
+    tmux = [program("tmux"), "-S", job.folder / "tmux"]
+    collector = [program("otel-tui"), "--host", "127.0.0.1", "--disable-internal-metrics"]
+    collector += ["--grpc", str(ports["grpc"]), "--http", str(ports["http/protobuf"])]
+    subprocess.run([*tmux, "new-session", "-d", "-x", "200", "-y", "50", *collector], check=True)
+
+    def screen():
+        return subprocess.run([*tmux, "capture-pane", "-p"], capture_output=True, text=True).stdout
+
+    try:
+        eventually(lambda: socket.socket().connect_ex(("127.0.0.1", ports[protocol])) == 0)
+        job.python(
+            "import otelprof\nwith otelprof.step('résumé'): train(range(3))",
+            OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{ports[protocol]}",
+            OTEL_EXPORTER_OTLP_PROTOCOL=protocol,
+            OTELPROF_LEVEL="ops",
+        )
+        (process,) = job.processes
+        assert process["dropped"] == []
+        assert process["exported_spans"] > 50
+        eventually(lambda: "résumé" in screen())
+        subprocess.run([*tmux, "send-keys", "Down", "Enter"], check=True)
+        eventually(lambda: f"{process['exported_spans']} spans" in screen(), 10)
+    finally:
+        print(screen())
+        subprocess.run([*tmux, "kill-server"])
+
+
+def test_an_unreachable_collector_costs_counted_drops_and_one_warning(record, monkeypatch, capfd):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://user:s3cret@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "otlp")
+    training = Training()
+    random.seed(0)
+    before = random.getstate()
+    with record(max_spans=5, slow_factor=1e6) as run:
+        training.run(10)
+    assert run.dropped == {("spans", "unreachable"): 50, ("metric_pushes", "unreachable"): 1}
+    banner, warning = capfd.readouterr().err.splitlines()
+    assert "cannot export to http://127.0.0.1" in warning
+    assert "s3cret" not in banner + warning
+    assert random.getstate() == before
+
+
+def test_any_sdk_exporter_gets_readable_spans():
+    exporter, training = InMemorySpanExporter(), Training()
+    with otelprof.profile(span_exporter=exporter, level="ops"), otelprof.step("one", {"sizes": [1, 2]}):
+        training.step()
+    spans = {span.context.span_id: span for span in exporter.get_finished_spans()}
+    (root,) = (span for span in spans.values() if span.parent is None)
+    assert (root.name, root.attributes["sizes"], root.instrumentation_scope.name) == ("one", (1, 2), "otelprof")
+    assert all(span.parent.span_id in spans for span in spans.values() if span.parent)
+    assert root.resource.attributes["pytorch.rank"] == 0
+    assert '"name": "one"' in root.to_json()
+
+
+def test_an_exporter_that_raises_costs_counted_drops(record):
+    class Broken(InMemorySpanExporter):
+        def export(self, spans):
+            raise OSError
+
+    with record(span_exporter=Broken(), max_spans=1) as run:
+        Training().run(3)
+    assert run.dropped == {("spans", "refused"): 3}
+
+
+def test_an_exporter_can_be_named(job):
+    job.python("train(range(1))", OTEL_TRACES_EXPORTER="console", OTELPROF_MAX_SPANS=1)
+    assert '"name": "train"' in job.stdout
+
+
+@pytest.mark.parametrize(
+    ("variables", "least", "most"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "none"}, 0, 0),
+        ({"OTEL_TRACES_SAMPLER": "always_off"}, 0, 0),
+        ({"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"}, 50, 150),
+    ],
+)
+def test_sampling_leaves_metrics_whole(record, monkeypatch, variables, least, most):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with record(max_spans=1) as run:
+        Training().run(200)
+    assert least <= len(run.steps) <= most
+    assert (run.summary["steps"]["train"]["steps"], run.dropped) == (200, {})
+
+
+def test_the_endpoint_has_exemplars_of_exported_traces_and_passes_promtool(tmp_path):
+    training = Training()
+    with otelprof.profile(level="ops", slow_factor=1e6):
+        training.run(10)
+        otelprof.count("tokens", 7)
+        (address,) = targets(tmp_path / "out")
+        eventually(lambda: total(scrape(address), "otelprof_step_duration_seconds_count") == 9)
+        exemplars = eventually(lambda: [sample for sample in scrape(address) if sample.exemplar])
+        samples, text = scrape(address), fetch(f"http://{address}/metrics")
+    exported = {step.proto.trace_id.hex(): step for step in steps_in(tmp_path)}
+    for sample in exemplars:
+        assert exported[sample.exemplar.labels["trace_id"]].duration / 1e9 == sample.exemplar.value
+        assert float(sample.labels["le"]) / 1.2 <= sample.exemplar.value <= float(sample.labels["le"])
+    assert all(sample.labels["rank"] == "0" for sample in samples)
+    assert total(samples, "otelprof_sampled_op_calls_total", op="aten::addmm") == 20
+    assert total(samples, "otelprof_sampled_steps_total", level="ops") == 10
+    assert total(samples, "otelprof_work_total", unit="tokens") == 7
+    assert total(samples, "process_resident_memory_bytes") > 0
+    subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)
+
+
+def test_a_busy_port_gives_way_to_a_free_one(tmp_path, monkeypatch, capfd):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", str(port))
+        with otelprof.profile():
+            assert total(scrape(targets(tmp_path / "out")[0]), "otelprof_info") == 1
+    assert f"port {port} is busy" in capfd.readouterr().err
+
+
+def test_the_collector_joins_an_applications_registry():
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(otelprof.collector())
+    with otelprof.profile():
+        otelprof.count('a "unit"\n', 2)
+        assert registry.get_sample_value("otelprof_work_total", {"rank": "0", "unit": 'a "unit"\n'}) == 2
+        assert b"process_" not in generate_latest(registry)
+    assert generate_latest(registry) == b""
+
+
+def test_pushed_metrics_equal_scraped_ones(job, receiver):
+    script = job.script("train(range(6)); list(until('end'))")
+    variables = {"OTEL_METRICS_EXPORTER": "otlp,prometheus", "OTELPROF_LEVEL": "ops", "OTELPROF_SLOW_FACTOR": 1e6}
+    process = job.start("python", script, **variables, **receiver.variables)
+    (address,) = eventually(lambda: targets(job.out))
+    eventually(lambda: total(scrape(address), "otelprof_step_number") == 5 and receiver.traces)
+    scraped = scrape(address)
+    job.touch("end")
+    job.finish(process)
+    pushed = {metric.name: metric for metric in receiver.metrics[-1].resource_metrics[0].scope_metrics[0].metrics}
+    (histogram,) = pushed.pop("otelprof_step_duration_seconds").histogram.data_points
+    assert set(pushed) == {sample.name for sample in scraped if "step_duration" not in sample.name}
+    assert (histogram.count, histogram.sum) == (5, total(scraped, "otelprof_step_duration_seconds_sum"))
+    assert {each.trace_id for each in histogram.exemplars} <= {step.proto.trace_id for step in receiver.steps}
+    assert histogram.exemplars
+    for name in ("otelprof_phase_seconds_total", "otelprof_sampled_op_calls_total"):
+        for point in pushed[name].sum.data_points:
+            assert point.as_double == total(scraped, name, **attributes_of(point.attributes))
+
+
+def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_FILE_BYTES", 100)
+    for number in range(11):
+        with otelprof.profile(), otelprof.step(f"step {number}"):
+            pass
+    assert [step.name for step in steps_in(tmp_path)] == [f"step {number}" for number in range(3, 11)]
+    assert runs.latest(tmp_path / "out")[0]["dropped"] == [["trace_files", "rotated", 1]]
+
+
+def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd):
+    (tmp_path / "file").touch()
+    registry, training = CollectorRegistry(), Training()
+    registry.register(otelprof.collector())
+    with otelprof.profile(dir=tmp_path / "file/out", max_spans=1, slow_factor=1e6):
+        training.run(3)
+        lost = {"rank": "0", "what": "spans", "reason": "unwritable"}
+        eventually(lambda: registry.get_sample_value("otelprof_dropped_total", lost) == 3)
+    warning, _ = sorted(capfd.readouterr().err.splitlines())
+    assert "Set OTELPROF_DIR" in warning

@@ -1,0 +1,143 @@
+import ctypes
+import gc
+import os
+import socket
+import sys
+import threading
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import pytest
+import torch
+from support.jobs import eventually, free_port, targets
+from support.models import Training
+
+import otelprof
+from otelprof import log
+
+
+def process_state():
+    return {
+        "threads": [thread for thread in threading.enumerate() if "otelprof" in thread.name],
+        "native threads": [t for t in Path("/proc/self/task").glob("*/comm") if "otelprof" in t.read_text()],
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "collection callbacks": list(gc.callbacks),
+        "optimizer hooks": dict(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
+        "patched": (
+            torch.autograd._engine_run_backward,
+            torch.nn.Module.train,
+            torch.optim.Optimizer.__init__,
+            torch.amp.GradScaler.update,
+            torch.serialization._save,
+            type(torch._dynamo.callback_handler).run_start_callbacks,
+            BaseProcess._bootstrap,
+        ),
+        "variables": dict(os.environ),
+        "profile function": sys.getprofile(),
+    }
+
+
+def has_callbacks():
+    library = ctypes.CDLL(Path(torch.__file__).parent / "lib/libtorch_cpu.so")
+    library._ZN2at12hasCallbacksEv.restype = ctypes.c_bool
+    return library._ZN2at12hasCallbacksEv()
+
+
+def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", str(port))
+    training = Training()
+    gc.collect()
+    before = process_state()
+    for level in ["auto", "steps", "ops", "deep"] * 5:
+        with otelprof.profile(level=level):
+            training.run(3)
+            assert targets(tmp_path / "out") == [f"127.0.0.1:{port}"]
+        assert process_state() == before
+    assert targets(tmp_path / "out") == []
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+
+
+def test_a_stop_leaves_no_callback():
+    with otelprof.profile(level="ops"):
+        assert has_callbacks()
+    assert not has_callbacks()
+
+
+def test_nothing_from_between_sessions_is_recorded(record):
+    training = Training()
+    with record(level="ops"):
+        training.step()
+    torch.eye(2)
+    with record(level="ops") as run:
+        training.step()
+    assert [step.number for step in run.steps] == [0]
+    assert not run.steps[0].find("aten::eye")
+
+
+def test_a_second_start_replaces_the_first(record):
+    training = Training()
+    otelprof.start(level="steps")
+    with record(level="ops") as run:
+        training.step()
+    assert run.steps[0]["otelprof.step.level"] == "ops"
+
+
+def test_the_api_does_nothing_while_off(tmp_path):
+    otelprof.stop()
+    otelprof.set_step(3)
+    otelprof.count("tokens", 3)
+    with otelprof.step("off"):
+        pass
+    assert otelprof.step("off")(lambda x: x + 1)(1) == 2
+    assert list(otelprof.collector().collect()) == []
+    assert not (tmp_path / "out").exists()
+
+
+def test_sdk_disabled_keeps_it_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    with otelprof.profile():
+        Training().run(2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_internal_fault_warns_once_and_is_raised_only_in_tests(monkeypatch, capfd):
+    with pytest.raises(KeyError), log.contained("a part"):
+        raise KeyError
+    monkeypatch.delenv("OTELPROF_STRICT")
+    with log.contained("a part"):
+        raise KeyError
+    assert capfd.readouterr().err.count("a part is off") == 1
+
+
+def test_a_missing_seam_costs_only_its_phase(record, monkeypatch, capfd):
+    monkeypatch.delenv("OTELPROF_STRICT")
+    monkeypatch.delattr(torch.serialization, "_save")
+    with record() as run:
+        Training().run(2)
+    assert len(run.steps) == 2
+    assert "checkpoint" in capfd.readouterr().err
+
+
+def test_a_forked_child_records_for_itself_and_frees_the_port(job):
+    port = free_port()
+    parent = job.start(
+        "python",
+        job.script("""
+        train(until("fork"))
+        if os.fork() == 0:
+            train(range(3))
+            list(until("end"))
+        """),
+        OTEL_EXPORTER_PROMETHEUS_PORT=port,
+    )
+    eventually(lambda: targets(job.out))
+    job.touch("fork")
+    parent.wait()
+    (child,) = eventually(lambda: targets(job.out))
+    if child != f"127.0.0.1:{port}":
+        socket.create_server(("127.0.0.1", port)).close()
+    job.touch("end")
+    job.finish(parent)
+    assert len({process["pid"] for process in job.processes}) == 2
