@@ -22,8 +22,12 @@ OBSERVERS = {"off": contextlib.nullcontext, "off again": contextlib.nullcontext,
 def run(effort):
     for workload, steps, rounds in ((workloads.launch_bound(), 6, 60), (workloads.transformer(), 2, 25)):
         workload.step()
-        contenders = {name: functools.partial(twins.forked, each, workload, steps) for name, each in OBSERVERS.items()}
-        contenders |= {name: functools.partial(each, workload, steps) for name, each in peers.installed().items()}
+        contenders = {
+            name: functools.partial(twins.forked, each, workload, steps) for name, each in OBSERVERS.items()
+        }
+        contenders |= {
+            name: functools.partial(each, workload, steps) for name, each in peers.installed().items()
+        }
         launches = max(round(50 * effort), 3)
         times = twins.compare(contenders, launches, rounds)
         rows = []
@@ -32,7 +36,7 @@ def run(effort):
             target = harness.against(100 * share, 1) if name == "otelprof" else ""
             rows.append((name, f"{share:+.2%}", f"{low:+.2%} to {high:+.2%}", target))
         harness.show(
-            f"Defaults: {workload.name}, {twins.usual(times) / 1e6:.2f} ms, {launches * rounds * steps:,} steps each",
+            f"Defaults: {workload.name}, {twins.usual(times) / 1e6:.2f} ms, {launches} launches",
             ["contender", "added to a step", "95 % interval", "target, %"],
             rows,
         )

@@ -63,7 +63,10 @@ def backend():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         metrics_port = str(unused.getsockname()[1])
     command = [sys.executable, Path(__file__).with_name("backend.py"), metrics_port]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process, tempfile.TemporaryDirectory() as folder:
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE) as process,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         variables = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{int(process.stdout.readline())}",
             "OTEL_EXPORTER_PROMETHEUS_PORT": metrics_port,

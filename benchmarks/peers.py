@@ -42,7 +42,10 @@ def _traceml(workload, steps):
         server.settimeout(120)
         launcher = [sys.executable, "-c", "from traceml_ai.launcher.cli import main; main()", "run", __file__]
         arguments = ["--args", workload.name.replace("-", "_"), str(steps), str(server.getsockname()[1])]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+        }
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         job = subprocess.Popen([*launcher, *arguments], cwd=folder, env=environment, **quiet)
         with job, twins.turns_of(server.accept()[0]) as turn:

@@ -54,7 +54,9 @@ def run(effort):
 
 def _compare(workload, steps, rounds, launches):
     ops = workload.count_ops()
-    contenders = {name: functools.partial(twins.forked, each, workload, steps) for name, each in OBSERVERS.items()}
+    contenders = {
+        name: functools.partial(twins.forked, each, workload, steps) for name, each in OBSERVERS.items()
+    }
     times = twins.compare(contenders, launches, rounds)
     usual = twins.usual(times)
     added = {name: twins.added(times, name, twins.in_the_median_round) for name in list(times)[1:]}
@@ -71,5 +73,11 @@ def _compare(workload, steps, rounds, launches):
         ratio = added[ours][0] / added[theirs][0]
         _, low, high = added[theirs]
         clear = high - low < low / 2
-        rows.append((f"{ours} / {theirs}", f"{ratio:.2f}", harness.against(ratio, target) if clear else "in the noise"))
+        rows.append(
+            (
+                f"{ours} / {theirs}",
+                f"{ratio:.2f}",
+                harness.against(ratio, target) if clear else "in the noise",
+            )
+        )
     harness.show(None, ["time added", "ratio", "target"], rows)

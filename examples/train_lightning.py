@@ -28,5 +28,7 @@ class Autoencoder(lightning.LightningModule):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    trainer = lightning.Trainer(max_epochs=3, default_root_dir=folder, logger=False, enable_progress_bar=False)
+    trainer = lightning.Trainer(
+        max_epochs=3, default_root_dir=folder, logger=False, enable_progress_bar=False
+    )
     trainer.fit(Autoencoder(), DataLoader(torch.randn(480, 64), 32), DataLoader(torch.randn(9600, 64), 32))

@@ -1,5 +1,6 @@
 """Which run and which rank this process is."""
 
+import functools
 import hashlib
 import multiprocessing
 import os
@@ -66,8 +67,9 @@ def given_run_id(option: str) -> str | None:
     return option or os.environ.get("SLURM_JOB_ID") or (elastic if elastic != "none" else None)
 
 
+@functools.cache
 def launch_id() -> str:
-    """An id that the children of one launcher share, with no word between them."""
+    """An id that the children of one launcher share, with no word between them. A fork inherits it."""
     if inherited := os.environ.get(LAUNCH_VARIABLE):
         return inherited
     parent = multiprocessing.parent_process()
@@ -122,7 +124,9 @@ def follows_rank_zero() -> bool:
 
 def _process_group() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    return (
+        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
 
 
 def _number(variables: tuple[str, ...], default: int) -> int:

@@ -8,8 +8,13 @@ import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-_LAUNCHERS = {"torchrun", "accelerate", "accelerate-launch", "deepspeed"}
-_LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"}
+_LAUNCHERS = {"otelprof", "torchrun", "accelerate", "accelerate-launch", "deepspeed"}
+_LAUNCHER_MODULES = {
+    "otelprof",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+}
 
 
 def main_module() -> str | None:

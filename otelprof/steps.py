@@ -39,7 +39,9 @@ class _Open:
         self.outer = _innermost.get()
         _innermost.set(self)
         for key, value in attributes.items():
-            if not _native.add_attribute(self.id, key, value, owner.settings.limits.max_span_attribute_length):
+            if not _native.add_attribute(
+                self.id, key, value, owner.settings.limits.max_span_attribute_length
+            ):
                 allowed = "text, a number, a bool or a short list of those"
                 _refuse(owner, "attributes", f"attribute {key!r} of step {name!r} is dropped: use {allowed}")
 

@@ -4,7 +4,9 @@ from support.jobs import eventually, free_port, scrape, targets, torchrun, total
 
 def test_with_the_variable_unset_nothing_of_ours_is_imported(job):
     job.run("python", "-c", "import sys; print(*sys.modules)", OTELPROF=None)
-    assert not [name for name in job.stdout.split() if name.startswith(("otelprof", "wrapt", "opentelemetry"))]
+    assert not [
+        name for name in job.stdout.split() if name.startswith(("otelprof", "wrapt", "opentelemetry"))
+    ]
 
 
 def test_without_torch_little_is_imported(job):
@@ -22,9 +24,15 @@ def test_an_unedited_job_is_recorded(job):
     assert [step.number for step in job.steps] == [0, 1, 2]
     assert job.steps[0].find("aten::linear")
     resource = job.steps[0].resource
-    assert (resource["service.name"], resource["pytorch.rank"], resource["pytorch.world_size"]) == ("train", 0, 1)
+    assert (resource["service.name"], resource["pytorch.rank"], resource["pytorch.world_size"]) == (
+        "train",
+        0,
+        1,
+    )
     assert resource["otelprof.run.id"] == job.processes[0]["run_id"]
-    assert {"service.instance.id", "host.name", "process.pid", "pytorch.version", "pytorch.local_rank"} < set(resource)
+    assert {"service.instance.id", "host.name", "process.pid", "pytorch.version", "pytorch.local_rank"} < set(
+        resource
+    )
 
 
 def test_a_process_that_only_imports_torch_is_silent(job):
@@ -34,7 +42,11 @@ def test_a_process_that_only_imports_torch_is_silent(job):
 
 @pytest.mark.parametrize("switch", [None, "0"])
 def test_opentelemetry_instrument_starts_it_unless_told_not_to(job, switch):
-    exporters = {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
+    exporters = {
+        "OTEL_TRACES_EXPORTER": "none",
+        "OTEL_METRICS_EXPORTER": "none",
+        "OTEL_LOGS_EXPORTER": "none",
+    }
     job.run("opentelemetry-instrument", "python", job.script("train(range(2))"), OTELPROF=switch, **exporters)
     assert job.out.exists() == (switch is None)
 
@@ -66,7 +78,7 @@ def test_loader_workers_stay_silent(job, method):
             def __getitem__(self, index):
                 for _ in range(200):
                     torch.ones(4).requires_grad_().sum().backward()
-                threads = [open(f"/proc/self/task/{{task}}/comm").read() for task in os.listdir("/proc/self/task")]
+                threads = [open(name).read() for name in __import__("glob").glob("/proc/self/task/*/comm")]
                 assert "otelprof-drain\\n" not in threads
                 return torch.ones(4)
 
@@ -92,7 +104,9 @@ def test_each_rank_under_torchrun_has_its_own_port(job):
     launcher = job.start(*torchrun(), script, OTEL_EXPORTER_PROMETHEUS_PORT=port)
     eventually(lambda: targets(job.out) == [f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"])
     for rank in (0, 1):
-        eventually(lambda r=rank: total(scrape(f"127.0.0.1:{port + r}"), "otelprof_step_number", rank=str(r)) == 4)
+        eventually(
+            lambda r=rank: total(scrape(f"127.0.0.1:{port + r}"), "otelprof_step_number", rank=str(r)) == 4
+        )
     job.touch("end")
     job.finish(launcher)
     assert len(job.said) == 2
@@ -119,14 +133,18 @@ def test_spawned_trainers_record_and_their_parent_does_not(job):
     job.python(
         f"""
         def work(rank):
-            torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
+            address = "tcp://127.0.0.1:{free_port()}"
+            torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
             train(range(4), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)))
 
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
         """
     )
-    assert [(process["rank"], process["steps"]["train"]["steps"]) for process in job.processes] == [(0, 4), (1, 4)]
+    assert [(process["rank"], process["steps"]["train"]["steps"]) for process in job.processes] == [
+        (0, 4),
+        (1, 4),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,19 @@ def test_the_demo_opens_with_its_stall(job):
 
 def test_run_passes_on_flags_arguments_and_status(job):
     script = job.script("train(range(5)); print(sys.argv[1:]); sys.exit(7)")
-    job.run("otelprof", "run", "--keep", "all", "--", "python", script, "--level", "$HOME; x", status=7, OTELPROF=None)
+    job.run(
+        "otelprof",
+        "run",
+        "--keep",
+        "all",
+        "--",
+        "python",
+        script,
+        "--level",
+        "$HOME; x",
+        status=7,
+        OTELPROF=None,
+    )
     assert job.stdout == "['--level', '$HOME; x']\n"
     assert len(job.steps) == 5
 
@@ -68,7 +80,11 @@ def test_summary_shows_names_as_text():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "Expecting value"), ("[]", "not an otelprof summary"), ('{"format": 99}', "needs a newer otelprof")],
+    [
+        ("", "Expecting value"),
+        ("[]", "not an otelprof summary"),
+        ('{"format": 99}', "needs a newer otelprof"),
+    ],
 )
 def test_summary_names_a_file_it_cannot_read_and_shows_the_rest(tmp_path, capfd, content, message):
     with otelprof.profile(run_id="run"):
@@ -125,7 +141,9 @@ def test_capture_keeps_the_next_steps_of_a_launchers_children(job):
     eventually(requested)
     job.touch("end")
     job.finish(launcher)
-    assert [(step["otelprof.step.level"], len(step.find("aten::linear"))) for step in requested()] == [("deep", 1)] * 2
+    assert [(step["otelprof.step.level"], len(step.find("aten::linear"))) for step in requested()] == [
+        ("deep", 1)
+    ] * 2
 
 
 def test_capture_of_a_process_that_is_not_recording_fails(job):

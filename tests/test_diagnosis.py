@@ -52,8 +52,9 @@ def test_each_fault_in_400_steps_gets_its_cause(record, capfd, level):
     assert f"test_diagnosis.py:{line}" in slow[300]["otelprof.step.explanation"]
     assert f"line {line}" in slow[300]["code.stacktrace"]
     assert run.summary["compilations"] == 2
+    explanation = slow[60]["otelprof.step.explanation"]
     said = capfd.readouterr().err
-    assert f"step 60 was slow (data): {slow[60]['otelprof.step.explanation']}. Trace {slow[60].proto.trace_id.hex()}" in said
+    assert f"step 60 was slow (data): {explanation}. Trace {slow[60].proto.trace_id.hex()}" in said
 
 
 def test_a_slow_step_is_counted_and_is_its_buckets_exemplar(record):
@@ -62,7 +63,9 @@ def test_a_slow_step_is_counted_and_is_its_buckets_exemplar(record):
         for _, batch in zip(range(64), DataLoader(Samples(), batch_size=4), strict=False):
             training.step(batch)
         (address,) = targets(run.folder)
-        slow = eventually(lambda: [s.exemplar for s in scrape(address) if s.exemplar and s.exemplar.value > 0.6])
+        slow = eventually(
+            lambda: [s.exemplar for s in scrape(address) if s.exemplar and s.exemplar.value > 0.6]
+        )
         assert total(scrape(address), "otelprof_slow_steps_total", cause="data") >= 1
         assert total(scrape(address), "otelprof_overhead_seconds_total") > 0
     (step,) = (step for step in run.steps if step.number == 60)
@@ -88,7 +91,11 @@ def test_a_stalled_step_is_exported_while_it_is_stuck(record):
         finally:
             release.set()
             thread.join()
-    assert (step["otelprof.step.keep_reason"], step["error.type"], step.proto.status.code) == ("stalled", "stalled", 2)
+    assert (step["otelprof.step.keep_reason"], step["error.type"], step.proto.status.code) == (
+        "stalled",
+        "stalled",
+        2,
+    )
     assert step["otelprof.step.open_ranges"] == ["outer", "lock"]
     assert "in stuck_here" in step["otelprof.step.explanation"]
     assert "Thread MainThread" in step["code.stacktrace"]
@@ -96,7 +103,9 @@ def test_a_stalled_step_is_exported_while_it_is_stuck(record):
 
 
 @pytest.mark.parametrize(
-    "launch", ["work()", "torch.multiprocessing.start_processes(work, start_method='fork')"], ids=["main", "child"]
+    "launch",
+    ["work()", "torch.multiprocessing.start_processes(work, start_method='fork')"],
+    ids=["main", "child"],
 )
 def test_the_step_in_which_a_job_dies_is_exported(job, launch):
     body = f"""
@@ -107,9 +116,15 @@ def test_the_step_in_which_a_job_dies_is_exported(job, launch):
         """
     job.python(body, status=1)
     failed = job.steps[-1]
-    assert (failed.number, failed["error.type"], failed["otelprof.step.keep_reason"]) == (6, "RuntimeError", "error")
+    assert (failed.number, failed["error.type"], failed["otelprof.step.keep_reason"]) == (
+        6,
+        "RuntimeError",
+        "error",
+    )
     assert "in work" in failed.proto.events[0].attributes[2].value.string_value
-    assert job.run("otelprof", "summary", OTELPROF=None).stdout.startswith("Step 6 failed: RuntimeError: mat1")
+    assert job.run("otelprof", "summary", OTELPROF=None).stdout.startswith(
+        "Step 6 failed: RuntimeError: mat1"
+    )
 
 
 def test_an_exception_inside_the_optimizer_fails_that_step(record):
@@ -118,7 +133,10 @@ def test_an_exception_inside_the_optimizer_fails_that_step(record):
     with pytest.raises(ZeroDivisionError), recording as run:  # noqa: PT012
         training.step()
         training.optimizer.step(lambda: 1 / 0)
-    assert [(step.number, step.get("error.type")) for step in run.steps] == [(0, None), (1, "ZeroDivisionError")]
+    assert [(step.number, step.get("error.type")) for step in run.steps] == [
+        (0, None),
+        (1, "ZeroDivisionError"),
+    ]
 
 
 TWO_RANKS = """
@@ -132,14 +150,17 @@ TWO_RANKS = """
             return torch.ones(4)
 
     torch.distributed.init_process_group("gloo")
-    train(torch.utils.data.DataLoader(Data()), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    train(torch.utils.data.DataLoader(Data()), model)
     torch.distributed.destroy_process_group()
     """
 
 
 def test_the_summary_names_the_rank_that_others_wait_for(job):
     job.run(*torchrun(), job.script(TWO_RANKS.format(delay="time.sleep(2)")))
-    causes = {step.resource["pytorch.rank"]: step["otelprof.step.cause"] for step in job.steps if step.number == 30}
+    causes = {
+        step.resource["pytorch.rank"]: step["otelprof.step.cause"] for step in job.steps if step.number == 30
+    }
     assert causes == {0: "collective", 1: "data"}
     assert json.loads(job.run("otelprof", "summary", "--json", OTELPROF=None).stdout)["late_rank"] == 1
     assert job.run("otelprof", "summary", OTELPROF=None).stdout.startswith("Step 30 was slow on rank 1")
@@ -148,7 +169,9 @@ def test_the_summary_names_the_rank_that_others_wait_for(job):
 
 def test_a_rank_stuck_in_a_collective_names_it(job):
     script = job.script(TWO_RANKS.format(delay="list(until('end'))"))
-    launcher = job.start(*torchrun(), script, OTELPROF_STALL_AFTER="1s", OTEL_EXPORTER_PROMETHEUS_PORT=free_port(2))
+    launcher = job.start(
+        *torchrun(), script, OTELPROF_STALL_AFTER="1s", OTEL_EXPORTER_PROMETHEUS_PORT=free_port(2)
+    )
 
     def stalled():
         return [step for step in job.steps if step.number == 30 and step.resource["pytorch.rank"] == 0]

@@ -16,10 +16,14 @@ seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(He
 odd_bytes = st.one_of(
     st.binary(max_size=40),
     st.text(max_size=40).map(str.encode),
-    st.lists(st.sampled_from([b"\xed\xa0\x80", b"\xf4\x90", b"\xc0\xaf", b"\xe2\x82", b'"', b"\\", b"\n"])).map(b"".join),
+    st.lists(
+        st.sampled_from([b"\xed\xa0\x80", b"\xf4\x90", b"\xc0\xaf", b"\xe2\x82", b'"', b"\\", b"\n"])
+    ).map(b"".join),
 ).map(lambda name: name.replace(b"\0", b""))
 scalars = st.one_of(st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), st.text())
-attributes = st.dictionaries(st.text(min_size=1, max_size=20), scalars | st.lists(scalars, max_size=5), max_size=8)
+attributes = st.dictionaries(
+    st.text(min_size=1, max_size=20), scalars | st.lists(scalars, max_size=5), max_size=8
+)
 
 
 @settings(seeded, max_examples=150)

@@ -4,7 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.jobs import ROOT, eventually, fetch, free_port, targets, torchrun
+from support.jobs import ROOT, eventually, fetch, free_port, torchrun
 from support.receivers import HttpReceiver
 
 EXAMPLES = ROOT / "examples"
@@ -44,7 +44,9 @@ def _language_model():
     from huggingface_hub import snapshot_download
 
     try:
-        snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "tokenizer.json", "*.safetensors"])
+        snapshot_download(
+            "distilbert/distilgpt2", allow_patterns=["config.json", "tokenizer.json", "*.safetensors"]
+        )
     except OSError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the model cannot be downloaded: {error}")
 
@@ -60,7 +62,12 @@ def test_each_request_to_two_workers_holds_its_own_ops(job):
 
     def application_spans():
         scopes = (scope for each in list(receiver.traces) for scope in each.resource_spans[0].scope_spans)
-        return {span.span_id: span.name for scope in scopes for span in scope.spans if scope.scope.name != "otelprof"}
+        return {
+            span.span_id: span.name
+            for scope in scopes
+            for span in scope.spans
+            if scope.scope.name != "otelprof"
+        }
 
     with HttpReceiver() as receiver:
         server = job.start(
@@ -70,7 +77,6 @@ def test_each_request_to_two_workers_holds_its_own_ops(job):
             OTELPROF=None,
             OTELPROF_LEVEL="ops",
             OTELPROF_MAX_SPANS=0,
-            OTEL_METRICS_EXPORTER="prometheus",
             OTEL_LOGS_EXPORTER="none",
             OTEL_BSP_SCHEDULE_DELAY=100,
             **receiver.variables,
@@ -83,7 +89,7 @@ def test_each_request_to_two_workers_holds_its_own_ops(job):
         eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         with ThreadPoolExecutor(6) as clients:
             assert all("Hello" in text for text in clients.map(request, range(1, 7)))
-        eventually(lambda: len(targets(job.out)) == 2)
+        eventually(lambda: len(list(job.out.rglob("*.summary.json"))) == 2)
         eventually(lambda: [step.name for step in receiver.steps].count("generate") == 6)
         eventually(lambda: list(application_spans().values()).count("GET /generate") == 6)
         server.terminate()

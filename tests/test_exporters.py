@@ -1,4 +1,5 @@
 import random
+import re
 import socket
 import subprocess
 
@@ -27,7 +28,11 @@ def test_otlp_honours_the_standard_variables(job, receiver):
     )
     assert [step.number for step in receiver.steps] == [0, 1, 2, 3]
     step = receiver.steps[0]
-    assert [step.resource[key] for key in ("service.name", "team", "host.name")] == ["llama", "research", "given"]
+    assert [step.resource[key] for key in ("service.name", "team", "host.name")] == [
+        "llama",
+        "research",
+        "given",
+    ]
     assert [(link.trace_id.hex(), link.span_id.hex()) for link in step.proto.links] == [("ab" * 16, "cd" * 8)]
     assert not step.proto.parent_span_id
     assert receiver.headers["x-token"] == "s3cret"
@@ -42,7 +47,7 @@ def test_the_collectors_own_receiver_takes_every_span(job, protocol):
     tmux = [program("tmux"), "-S", job.folder / "tmux"]
     collector = [program("otel-tui"), "--host", "127.0.0.1", "--disable-internal-metrics"]
     collector += ["--grpc", str(ports["grpc"]), "--http", str(ports["http/protobuf"])]
-    subprocess.run([*tmux, "new-session", "-d", "-x", "200", "-y", "50", *collector], check=True)
+    subprocess.run([*tmux, "new-session", "-d", "-x", "300", "-y", "700", *collector], check=True)
 
     def screen():
         return subprocess.run([*tmux, "capture-pane", "-p"], capture_output=True, text=True).stdout
@@ -60,7 +65,8 @@ def test_the_collectors_own_receiver_takes_every_span(job, protocol):
         assert process["exported_spans"] > 50
         eventually(lambda: "résumé" in screen())
         subprocess.run([*tmux, "send-keys", "Down", "Enter"], check=True)
-        eventually(lambda: f"{process['exported_spans']} spans" in screen(), 10)
+        timeline_row = re.compile(r"^││[ ▼]*[└▼]", re.MULTILINE)
+        eventually(lambda: len(timeline_row.findall(screen())) == process["exported_spans"], 10)
     finally:
         print(screen())
         subprocess.run([*tmux, "kill-server"])
@@ -87,7 +93,11 @@ def test_any_sdk_exporter_gets_readable_spans():
         training.step()
     spans = {span.context.span_id: span for span in exporter.get_finished_spans()}
     (root,) = (span for span in spans.values() if span.parent is None)
-    assert (root.name, root.attributes["sizes"], root.instrumentation_scope.name) == ("one", (1, 2), "otelprof")
+    assert (root.name, root.attributes["sizes"], root.instrumentation_scope.name) == (
+        "one",
+        (1, 2),
+        "otelprof",
+    )
     assert all(span.parent.span_id in spans for span in spans.values() if span.parent)
     assert root.resource.attributes["pytorch.rank"] == 0
     assert '"name": "one"' in root.to_json()
@@ -167,14 +177,20 @@ def test_the_collector_joins_an_applications_registry():
 
 def test_pushed_metrics_equal_scraped_ones(job, receiver):
     script = job.script("train(range(6)); list(until('end'))")
-    variables = {"OTEL_METRICS_EXPORTER": "otlp,prometheus", "OTELPROF_LEVEL": "ops", "OTELPROF_SLOW_FACTOR": 1e6}
+    variables = {
+        "OTEL_METRICS_EXPORTER": "otlp,prometheus",
+        "OTELPROF_LEVEL": "ops",
+        "OTELPROF_SLOW_FACTOR": 1e6,
+    }
     process = job.start("python", script, **variables, **receiver.variables)
     (address,) = eventually(lambda: targets(job.out))
     eventually(lambda: total(scrape(address), "otelprof_step_number") == 5 and receiver.traces)
     scraped = scrape(address)
     job.touch("end")
     job.finish(process)
-    pushed = {metric.name: metric for metric in receiver.metrics[-1].resource_metrics[0].scope_metrics[0].metrics}
+    pushed = {
+        metric.name: metric for metric in receiver.metrics[-1].resource_metrics[0].scope_metrics[0].metrics
+    }
     (histogram,) = pushed.pop("otelprof_step_duration_seconds").histogram.data_points
     assert set(pushed) == {sample.name for sample in scraped if "step_duration" not in sample.name}
     assert (histogram.count, histogram.sum) == (5, total(scraped, "otelprof_step_duration_seconds_sum"))

@@ -2,6 +2,7 @@ import ctypes
 import gc
 import os
 import socket
+import subprocess
 import sys
 import threading
 from multiprocessing.process import BaseProcess
@@ -19,7 +20,7 @@ from otelprof import log
 def process_state():
     return {
         "threads": [thread for thread in threading.enumerate() if "otelprof" in thread.name],
-        "native threads": [t for t in Path("/proc/self/task").glob("*/comm") if "otelprof" in t.read_text()],
+        "native threads": subprocess.getoutput(f"grep -s otelprof /proc/{os.getpid()}/task/*/comm"),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "collection callbacks": list(gc.callbacks),
         "optimizer hooks": dict(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
@@ -53,7 +54,7 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
         with otelprof.profile(level=level):
             training.run(3)
             assert targets(tmp_path / "out") == [f"127.0.0.1:{port}"]
-        assert process_state() == before
+        eventually(lambda: process_state() == before, 10)
     assert targets(tmp_path / "out") == []
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))

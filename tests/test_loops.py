@@ -44,7 +44,11 @@ def test_optimizers_with_no_backward_between_them_end_one_step(record):
                 optimizer.step()
                 optimizer.zero_grad()
     assert [step.number for step in run.steps] == [0, 1, 2, 3]
-    assert count(run.steps, "Optimizer.step#SGD.step") == count(run.steps, "Optimizer.step#AdamW.step") == [1] * 4
+    assert (
+        count(run.steps, "Optimizer.step#SGD.step")
+        == count(run.steps, "Optimizer.step#AdamW.step")
+        == [1] * 4
+    )
     assert run.summary["steps"]["train"]["sampled"]["ops"] == 4
     assert sum(run.phases().values()) == pytest.approx(sum(step.duration for step in run.steps), abs=1000)
 
@@ -148,7 +152,13 @@ def compile_with_our_calls_inside(training):
 @pytest.mark.parametrize("level", ["auto", "deep"])
 @pytest.mark.parametrize(
     "compile_part",
-    [compile_model, compile_optimizer, compile_traceable_optimizer, compile_whole_step, compile_with_our_calls_inside],
+    [
+        compile_model,
+        compile_optimizer,
+        compile_traceable_optimizer,
+        compile_whole_step,
+        compile_with_our_calls_inside,
+    ],
 )
 def test_torch_compile_gets_no_added_break_recompile_or_warning(compile_part, level, record, recwarn):
     def outcome():
@@ -196,13 +206,15 @@ def test_evaluation_is_a_phase_and_neither_slow_nor_stalled(record, back_to_trai
 
 def test_training_in_eval_mode_is_not_evaluation(record):
     training = Training()
+    training.model.register_forward_hook(lambda *_: time.sleep(0.05))
     with record(level="steps") as run:
         for _ in range(3):
             training.model.eval()
             training.step()
-            time.sleep(0.05)
-    assert [span.name for step in run.steps for span in step.children if span.name == "backward"] == ["backward"] * 3
-    assert run.phases()["forward"] > 0.1e9
+    assert [span.name for step in run.steps for span in step.children if span.name == "backward"] == [
+        "backward"
+    ] * 3
+    assert run.phases()["forward"] > 0.15e9
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -222,14 +234,19 @@ def test_saving_is_a_checkpoint(record, tmp_path, save):
         training.step()
     assert [span.name for span in run.steps[2].children].count("checkpoint") == 1
     totals = run.summary["steps"]["train"]
-    assert totals["histogram_sum_ns"] == run.steps[1].duration + run.steps[2].duration - run.phases()["checkpoint"]
+    assert (
+        totals["histogram_sum_ns"]
+        == run.steps[1].duration + run.steps[2].duration - run.phases()["checkpoint"]
+    )
 
 
 def test_unmarked_inference_gets_windows_and_an_idle_process_is_not_stalled(record):
     model, registry = Training().model.eval(), otelprof.collector()
 
     def windows():
-        return sum(s.value for f in registry.collect() for s in f.samples if s.name.endswith("sampled_steps_total"))
+        return sum(
+            s.value for f in registry.collect() for s in f.samples if s.name.endswith("sampled_steps_total")
+        )
 
     def serve():
         with torch.no_grad():

@@ -20,11 +20,14 @@ def test_a_step_under_a_sampled_span_is_always_its_child(record):
     with record(keep="auto", slow_factor=1e6) as run:
         parents = []
         for _ in range(10):
-            with tracer.start_as_current_span("request") as span, otelprof.step("generate", {"model": "gpt2"}):
+            with (
+                tracer.start_as_current_span("request") as span,
+                otelprof.step("generate", {"model": "gpt2"}),
+            ):
                 parents.append(span.get_span_context())
-    assert [(int(step.proto.trace_id.hex(), 16), int(step.proto.parent_span_id.hex(), 16)) for step in run.steps] == [
-        (parent.trace_id, parent.span_id) for parent in parents
-    ]
+    assert [
+        (int(step.proto.trace_id.hex(), 16), int(step.proto.parent_span_id.hex(), 16)) for step in run.steps
+    ] == [(parent.trace_id, parent.span_id) for parent in parents]
     assert {(step["otelprof.step.keep_reason"], step["model"]) for step in run.steps} == {("parent", "gpt2")}
 
 

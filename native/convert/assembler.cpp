@@ -69,7 +69,9 @@ Step* Assembler::find(StepId id) {
   return found != open_.end() ? found->second.get() : nullptr;
 }
 
-Step* Assembler::step_of(ThreadId thread) { return automatic_ != nullptr ? automatic_ : marked_step_of(thread); }
+Step* Assembler::step_of(ThreadId thread) {
+  return automatic_ != nullptr ? automatic_ : marked_step_of(thread);
+}
 
 Step* Assembler::marked_step_of(ThreadId thread) {
   if (const auto marks = marks_.find(thread); marks != marks_.end()) {

@@ -72,7 +72,8 @@ void Converter::on_finished(Step& step) {
   }
 }
 
-void Converter::report_stall(const Step& step, Nanos now, const std::string& site, const std::string& stacks) {
+void Converter::report_stall(const Step& step, Nanos now, const std::string& site,
+                             const std::string& stacks) {
   Step stuck = assembler_.copy_of_stuck(step, now);
   Stall& stall = stuck.stall ? *stuck.stall : stuck.stall.emplace();
   stall.stacks = valid_utf8(stacks);
@@ -142,11 +143,12 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
 
 TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar) {
   const bool has_parent = static_cast<bool>(step.begin.parent.trace);
-  const TraceContext context{.trace = has_parent ? step.begin.parent.trace : TraceId{random_() | 1U, random_()},
-                             .span_seed = random_(),
-                             .keep = keep,
-                             .unix_offset = unix_offset_,
-                             .launcher = options_.launcher};
+  const TraceContext context{
+      .trace = has_parent ? step.begin.parent.trace : TraceId{random_() | 1U, random_()},
+      .span_seed = random_(),
+      .keep = keep,
+      .unix_offset = unix_offset_,
+      .launcher = options_.launcher};
   add_phase_spans(step);
   Trace trace{.id = context.trace,
               .name = step.name.text,
@@ -165,6 +167,8 @@ TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> e
   return context.trace;
 }
 
-void Converter::notify(Notice notice) { losses_.add("notices", "queue_full", notices_.push(std::move(notice), 1).size()); }
+void Converter::notify(Notice notice) {
+  losses_.add("notices", "queue_full", notices_.push(std::move(notice), 1).size());
+}
 
 }  // namespace otelprof

@@ -22,18 +22,19 @@ Nanos excess_in(const Step& step, const Baseline& baseline, Phase phase) {
 
 Finding find_in_phases(const Step& step, const Baseline& baseline) {
   const auto excess = [&](Phase phase) { return excess_in(step, baseline, phase); };
-  const Phase phase = std::ranges::max({Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective}, {}, excess);
+  const Phase phase =
+      std::ranges::max({Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective}, {}, excess);
   const std::string time = format_duration(time_in(step, phase));
   switch (phase) {
-    case Phase::Data:
-      return {Cause::Data, excess(phase), "waited " + time + " for the DataLoader"};
-    case Phase::Gc:
-      return {Cause::Gc, excess(phase), "Python's garbage collector ran for " + time};
+    case Phase::Data: return {Cause::Data, excess(phase), "waited " + time + " for the DataLoader"};
+    case Phase::Gc: return {Cause::Gc, excess(phase), "Python's garbage collector ran for " + time};
     case Phase::Compile:
       return {Cause::Compile, excess(phase),
-              "torch.compile ran for " + time + (step.compile_reason.empty() ? "" : ", because " + step.compile_reason)};
+              "torch.compile ran for " + time +
+                  (step.compile_reason.empty() ? "" : ", because " + step.compile_reason)};
     default:
-      return {Cause::Collective, excess(phase), "waited " + time + " for other ranks in " + step.last_collective};
+      return {Cause::Collective, excess(phase),
+              "waited " + time + " for other ranks in " + step.last_collective};
   }
 }
 
@@ -50,8 +51,9 @@ Finding find_in_ops(const Step& step, const Baseline& baseline) {
     all_ops += excess;
     if (excess > worst.excess) {
       worst.excess = excess;
-      worst.text = name->text + " took " + format_duration(total.self) +
-                   (*usual > 0 ? ", against a usual " + format_duration(*usual) : ", and does not usually run");
+      worst.text =
+          name->text + " took " + format_duration(total.self) +
+          (*usual > 0 ? ", against a usual " + format_duration(*usual) : ", and does not usually run");
     }
   }
   // An oversized batch slows several ops, and the worst of them stands for the rest.
@@ -105,8 +107,8 @@ Verdict explain(const Step& step, const Baseline& baseline) {
   }
   return {.cause = finding.cause,
           .usual = baseline.usual(),
-          .explanation = format_duration(step.work_time()) + " against a usual " + format_duration(baseline.usual()) +
-                         "; " + finding.text,
+          .explanation = format_duration(step.work_time()) + " against a usual " +
+                         format_duration(baseline.usual()) + "; " + finding.text,
           .stack = finding.stack};
 }
 

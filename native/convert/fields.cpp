@@ -12,7 +12,8 @@ constexpr size_t kChunkBytes = size_t{1} << 20U;
 
 class Fields {
  public:
-  Fields(const Step& step, const TraceContext& context, SpanWriter& out) : step_(step), context_(context), out_(out) {}
+  Fields(const Step& step, const TraceContext& context, SpanWriter& out)
+      : step_(step), context_(context), out_(out) {}
 
   void write(NodeIndex index) {
     const Node& node = step_.nodes[index];
@@ -45,12 +46,16 @@ class Fields {
     out_.end();
   }
 
-  void operator()(const Attribute& attribute) const { out_.foreign_attribute(attribute.key, Encoded{attribute.value}); }
+  void operator()(const Attribute& attribute) const {
+    out_.foreign_attribute(attribute.key, Encoded{attribute.value});
+  }
   void operator()(const Note& note) const { out_.attribute("pytorch.compile.reason", note.text); }
 
  private:
   // Distinct for distinct nodes, and never 0, because `scramble` is one to one and fixes 0.
-  [[nodiscard]] uint64_t span_id(NodeIndex index) const { return scramble((context_.span_seed >> 1U) + index + 1); }
+  [[nodiscard]] uint64_t span_id(NodeIndex index) const {
+    return scramble((context_.span_seed >> 1U) + index + 1);
+  }
 
   void step_attributes() {
     out_.attribute("otelprof.step.number", step_.begin.number);
@@ -105,8 +110,8 @@ class Fields {
 
 }  // namespace
 
-std::vector<Chunk> encode_spans(const Step& step, const std::vector<NodeIndex>& nodes, const TraceContext& context,
-                                SpanWriter& out) {
+std::vector<Chunk> encode_spans(const Step& step, const std::vector<NodeIndex>& nodes,
+                                const TraceContext& context, SpanWriter& out) {
   std::vector<Chunk> chunks;
   Fields fields(step, context, out);
   size_t count = 0;

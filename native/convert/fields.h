@@ -25,7 +25,7 @@ struct TraceContext {
   SpanContext launcher;
 };
 
-std::vector<Chunk> encode_spans(const Step& step, const std::vector<NodeIndex>& nodes, const TraceContext& context,
-                                SpanWriter& out);
+std::vector<Chunk> encode_spans(const Step& step, const std::vector<NodeIndex>& nodes,
+                                const TraceContext& context, SpanWriter& out);
 
 }  // namespace otelprof

@@ -14,7 +14,9 @@ constexpr Nanos kLeastExcess = 20 * kMillisecond;
 constexpr size_t kLastingChange = Baseline::kMinSteps;
 constexpr size_t kMaxOps = 1024;
 
-bool paused(const Step& step) { return step.phases.saw_evaluation() || step.work_time() < step.root().duration(); }
+bool paused(const Step& step) {
+  return step.phases.saw_evaluation() || step.work_time() < step.root().duration();
+}
 
 template <class Samples, class Value>
 Nanos percentile(const Samples& samples, size_t percent, Value value) {

@@ -14,7 +14,7 @@ constexpr size_t kMaxInferred = 4096;
 void PhaseClock::advance(Nanos time) {
   const Nanos elapsed = std::max<Nanos>(time - now_, 0);
   now_ += elapsed;
-  (waiting_ ? wait_ : open_.back().undecided) += elapsed;
+  (current() == Phase::Collective ? wait_ : open_.back().undecided) += elapsed;
 }
 
 void PhaseClock::decide(Open& open, Phase phase) { times_[index(phase)] += std::exchange(open.undecided, 0); }
@@ -30,7 +30,9 @@ void PhaseClock::infer(Phase phase, Nanos start) {
   }
 }
 
-bool PhaseClock::inside(Phase phase) const { return std::ranges::find(open_, phase, &Open::phase) != open_.end(); }
+bool PhaseClock::inside(Phase phase) const {
+  return std::ranges::find(open_, phase, &Open::phase) != open_.end();
+}
 
 Phase PhaseClock::pause() const {
   if (inside(Phase::Checkpoint)) {
@@ -56,10 +58,14 @@ void PhaseClock::enter(Phase phase, uint64_t token, Nanos time) {
     return;
   }
   advance(time);
-  end_wait(false);
+  // A collection may be another thread's, and says nothing of whether this one still waits.
+  if (phase != Phase::Gc) {
+    end_wait(false);
+  }
   if (phase == Phase::Backward && !inside(Phase::Backward)) {
     for (Open& open : open_) {
-      decide(open, open.phase == Phase::Other || open.phase == Phase::Optimizer ? Phase::Forward : open.phase);
+      decide(open,
+             open.phase == Phase::Other || open.phase == Phase::Optimizer ? Phase::Forward : open.phase);
     }
     infer(Phase::Forward, forward_from_);
     saw_backward_ = true;
@@ -75,8 +81,10 @@ void PhaseClock::leave(uint64_t token, Nanos time) {
   }
   const Phase phase = open->phase;
   advance(time);
-  // A backward pass cannot return before its last collective has.
-  end_wait(phase == Phase::Backward);
+  if (phase != Phase::Gc) {
+    // A backward pass cannot return before its last collective has.
+    end_wait(phase == Phase::Backward);
+  }
   decide(*open, phase);
   open_.erase(open);
   optimizer_followed_backward_ = optimizer_followed_backward_ || phase == Phase::Optimizer;

@@ -39,7 +39,9 @@ class PhaseClock {
 
   [[nodiscard]] const PhaseTimes& times() const { return times_; }
   [[nodiscard]] const std::vector<InferredPhase>& inferred() const { return inferred_; }
-  [[nodiscard]] Phase current() const { return waiting_ ? Phase::Collective : open_.back().phase; }
+  [[nodiscard]] Phase current() const {
+    return waiting_ && open_.back().phase != Phase::Gc ? Phase::Collective : open_.back().phase;
+  }
   [[nodiscard]] bool inside(Phase phase) const;
   // Evaluation, a checkpoint or compilation, if one is under way; else `Other`.
   [[nodiscard]] Phase pause() const;

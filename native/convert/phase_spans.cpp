@@ -11,7 +11,9 @@ namespace {
 // A stretch with nothing in it gets a span only if it is this part of its phase.
 constexpr Nanos kNotableFraction = 10;
 
-bool marks_phase(const Node& node) { return node.kind == Kind::Annotation && node.name->marks != Phase::Other; }
+bool marks_phase(const Node& node) {
+  return node.kind == Kind::Annotation && node.name->marks != Phase::Other;
+}
 
 class PhaseSpans {
  public:
@@ -25,7 +27,8 @@ class PhaseSpans {
     }
     for (NodeIndex node = 1; node < recorded; ++node) {
       if (marks_phase(nodes_[node]) && nodes_[node].thread == thread_ && !inside_phase_like(node)) {
-        adopt(add_span(nodes_[node].parent, {nodes_[node].name->marks, nodes_[node].start, nodes_[node].end}), node);
+        adopt(add_span(nodes_[node].parent, {nodes_[node].name->marks, nodes_[node].start, nodes_[node].end}),
+              node);
       }
     }
     for (Node& node : nodes_) {
@@ -62,7 +65,8 @@ class PhaseSpans {
     const std::vector<NodeIndex>& children = children_[parent];
     const Nanos end = std::min(phase.end, nodes_[parent].end);
     Nanos from = std::max(phase.start, nodes_[parent].start);
-    auto child = std::ranges::lower_bound(children, from, {}, [&](NodeIndex node) { return nodes_[node].start; });
+    auto child =
+        std::ranges::lower_bound(children, from, {}, [&](NodeIndex node) { return nodes_[node].start; });
     child -= child != children.begin() ? 1 : 0;
     std::vector<NodeIndex> run;
     for (; child != children.end() && nodes_[*child].start < end; ++child) {
@@ -81,7 +85,8 @@ class PhaseSpans {
     add_run(parent, phase, from, end, run);
   }
 
-  void add_run(NodeIndex parent, const InferredPhase& phase, Nanos from, Nanos to, const std::vector<NodeIndex>& run) {
+  void add_run(NodeIndex parent, const InferredPhase& phase, Nanos from, Nanos to,
+               const std::vector<NodeIndex>& run) {
     if (to <= from || (run.empty() && (to - from) * kNotableFraction < phase.end - phase.start)) {
       return;
     }

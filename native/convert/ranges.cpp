@@ -84,10 +84,11 @@ void Ranges::enter_phase(const Frame& frame) {
     step.root().thread = frame.thread;
     step.backward = frame.node;
   }
-  if (frame.kind == Kind::Collective) {
+  if (frame.kind == Kind::Collective && !frame.carried) {
     step.phases.collective_launched(frame.start);
     step.last_collective = frame.name->text;
-  } else if (phase != Phase::Other && (frame.thread == step.root().thread || in_backward || phase == Phase::Gc)) {
+  } else if (phase != Phase::Other &&
+             (frame.thread == step.root().thread || in_backward || phase == Phase::Gc)) {
     // Other threads' loading and saving overlap the step. Their garbage collection holds its GIL.
     step.phases.enter(phase, frame.token, frame.start);
   }
@@ -107,7 +108,7 @@ void Ranges::close(const Frame& frame, Nanos time) {
     --step.open_ops;
     return;
   }
-  if (frame.kind == Kind::Collective) {
+  if (frame.kind == Kind::Collective && !frame.carried) {
     step.phases.collective_done(end);
   } else {
     step.phases.leave(frame.token, end);
@@ -194,6 +195,7 @@ void Ranges::cut_stack(Stack& stack, Step& step, Step* next, Nanos time) {
     frame.step = next;
     frame.start = time;
     frame.child_time = 0;
+    frame.carried = true;
     frame.name->last_used = time;
     open(frame, frame.async ? kRoot : parent_for(frame, stack, stack.size()));
     stack.push_back(frame);
@@ -213,7 +215,8 @@ std::vector<std::string> Ranges::cut_copy(const Step& step, Step& copy, Nanos ti
         const bool encloses = !frame.async && depth + 1 < stack.size();
         Node& node = copy.nodes[frame.node];
         node.end = time;
-        node.self = std::max<Nanos>((encloses ? stack[depth + 1].start : time) - frame.start - frame.child_time, 0);
+        node.self =
+            std::max<Nanos>((encloses ? stack[depth + 1].start : time) - frame.start - frame.child_time, 0);
         node.unfinished = true;
       }
     }

@@ -51,6 +51,8 @@ class Ranges {
     Kind kind = Kind::Op;
     bool async = false;
     bool folded = false;
+    // It began in an earlier step.
+    bool carried = false;
   };
   using Stack = std::vector<Frame>;
 

@@ -84,7 +84,8 @@ struct Sighting {
 };
 
 enum class Cause : uint8_t { Data, Gc, Compile, Collective, Op, Gpu, Code, Unknown };
-inline constexpr std::array kCauseLabels{"data", "gc", "compile", "collective", "op", "gpu", "code", "unknown"};
+inline constexpr std::array kCauseLabels{"data", "gc",  "compile", "collective",
+                                         "op",   "gpu", "code",    "unknown"};
 
 struct Verdict {
   Cause cause = Cause::Unknown;

@@ -41,7 +41,8 @@ void Timeline::add(int64_t number, Nanos time) {
     for (size_t point = 0; point < kMaxPoints / 2; ++point) {
       const Point first = points_[2 * point];
       const Point second = points_[(2 * point) + 1];
-      points_[point] = {first.first_number, first.steps + second.steps, std::max(first.longest, second.longest)};
+      points_[point] = {first.first_number, first.steps + second.steps,
+                        std::max(first.longest, second.longest)};
     }
     points_.resize(kMaxPoints / 2);
     steps_per_point_ *= 2;
@@ -61,7 +62,8 @@ const std::string& Totals::add(const Step& step, Nanos unix_offset) {
     add_times(totals.start_up, step.phases.times());
   } else if (!step.failure) {
     const std::vector<Nanos>& bounds = duration_buckets();
-    ++totals.buckets[static_cast<size_t>(std::ranges::lower_bound(bounds, step.work_time()) - bounds.begin())];
+    ++totals
+          .buckets[static_cast<size_t>(std::ranges::lower_bound(bounds, step.work_time()) - bounds.begin())];
     totals.histogram_sum += step.work_time();
     totals.timeline.add(step.begin.number, step.work_time());
   }

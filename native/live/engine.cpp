@@ -53,8 +53,8 @@ void Engine::start_draining() {
 }
 
 void Engine::drain_until_stopped() {
-  pthread_setname_np(pthread_self(), "otelprof-drain");
   on_wake_();
+  pthread_setname_np(pthread_self(), "otelprof-drain");
   std::unique_lock lock(mutex_);
   try {
     while (!stop_requested_.wait_for(lock, kDrainPeriod, [this] { return stopping_; })) {
@@ -112,7 +112,8 @@ void Engine::add_sighting(StepId id, const std::string& site, const std::string&
   const std::scoped_lock lock(mutex_);
   if (Step* step = converter_.assembler().find(id); step != nullptr) {
     const bool inside_op = Recorder::instance().ask_thread_state(step->root().thread, probe_.is_inside_op);
-    watchdog_.add_sighting(*step, {.site = valid_utf8(site), .stack = valid_utf8(stack), .inside_op = inside_op},
+    watchdog_.add_sighting(*step,
+                           {.site = valid_utf8(site), .stack = valid_utf8(stack), .inside_op = inside_op},
                            monotonic_now());
   }
 }

@@ -57,7 +57,8 @@ bool connected() { return connected_probe.load(std::memory_order_relaxed) != nul
 
 void confirm_evaluation() {
   const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
-  this_thread.evaluating = probe != nullptr && probe->autograd_sequence() == this_thread.sequence_at_evaluation;
+  this_thread.evaluating =
+      probe != nullptr && probe->autograd_sequence() == this_thread.sequence_at_evaluation;
   this_thread.last_confirmed = ticks_now();
   Recorder::emit(Evaluation{this_thread.evaluating ? Evaluation::Edge::Continues : Evaluation::Edge::Ended});
 }
@@ -124,7 +125,8 @@ uint64_t token_of(Phase phase) {
 }  // namespace
 
 const OtelprofCore& core() {
-  static constexpr OtelprofCore kCore{kOtelprofApiVersion, begin_op, end_op, begin_user_range, end_user_range};
+  static constexpr OtelprofCore kCore{kOtelprofApiVersion, begin_op, end_op, begin_user_range,
+                                      end_user_range};
   return kCore;
 }
 

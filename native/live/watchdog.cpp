@@ -67,14 +67,15 @@ void Watchdog::watch_overdue(Step& step, Nanos now) {
 
 void Watchdog::add_sighting(Step& step, Sighting sighting, Nanos now) {
   const Nanos time = now - std::exchange(step.watch.last_sample, now);
+  sighting.phase = step.phases.current();
   auto known = std::ranges::find_if(step.sightings, [&](const Sighting& other) {
-    return other.site == sighting.site && other.inside_op == sighting.inside_op;
+    return other.site == sighting.site && other.phase == sighting.phase &&
+           other.inside_op == sighting.inside_op;
   });
   if (known == step.sightings.end()) {
     if (step.sightings.size() == kMaxSightings) {
       step.sightings.erase(std::ranges::min_element(step.sightings, {}, &Sighting::time));
     }
-    sighting.phase = step.phases.current();
     known = step.sightings.insert(step.sightings.end(), std::move(sighting));
   }
   ++known->samples;
@@ -98,7 +99,8 @@ void Watchdog::watch_silence(Step& step, Nanos now) {
   const Nanos patience = pausing(step) ? std::max(stall_after_, kLongestPause) : stall_after_;
   if (now - step.last_activity >= patience && step.watch.stalled_at < step.last_activity) {
     step.watch.stalled_at = now;
-    converter_.notify(StackRequest{.step = step.begin.id, .python_thread = step.begin.python_thread, .stalled = true});
+    converter_.notify(
+        StackRequest{.step = step.begin.id, .python_thread = step.begin.python_thread, .stalled = true});
   }
 }
 
@@ -116,7 +118,8 @@ void Watchdog::watch_window(Step& step, Nanos now) {
   }
   const bool idle = worked && step.records_ops && step.open_ops == 0 && now - step.last_work >= kWindowIdle;
   // A window that is waiting for its first op has nothing to gain from a new plan.
-  const bool full = (age >= kWindowLength && (worked || !step.records_ops)) || step.nodes.size() >= kWindowNodes;
+  const bool full =
+      (age >= kWindowLength && (worked || !step.records_ops)) || step.nodes.size() >= kWindowNodes;
   if (idle || full) {
     controls_.cut_window(step.begin.id, worked);
   }

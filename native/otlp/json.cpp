@@ -12,10 +12,27 @@ namespace otelprof {
 namespace {
 
 enum class Type : uint8_t {
-  Request, ResourceSpans, Resource, ScopeSpans, Scope, Span, Event, Link, Status, KeyValue, AnyValue, Array,
+  Request,
+  ResourceSpans,
+  Resource,
+  ScopeSpans,
+  Scope,
+  Span,
+  Event,
+  Link,
+  Status,
+  KeyValue,
+  AnyValue,
+  Array,
   KeyValues,
   // The rest are not messages.
-  String, Id, Number, Int64, Bool, Double, Unknown
+  String,
+  Id,
+  Number,
+  Int64,
+  Bool,
+  Double,
+  Unknown
 };
 
 struct FieldRule {
@@ -41,21 +58,35 @@ constexpr Schema make_schema() {
   const FieldRule trace_id{"traceId", Id};
   const FieldRule span_id{"spanId", Id};
   fields(Request, {{1, {"resourceSpans", ResourceSpans, true}}});
-  fields(ResourceSpans, {{1, {"resource", Resource}}, {2, {"scopeSpans", ScopeSpans, true}}, {3, schema_url}});
+  fields(ResourceSpans,
+         {{1, {"resource", Resource}}, {2, {"scopeSpans", ScopeSpans, true}}, {3, schema_url}});
   fields(Resource, {{1, attributes}});
   fields(ScopeSpans, {{1, {"scope", Scope}}, {2, {"spans", Span, true}}, {3, schema_url}});
   fields(Scope, {{1, name}, {2, {"version", String}}});
-  fields(Span, {{1, trace_id}, {2, span_id}, {4, {"parentSpanId", Id}}, {5, name}, {6, {"kind", Number}},
-                {7, {"startTimeUnixNano", Int64}}, {8, {"endTimeUnixNano", Int64}}, {9, attributes},
-                {10, {"droppedAttributesCount", Number}}, {11, {"events", Event, true}},
-                {12, {"droppedEventsCount", Number}}, {13, {"links", Link, true}}, {15, {"status", Status}},
+  fields(Span, {{1, trace_id},
+                {2, span_id},
+                {4, {"parentSpanId", Id}},
+                {5, name},
+                {6, {"kind", Number}},
+                {7, {"startTimeUnixNano", Int64}},
+                {8, {"endTimeUnixNano", Int64}},
+                {9, attributes},
+                {10, {"droppedAttributesCount", Number}},
+                {11, {"events", Event, true}},
+                {12, {"droppedEventsCount", Number}},
+                {13, {"links", Link, true}},
+                {15, {"status", Status}},
                 {16, {"flags", Number}}});
   fields(Event, {{1, {"timeUnixNano", Int64}}, {2, name}, {3, attributes}});
   fields(Link, {{1, trace_id}, {2, span_id}});
   fields(Status, {{2, {"message", String}}, {3, {"code", Number}}});
   fields(KeyValue, {{1, {"key", String}}, {2, {"value", AnyValue}}});
-  fields(AnyValue, {{1, {"stringValue", String}}, {2, {"boolValue", Bool}}, {3, {"intValue", Int64}},
-                    {4, {"doubleValue", Double}}, {5, {"arrayValue", Array}}, {6, {"kvlistValue", KeyValues}}});
+  fields(AnyValue, {{1, {"stringValue", String}},
+                    {2, {"boolValue", Bool}},
+                    {3, {"intValue", Int64}},
+                    {4, {"doubleValue", Double}},
+                    {5, {"arrayValue", Array}},
+                    {6, {"kvlistValue", KeyValues}}});
   fields(Array, {{1, {"values", AnyValue, true}}});
   fields(KeyValues, {{1, {"values", KeyValue, true}}});
   return schema;
@@ -73,7 +104,8 @@ class JsonWriter {
     const FieldRule* last = nullptr;
     for (ProtoReader reader(bytes); !reader.done();) {
       const ProtoReader::Field field = reader.next();
-      const FieldRule& rule = kSchema[static_cast<size_t>(type)][field.number <= kMaxField ? field.number : 0];
+      const FieldRule& rule =
+          kSchema[static_cast<size_t>(type)][field.number <= kMaxField ? field.number : 0];
       if (rule.type == Type::Unknown) {
         continue;
       }

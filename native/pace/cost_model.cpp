@@ -49,7 +49,7 @@ void CostModel::learn(const Step& step) {
 }
 
 Nanos CostModel::fixed_cost(const Step& step) const {
-  return static_cast<Nanos>(per_op_ * (kStepInOps + static_cast<double>(step.ranges_seen)));
+  return static_cast<Nanos>(kInJobFactor * rehearsed_ * (kStepInOps + static_cast<double>(step.ranges_seen)));
 }
 
 Nanos CostModel::op_cost(const Step& step) const {

@@ -72,7 +72,8 @@ Level Planner::level_for(const Pace& pace, Origin origin, Keep keep, int64_t ord
 void Planner::settle(const Bill& bill) {
   const std::scoped_lock lock(mutex_);
   if (bill.plan.keep != Keep::Early && bill.plan.keep != Keep::Requested) {
-    add_credit((options_.budget * static_cast<double>(bill.wall)) - static_cast<double>(bill.fixed_cost + bill.op_cost));
+    add_credit((options_.budget * static_cast<double>(bill.wall)) -
+               static_cast<double>(bill.fixed_cost + bill.op_cost));
   }
   if (bill.first) {
     return;

@@ -82,7 +82,8 @@ class Planner {
   };
 
   Keep keep_for(Pace& pace, int64_t ordinal, int64_t number);
-  [[nodiscard]] Level level_for(const Pace& pace, Origin origin, Keep keep, int64_t ordinal, int64_t number) const;
+  [[nodiscard]] Level level_for(const Pace& pace, Origin origin, Keep keep, int64_t ordinal,
+                                int64_t number) const;
   void add_credit(double amount);
 
   const PaceOptions options_;

@@ -18,8 +18,7 @@ bool contains(const std::vector<uint64_t>& values, uint64_t value) {
 
 }  // namespace
 
-Stepper::Stepper(Planner& planner, Observe observe)
-    : planner_(planner), observe_(std::move(observe)) {}
+Stepper::Stepper(Planner& planner, Observe observe) : planner_(planner), observe_(std::move(observe)) {}
 
 void Stepper::start() {
   const std::scoped_lock lock(mutex_);

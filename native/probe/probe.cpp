@@ -116,8 +116,8 @@ const void* dispatch_state() { return &c10::impl::raw_local_dispatch_key_set; }
 // the word while we read it; a stale answer costs one sample.
 bool is_inside_op(const void* state) {
   c10::impl::PODLocalDispatchKeySet keys{};
-  keys.excluded_ =
-      __atomic_load_n(&static_cast<const c10::impl::PODLocalDispatchKeySet*>(state)->excluded_, __ATOMIC_RELAXED);
+  keys.excluded_ = __atomic_load_n(&static_cast<const c10::impl::PODLocalDispatchKeySet*>(state)->excluded_,
+                                   __ATOMIC_RELAXED);
   return keys.excluded().has(c10::DispatchKey::ADInplaceOrView);
 }
 

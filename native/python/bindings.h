@@ -21,7 +21,8 @@ py::dict to_python(const Trace& trace);
 
 // Python's strings can hold lone surrogates, which UTF-8 cannot.
 inline std::string utf8_of(py::handle text) {
-  const auto bytes = py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "replace"));
+  const auto bytes =
+      py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "replace"));
   if (!bytes) {
     throw py::error_already_set();
   }

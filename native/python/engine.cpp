@@ -48,7 +48,9 @@ EngineOptions options_of(py::handle options, py::handle limits, py::handle launc
   converted.convert.max_spans = field<size_t>(options, "max_spans");
   converted.convert.slow_factor = field<double>(options, "slow_factor");
   converted.convert.launcher = span_context_of(launcher);
-  const auto limit = [&](const char* name) { return field<std::optional<size_t>>(limits, name).value_or(SIZE_MAX); };
+  const auto limit = [&](const char* name) {
+    return field<std::optional<size_t>>(limits, name).value_or(SIZE_MAX);
+  };
   converted.convert.limits = {.attributes = limit("max_span_attributes"),
                               .events = limit("max_events"),
                               .value_characters = limit("max_span_attribute_length")};

@@ -25,7 +25,8 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
 }
 
 PyObject* on_garbage_collection(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
-  if (count > 0 && PyUnicode_Check(arguments[0]) && PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0) {
+  if (count > 0 && PyUnicode_Check(arguments[0]) &&
+      PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0) {
     tap::begin_phase(Phase::Gc);
   } else {
     tap::end_phase(Phase::Gc);

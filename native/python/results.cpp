@@ -28,23 +28,24 @@ py::dict to_python(const StepTotals& totals) {
   for (const Timeline::Point& point : totals.timeline.points()) {
     timeline.append(py::make_tuple(point.first_number, point.longest));
   }
-  return py::dict("steps"_a = totals.steps, "buckets"_a = totals.buckets, "histogram_sum_ns"_a = totals.histogram_sum,
-                  "phases_ns"_a = by_label(kPhaseLabels, totals.phases),
-                  "start_up_ns"_a = by_label(kPhaseLabels, totals.start_up),
-                  "slow"_a = by_label(kCauseLabels, totals.slow), "sampled"_a = by_label(kLevelLabels, totals.sampled),
-                  "ops"_a = ops, "timeline"_a = timeline);
+  return py::dict(
+      "steps"_a = totals.steps, "buckets"_a = totals.buckets, "histogram_sum_ns"_a = totals.histogram_sum,
+      "phases_ns"_a = by_label(kPhaseLabels, totals.phases),
+      "start_up_ns"_a = by_label(kPhaseLabels, totals.start_up),
+      "slow"_a = by_label(kCauseLabels, totals.slow), "sampled"_a = by_label(kLevelLabels, totals.sampled),
+      "ops"_a = ops, "timeline"_a = timeline);
 }
 
 }  // namespace
 
 py::dict to_python(const Incident& incident) {
-  return py::dict("kind"_a = kKeepLabels[index(incident.kind)], "step_name"_a = incident.step_name,
-                  "number"_a = incident.number, "end_unix_ns"_a = incident.unix_end,
-                  "duration_ns"_a = incident.duration, "usual_ns"_a = incident.usual,
-                  "collective_ns"_a = incident.collective, "cause"_a = kCauseLabels[index(incident.cause)],
-                  "explanation"_a = incident.explanation,
-                  "trace_id"_a = incident.trace ? py::str("{:032x}").format(to_python(incident.trace)) : py::str(),
-                  "has_parent"_a = incident.has_parent);
+  return py::dict(
+      "kind"_a = kKeepLabels[index(incident.kind)], "step_name"_a = incident.step_name,
+      "number"_a = incident.number, "end_unix_ns"_a = incident.unix_end, "duration_ns"_a = incident.duration,
+      "usual_ns"_a = incident.usual, "collective_ns"_a = incident.collective,
+      "cause"_a = kCauseLabels[index(incident.cause)], "explanation"_a = incident.explanation,
+      "trace_id"_a = incident.trace ? py::str("{:032x}").format(to_python(incident.trace)) : py::str(),
+      "has_parent"_a = incident.has_parent);
 }
 
 py::dict to_python(const Snapshot& snapshot) {

@@ -79,10 +79,12 @@ void fail_step(StepId id, py::handle type, py::handle message, py::handle stack)
   const std::string message_text(first_bytes(utf8_of(message), kMaxMessageBytes));
   // A traceback ends with what matters most.
   std::string stack_text = utf8_of(stack);
-  stack_text.erase(0, first_bytes(stack_text, stack_text.size() - std::min(stack_text.size(), kMaxStackBytes)).size());
-  Recorder::emit(StepFailure{id != 0 ? id : stepper->automatic_step(), static_cast<uint32_t>(type_text.size()),
-                             static_cast<uint32_t>(message_text.size())},
-                 type_text + message_text + stack_text);
+  stack_text.erase(
+      0, first_bytes(stack_text, stack_text.size() - std::min(stack_text.size(), kMaxStackBytes)).size());
+  Recorder::emit(
+      StepFailure{id != 0 ? id : stepper->automatic_step(), static_cast<uint32_t>(type_text.size()),
+                  static_cast<uint32_t>(message_text.size())},
+      type_text + message_text + stack_text);
 }
 
 StepId begin_step(py::handle name, py::handle parent) {
@@ -91,7 +93,8 @@ StepId begin_step(py::handle name, py::handle parent) {
     return 0;
   }
   tap::wake();
-  const StepId id = stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
+  const StepId id =
+      stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
   tap::share_dispatch_state();
   return id;
 }
@@ -103,7 +106,8 @@ SpanContext span_context_of(py::handle context) {
     return {};
   }
   const py::object trace = context.attr("trace_id");
-  return {.trace = {.high = (trace >> py::int_(64)).cast<uint64_t>(), .low = PyLong_AsUnsignedLongLongMask(trace.ptr())},
+  return {.trace = {.high = (trace >> py::int_(64)).cast<uint64_t>(),
+                    .low = PyLong_AsUnsignedLongLongMask(trace.ptr())},
           .span = context.attr("span_id").cast<uint64_t>(),
           .sampled = (context.attr("trace_flags").cast<unsigned>() & 1U) != 0,
           .remote = context.attr("is_remote").cast<bool>()};

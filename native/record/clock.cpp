@@ -48,7 +48,8 @@ void TickScale::advance(Anchor next) {
   from_ = std::exchange(to_, next);
   // A counter can restart, as when a virtual machine migrates. The last rate then stands.
   if (to_.ticks > from_.ticks) {
-    nanos_per_tick_ = static_cast<double>(to_.time - from_.time) / static_cast<double>(to_.ticks - from_.ticks);
+    nanos_per_tick_ =
+        static_cast<double>(to_.time - from_.time) / static_cast<double>(to_.ticks - from_.ticks);
   }
 }
 

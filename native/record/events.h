@@ -1,4 +1,5 @@
-// The plain events that every source yields. An event is a fixed part, copied as bytes, and an optional run of text.
+// The plain events that every source yields. An event is a fixed part, copied as bytes, and an optional run
+// of text.
 #pragma once
 
 #include <array>
@@ -22,13 +23,33 @@ enum class Level : uint8_t { Steps, Ops, Deep };
 inline constexpr std::array kLevelLabels{"steps", "ops", "deep"};
 
 enum class Kind : uint8_t {
-  Step, Phase, Annotation, Op, Collective, Module, Python, Runtime, Kernel, Memcpy, Memset, Other
+  Step,
+  Phase,
+  Annotation,
+  Op,
+  Collective,
+  Module,
+  Python,
+  Runtime,
+  Kernel,
+  Memcpy,
+  Memset,
+  Other
 };
 inline constexpr std::array kKindLabels{"step",   "phase",   "annotation", "op",     "collective", "module",
                                         "python", "runtime", "kernel",     "memcpy", "memset",     "other"};
 
 enum class Phase : uint8_t {
-  Data, Forward, Backward, Optimizer, Collective, Compile, Gc, Eval, Checkpoint, Other
+  Data,
+  Forward,
+  Backward,
+  Optimizer,
+  Collective,
+  Compile,
+  Gc,
+  Eval,
+  Checkpoint,
+  Other
 };
 inline constexpr std::array kPhaseLabels{"data",    "forward", "backward", "optimizer",  "collective",
                                          "compile", "gc",      "eval",     "checkpoint", "other"};

@@ -29,7 +29,8 @@ class Recorder {
   static void emit(const T& event, std::string_view text = {}) {
     Lane* lane = own_lane != nullptr ? own_lane : instance().claim_lane();
     constexpr bool kEssential = !std::is_same_v<T, RangeBegin> && !std::is_same_v<T, RangeEnd>;
-    if (lane == nullptr || !lane->ring.write(event, text.substr(0, Ring::kMaxText), kEssential)) [[unlikely]] {
+    if (lane == nullptr || !lane->ring.write(event, text.substr(0, Ring::kMaxText), kEssential))
+        [[unlikely]] {
       instance().dropped_.fetch_add(1, std::memory_order_relaxed);
     }
   }

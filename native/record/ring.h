@@ -36,7 +36,9 @@ class FreeSet {
     return kNone;
   }
 
-  void give_back(size_t slot) { taken_[slot / 64].fetch_and(~(1ULL << (slot % 64)), std::memory_order_release); }
+  void give_back(size_t slot) {
+    taken_[slot / 64].fetch_and(~(1ULL << (slot % 64)), std::memory_order_release);
+  }
 
   template <class Visit>
   void for_each_taken(Visit visit) const {

@@ -29,8 +29,8 @@ void check_equal(const Actual& actual, const Expected& expected, const char* tex
 
 }  // namespace otelprof::testing
 
-#define TEST(name)                                                       \
-  void name();                                                           \
+#define TEST(name)                                                      \
+  void name();                                                          \
   const bool name##_added = ::otelprof::testing::add_test(#name, name); \
   void name()
 

@@ -19,8 +19,8 @@ Incident slow_step(Job& job, const Job::Body& extra) {
 }
 
 TEST(each_fault_in_400_steps_gets_its_cause_at_every_level) {
-  for (const PaceOptions pace : {PaceOptions{}, PaceOptions{.budget = 1e-9}, PaceOptions{.level = Level::Steps},
-                                 PaceOptions{.level = Level::Ops}}) {
+  for (const PaceOptions pace : {PaceOptions{}, PaceOptions{.budget = 1e-9},
+                                 PaceOptions{.level = Level::Steps}, PaceOptions{.level = Level::Ops}}) {
     Job job(pace);
     const std::vector<std::pair<Cause, Job::Body>> faults{
         {Cause::Data, [&] { job.range(Kind::Annotation, Job::kLoader, 300_ms); }},
@@ -95,7 +95,9 @@ TEST(waiting_for_the_last_reduction_is_collective) {
       job.close(first);
       job.spend(10_ms);
       const uint64_t last = job.open(Kind::Annotation, "gloo:all_reduce", true);
-      job.spend(wait);
+      job.spend(wait / 2);
+      job.range(Kind::Phase, "gc", 0);
+      job.spend(wait / 2);
       job.close(last);
     });
     job.end_step();

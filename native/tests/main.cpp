@@ -31,6 +31,7 @@ int main() {
       ++failed;
     }
   }
-  std::cout << "native: " << otelprof::testing::tests().size() - failed << " passed, " << failed << " failed\n";
+  std::cout << "native: " << otelprof::testing::tests().size() - failed << " passed, " << failed
+            << " failed\n";
   return failed == 0 ? 0 : 1;
 }

@@ -14,11 +14,11 @@ namespace {
 // Any events in any order: ranges that overlap, move between threads, cross steps or never end.
 void feed_at_random(Assembler& assembler, unsigned seed) {
   const std::vector<std::pair<Kind, const char*>> ranges{
-      {Kind::Op, "aten::mm"},          {Kind::Op, "aten::add"},
-      {Kind::Annotation, "user"},      {Kind::Annotation, Job::kLoader},
-      {Kind::Phase, "backward"},       {Kind::Phase, "gc"},
-      {Kind::Phase, "compile"},        {Kind::Annotation, "Optimizer.step#SGD.step"},
-      {Kind::Phase, "checkpoint"},     {Kind::Annotation, "gloo:all_reduce"}};
+      {Kind::Op, "aten::mm"},      {Kind::Op, "aten::add"},
+      {Kind::Annotation, "user"},  {Kind::Annotation, Job::kLoader},
+      {Kind::Phase, "backward"},   {Kind::Phase, "gc"},
+      {Kind::Phase, "compile"},    {Kind::Annotation, "Optimizer.step#SGD.step"},
+      {Kind::Phase, "checkpoint"}, {Kind::Annotation, "gloo:all_reduce"}};
   std::mt19937 random(seed);
   std::vector<uint64_t> open;
   Stamp stamp{.time = kSecond, .thread = 1, .text = "train"};
@@ -28,7 +28,8 @@ void feed_at_random(Assembler& assembler, unsigned seed) {
     stamp.thread = random() % 8 == 0 ? 2 : 1;
     const auto choice = event == 1 ? 0 : random() % 200;
     if (choice == 0) {
-      assembler.on(stamp, StepBegin{.id = event, .plan = {Level::Ops}, .extends_previous = random() % 4 == 0});
+      assembler.on(stamp,
+                   StepBegin{.id = event, .plan = {Level::Ops}, .extends_previous = random() % 4 == 0});
     } else if (choice < 4) {
       assembler.on(stamp, Evaluation{static_cast<Evaluation::Edge>(choice - 1)});
     } else if (choice == 4) {

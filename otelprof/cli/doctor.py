@@ -118,7 +118,9 @@ def _metrics() -> str:
     if settings.prometheus:
         host, port = settings.prometheus
         try:
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+            socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            ).close()
         except OSError as error:
             raise _Caution(
                 f"cannot listen on {host}:{port} ({os.strerror(abs(error.errno or 0))}). A job takes a free "

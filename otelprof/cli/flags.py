@@ -19,7 +19,9 @@ def option_flags(*names: str) -> Callable[[_Command], _Command]:
             if not names or option.name in names:
                 default = f" Default: {option.default}." if option.default else ""
                 help = f"{option.help} Takes {option.allowed}.{default}"
-                command = click.option(option.flag, metavar="VALUE", help=help, callback=_checker(option))(command)
+                command = click.option(option.flag, metavar="VALUE", help=help, callback=_checker(option))(
+                    command
+                )
         return command
 
     return decorate

@@ -13,7 +13,6 @@ from otelprof.identity import Identity
 from otelprof.report import Ledger, Report
 from otelprof.summary import runs
 
-
 # With the summary, these stay within 256 MiB.
 _FILE_BYTES = 31 * 2**20
 _FILES = 8

@@ -41,7 +41,9 @@ def step_durations(report: Report) -> Iterator[Histogram]:
 
 def _per_step(values: Callable[[StepTotals], Iterable[tuple[str, float]]]) -> Callable[[Report], Samples]:
     return lambda report: [
-        ((name, label), value) for name, totals in report.totals["steps"].items() for label, value in values(totals)
+        ((name, label), value)
+        for name, totals in report.totals["steps"].items()
+        for label, value in values(totals)
     ]
 
 
@@ -90,7 +92,9 @@ METRICS = (
         "gauge",
         ("phase",),
         "1 while an open step is evaluating, saving a checkpoint or compiling.",
-        lambda report: [((p,), float(report.totals["pause"] == p)) for p in ("eval", "checkpoint", "compile")],
+        lambda report: [
+            ((p,), float(report.totals["pause"] == p)) for p in ("eval", "checkpoint", "compile")
+        ],
     ),
     Metric(
         "otelprof_work_total",
@@ -162,7 +166,8 @@ METRICS = (
         ("run_id", "version", "torch_version", "world_size"),
         "The run that this process belongs to.",
         lambda report: [
-            ((who.run_id, __version__, who.torch_version, str(who.world_size)), 1) for who in [report.identity]
+            ((who.run_id, __version__, who.torch_version, str(who.world_size)), 1)
+            for who in [report.identity]
         ],
     ),
 )

@@ -31,7 +31,7 @@ class Transport:
                 compression=_COMPRESSIONS[compression],
                 channel_options=_CHANNEL,  # type: ignore[arg-type]
             )
-        self._export = self._stock._channel.unary_unary(_METHODS[signal])  # type: ignore[union-attr]
+        self._export = self._stock._channel.unary_unary(_METHODS[signal])  # type: ignore[attr-defined]
         self._timeout = timeout
 
     def send(self, request: bytes) -> int:
@@ -54,4 +54,8 @@ class Transport:
 def _retry_delay(trailers: dict[str, bytes]) -> float | None:
     info = RetryInfo()
     details = Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
-    return float(info.retry_delay.ToTimedelta().total_seconds()) if any(d.Unpack(info) for d in details) else None
+    return (
+        float(info.retry_delay.ToTimedelta().total_seconds())
+        if any(d.Unpack(info) for d in details)
+        else None
+    )

@@ -42,7 +42,9 @@ class Outputs:
             metrics.append(self._serve(*settings.prometheus, identity.local_rank, engine.charge))
         if endpoint := settings.otlp_metrics:
             try:
-                self._pusher = Pusher(endpoint, settings.push_seconds, report, self._envelope, ledger, engine.charge)
+                self._pusher = Pusher(
+                    endpoint, settings.push_seconds, report, self._envelope, ledger, engine.charge
+                )
                 metrics.append(f"to {endpoint.url}")
             except Exception as error:
                 metrics.append(f"not pushed ({error})")

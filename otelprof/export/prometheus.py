@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 from otelprof.export import metrics
 from otelprof.report import Report
 
-_BOUNDS = [*map(floatToGoString, metrics.BUCKET_SECONDS), "+Inf"]  # type: ignore[no-untyped-call]
+_BOUNDS = [*map(floatToGoString, metrics.BUCKET_SECONDS), "+Inf"]
 
 
 class MetricsCollector(Collector):
@@ -40,10 +40,14 @@ class MetricsCollector(Collector):
 
 
 def _step_durations(report: Report, rank: str) -> Metric:
-    family = HistogramMetricFamily(metrics.STEP_DURATION, metrics.STEP_DURATION_HELP, labels=("rank", "step_name"))
+    family = HistogramMetricFamily(
+        metrics.STEP_DURATION, metrics.STEP_DURATION_HELP, labels=("rank", "step_name")
+    )
     for histogram in metrics.step_durations(report):
         exemplars = {
-            bucket: Exemplar({"trace_id": f"{each.trace_id:032x}"}, each.duration_ns / 1e9, each.unix_ns / 1e9)
+            bucket: Exemplar(
+                {"trace_id": f"{each.trace_id:032x}"}, each.duration_ns / 1e9, each.unix_ns / 1e9
+            )
             for bucket, each in histogram.exemplars.items()
         }
         buckets = [

@@ -63,7 +63,9 @@ class Pusher:
         scope = otlp.ScopeMetrics(scope=SCOPE, metrics=_Encoder(report).metrics())
         resource = otlp.ResourceMetrics(resource=self.envelope.resource, scope_metrics=[scope])
         try:
-            rejected = self._sink.send(ExportMetricsServiceRequest(resource_metrics=[resource]).SerializeToString())
+            rejected = self._sink.send(
+                ExportMetricsServiceRequest(resource_metrics=[resource]).SerializeToString()
+            )
             self._ledger.add_dropped("metric_points", "rejected", rejected)
         except Undelivered as failure:
             self._ledger.add_dropped("metric_pushes", failure.reason)
@@ -79,7 +81,9 @@ class _Encoder:
     def metrics(self) -> list[otlp.Metric]:
         found = [self._step_durations()]
         for metric in metrics.METRICS:
-            samples = [(zip(metric.labels, labels, strict=True), v) for labels, v in metric.samples(self._report)]
+            samples = [
+                (zip(metric.labels, labels, strict=True), v) for labels, v in metric.samples(self._report)
+            ]
             found.append(self._numbers(metric.name, metric.help, metric.kind, samples))
         for family in ProcessCollector(registry=None).collect():
             (sample,) = family.samples
@@ -131,5 +135,7 @@ class _Encoder:
             for histogram in metrics.step_durations(self._report)
         ]
         histogram = otlp.Histogram(data_points=points, aggregation_temporality=_CUMULATIVE)
-        metric = otlp.Metric(name=metrics.STEP_DURATION, description=metrics.STEP_DURATION_HELP, histogram=histogram)
+        metric = otlp.Metric(
+            name=metrics.STEP_DURATION, description=metrics.STEP_DURATION_HELP, histogram=histogram
+        )
         return metric if points else None

@@ -53,7 +53,9 @@ def _attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
 
 
 def _context(trace_id: bytes, span_id: bytes, remote: bool = False) -> trace.SpanContext:
-    return trace.SpanContext(int.from_bytes(trace_id, "big"), int.from_bytes(span_id, "big"), remote, _SAMPLED)
+    return trace.SpanContext(
+        int.from_bytes(trace_id, "big"), int.from_bytes(span_id, "big"), remote, _SAMPLED
+    )
 
 
 def _readable(span: Span, resource: Resource, scope: InstrumentationScope) -> ReadableSpan:

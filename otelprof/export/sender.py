@@ -29,7 +29,12 @@ class _Request:
 
 class Sender:
     def __init__(
-        self, engine: _native.Engine, sinks: dict[str, Sink], envelope: Envelope, settings: Settings, ledger: Ledger
+        self,
+        engine: _native.Engine,
+        sinks: dict[str, Sink],
+        envelope: Envelope,
+        settings: Settings,
+        ledger: Ledger,
     ) -> None:
         self.envelope = envelope
         self._engine = engine
@@ -111,7 +116,9 @@ class Sender:
                 lost, reason = request.spans, failure.reason
             else:
                 if rejected:
-                    log.say_once("rejected", f"{name} rejected some spans; otelprof_dropped_total counts them")
+                    log.say_once(
+                        "rejected", f"{name} rejected some spans; otelprof_dropped_total counts them"
+                    )
                 lost = max(lost, rejected)
         self._settle(request.spans - lost, reason, lost)
         if not lost:
@@ -150,9 +157,9 @@ class Sender:
 def warn_undelivered(name: str, failure: Undelivered) -> None:
     """Once for each kind of failure, whether traces or metrics meet it first."""
     if str(failure):
-        retried = failure.retry_after is not None
+        lost = "What it refuses" if failure.retry_after is None else "Retrying; what is lost"
         log.say_once(
             f"undelivered {failure.reason}",
-            f"cannot export to {name} ({failure}). {'Retrying; what is lost' if retried else 'What it refuses'} "
+            f"cannot export to {name} ({failure}). {lost} "
             "is counted in otelprof_dropped_total. `otelprof doctor` checks the set-up",
         )

@@ -17,6 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from otelprof.errors import OptionError
 from otelprof.export.transport import Endpoint, Signal
 
+_SAMPLED = sampling.Decision.RECORD_AND_SAMPLE
 _PROTOCOLS = {"http/protobuf": "otelprof.export.otlp_http", "grpc": "otelprof.export.otlp_grpc"}
 
 
@@ -43,12 +44,14 @@ class Settings:
 
     def samples(self, trace_id: int, name: str, has_parent: bool) -> bool:
         """The application has decided already for a step under its span."""
-        return has_parent or bool(self.sampler.should_sample(None, trace_id, name).decision.is_sampled())
+        return has_parent or self.sampler.should_sample(None, trace_id, name).decision is _SAMPLED
 
     @classmethod
     def from_environment(cls, span_exporter: SpanExporter | None = None) -> "Settings":
         has_endpoint = _text(_otlp_variable("traces", "ENDPOINT"))
-        traces = _names("OTEL_TRACES_EXPORTER", "otlp" if has_endpoint else "") if span_exporter is None else []
+        traces = (
+            _names("OTEL_TRACES_EXPORTER", "otlp" if has_endpoint else "") if span_exporter is None else []
+        )
         metrics = _names("OTEL_METRICS_EXPORTER", "prometheus")
         for name in sorted(set(metrics) - {"prometheus", "otlp", "none"}):
             raise OptionError.of("OTEL_METRICS_EXPORTER", name, "prometheus, otlp or none")
@@ -114,7 +117,9 @@ def _endpoint(signal: Signal) -> Endpoint:
     shown = url if "@" not in url else url.partition("//")[0] + "//" + url.rpartition("@")[2]
     try:
         parts = urlsplit(url if "//" in url or protocol != "grpc" else f"//{url}")
-        valid = parts.port != 0 and (protocol == "grpc" or (parts.scheme in ("http", "https") and parts.hostname))
+        valid = parts.port != 0 and (
+            protocol == "grpc" or (parts.scheme in ("http", "https") and parts.hostname)
+        )
     except ValueError:
         valid = url.startswith("unix:") and protocol == "grpc"
     if not valid:

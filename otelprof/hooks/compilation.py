@@ -28,7 +28,9 @@ def _wrap_start(dynamo: ModuleType, run: Callable[..., None]) -> Callable[..., N
             context = dynamo.utils.get_metrics_context()
             if reason := context.in_progress() and context._metrics.get("recompile_reason"):
                 # As in `0/0: tensor 'x' size mismatch at index 0. expected 8, actual 4  # source`
-                _native.note_range(reason.splitlines()[0].split(": ", 1)[-1].partition("  #")[0].strip()[:300])
+                _native.note_range(
+                    reason.splitlines()[0].split(": ", 1)[-1].partition("  #")[0].strip()[:300]
+                )
         run(*args)
 
     return begin_compilation

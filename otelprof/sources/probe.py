@@ -96,7 +96,9 @@ def _name_of(library: Path) -> str:
 def _find(folder: Path) -> Path | None:
     try:
         libraries = folder.glob("probe-*.so")
-        return next((p for p in libraries if _is_trusted(p, folder, folder.parent) and p.name == _name_of(p)), None)
+        return next(
+            (p for p in libraries if _is_trusted(p, folder, folder.parent) and p.name == _name_of(p)), None
+        )
     except OSError:
         return None
 

@@ -81,13 +81,17 @@ class Summary(TypedDict):
 
 def analyse(processes: list[Process]) -> Summary:
     names = dict.fromkeys(name for process in processes for name in process["steps"])
-    steps = sorted((_steps(name, processes) for name in names), key=lambda each: -each["count"] * each["mean_ns"])
+    steps = sorted(
+        (_steps(name, processes) for name in names), key=lambda each: -each["count"] * each["mean_ns"]
+    )
     incidents = _incidents(processes)
     ranks = [_rank(process) for process in processes]
     always_late = _rank_waited_for(ranks)
     verdict, advice = _verdict(steps, incidents, always_late, len({rank["rank"] for rank in ranks}) > 1)
     late_once = next((incident["rank"] for incident in incidents if incident["waiting_ranks"]), None)
-    wall = sum(sum(totals["phases_ns"].values()) for process in processes for totals in process["steps"].values())
+    wall = sum(
+        sum(totals["phases_ns"].values()) for process in processes for totals in process["steps"].values()
+    )
     return {
         "run_id": processes[0]["run_id"],
         "service": processes[0]["service"],
@@ -99,10 +103,16 @@ def analyse(processes: list[Process]) -> Summary:
         "steps": steps,
         "incidents": incidents,
         "ranks": ranks,
-        "work": {unit: sum(p["work"].get(unit, 0) for p in processes) for each in processes for unit in each["work"]},
+        "work": {
+            unit: sum(p["work"].get(unit, 0) for p in processes)
+            for each in processes
+            for unit in each["work"]
+        },
         "overhead_share": sum(process["overhead_ns"] for process in processes) / wall if wall else 0,
         "exported_spans": sum(process["exported_spans"] for process in processes),
-        "dropped": _total({f"{what} ({why})": n for what, why, n in process["dropped"]} for process in processes),
+        "dropped": _total(
+            {f"{what} ({why})": n for what, why, n in process["dropped"]} for process in processes
+        ),
     }
 
 
@@ -140,7 +150,9 @@ def _steps(name: str, processes: list[Process]) -> Steps:
         | ({"max": longest} if timed else {}),
         "mean_ns": sum(each["histogram_sum_ns"] for each in totals) // max(timed, 1),
         "timeline": max((each["timeline"] for each in totals), key=len),
-        "phase_ns_per_step": {phase: t / timed for phase, t in _total(map(_steady_phases, totals)).items() if timed},
+        "phase_ns_per_step": {
+            phase: t / timed for phase, t in _total(map(_steady_phases, totals)).items() if timed
+        },
         "start_up_ns": max(sum(each["start_up_ns"].values()) for each in totals),
         "slow": _total(each["slow"] for each in totals),
         "sampled": sampled,
@@ -193,12 +205,18 @@ def _rank(process: Process) -> Rank:
 
 
 def _rank_waited_for(ranks: list[Rank]) -> int | None:
-    by_waiting = sorted((rank for rank in ranks if rank["steps"] > 1), key=lambda rank: rank["waiting_ns_per_step"])
+    by_waiting = sorted(
+        (rank for rank in ranks if rank["steps"] > 1), key=lambda rank: rank["waiting_ns_per_step"]
+    )
     if len(by_waiting) < 2:
         return None
     least, typical = by_waiting[0], by_waiting[len(by_waiting) // 2]
     step = typical["own_ns_per_step"] + typical["waiting_ns_per_step"]
-    return least["rank"] if typical["waiting_ns_per_step"] - least["waiting_ns_per_step"] > _LATE_SHARE * step else None
+    return (
+        least["rank"]
+        if typical["waiting_ns_per_step"] - least["waiting_ns_per_step"] > _LATE_SHARE * step
+        else None
+    )
 
 
 def _verdict(
@@ -209,9 +227,14 @@ def _verdict(
         which = "Step" if worst["step_name"] == "train" else f"{worst['step_name']} step"
         outcome = {"slow": "was slow", "error": "failed", "stalled": "stalled"}[worst["kind"]]
         where = f" on rank {worst['rank']}" if many_ranks else ""
-        waiting = f" Rank {worst['rank']} was late, and the others waited for it." if worst["waiting_ranks"] else ""
+        waiting = (
+            f" Rank {worst['rank']} was late, and the others waited for it." if worst["waiting_ranks"] else ""
+        )
         advice = _ADVICE[worst["cause"] if worst["kind"] == "slow" else worst["kind"]]
-        return f"{which} {worst['number']} {outcome}{where}: {worst['explanation'].rstrip('.')}.{waiting}", advice
+        return (
+            f"{which} {worst['number']} {outcome}{where}: {worst['explanation'].rstrip('.')}.{waiting}",
+            advice,
+        )
     if late_rank is not None:
         return f"No slow steps, but the others wait for rank {late_rank}.", "Compare its phases with theirs."
     if not steps or not steps[0]["phase_ns_per_step"]:
@@ -219,5 +242,6 @@ def _verdict(
     phases = steps[0]["phase_ns_per_step"]
     phase, time = next(iter(phases.items()))
     usual = format_duration(steps[0]["percentiles_ns"]["p50"])
-    verdict = f"No slow steps. A usual one takes {usual}, and {time / sum(phases.values()):.0%} of the time is {phase}."
+    share = time / sum(phases.values())
+    verdict = f"No slow steps. A usual one takes {usual}, and {share:.0%} of the time is {phase}."
     return verdict, _ADVICE["data"] if phase == "data" else ""

@@ -72,7 +72,11 @@ def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> l
 def _read(file: Path) -> Process | None:
     try:
         process: Process = json.loads(file.read_bytes())
-        if isinstance(process, dict) and isinstance(process.get("format"), int) and process["format"] > FORMAT:
+        if (
+            isinstance(process, dict)
+            and isinstance(process.get("format"), int)
+            and process["format"] > FORMAT
+        ):
             raise ValueError(f"its format, {process['format']}, needs a newer otelprof")
         if not isinstance(process, dict) or Process.__required_keys__ - process.keys():
             raise ValueError("it is not an otelprof summary")

@@ -63,7 +63,9 @@ class _Screen:
         """`columns` says of each heading whether its cells are figures."""
         table = Table(box=None, pad_edge=False, header_style="dim")
         for heading, figures in columns.items():
-            table.add_column(heading, justify="right" if figures else "left", no_wrap=figures, overflow="fold")
+            table.add_column(
+                heading, justify="right" if figures else "left", no_wrap=figures, overflow="fold"
+            )
         for row in rows:
             table.add_row(*map(self._text, row))
         self._console.print(Padding(table, (0, 0, 0, 2), expand=False))
@@ -73,7 +75,9 @@ class _Screen:
         self._heading(f"{steps['name']}: {_counted(steps['count'], 'step')}{start_up}")
         if not steps["percentiles_ns"]:
             return
-        self._line("  " + "   ".join(f"{label} {_time(time)}" for label, time in steps["percentiles_ns"].items()))
+        self._line(
+            "  " + "   ".join(f"{label} {_time(time)}" for label, time in steps["percentiles_ns"].items())
+        )
         self._plot(steps["timeline"], steps["percentiles_ns"]["max"])
         total = sum(steps["phase_ns_per_step"].values())
         self._table(
@@ -103,13 +107,17 @@ class _Screen:
         incidents = summary["incidents"]
         if not incidents:
             return
-        self._heading("Slow, stalled and failed steps" + (f", the worst {_ROWS}" if len(incidents) > _ROWS else ""))
+        self._heading(
+            "Slow, stalled and failed steps" + (f", the worst {_ROWS}" if len(incidents) > _ROWS else "")
+        )
         for incident in incidents[:_ROWS]:
             rank = f", rank {incident['rank']}" if len(summary["ranks"]) > 1 else ""
             cause = incident["cause"] if incident["kind"] == "slow" else incident["kind"]
             trace = f"   trace {incident['trace_id']}" if incident["trace_id"] else ""
             self._line(f"  {incident['step_name']} {incident['number']}{rank}: {cause}{trace}")
-            self._console.print(Padding(self._text(incident["explanation"], "dim"), (0, 0, 0, 4), expand=False))
+            self._console.print(
+                Padding(self._text(incident["explanation"], "dim"), (0, 0, 0, 4), expand=False)
+            )
 
     def _ranks(self, summary: Summary) -> None:
         if len(summary["ranks"]) < 2:
@@ -145,10 +153,14 @@ class _Screen:
     def _footer(self, summary: Summary) -> None:
         self._console.print()
         if summary["work"]:
-            self._line("Work: " + ", ".join(f"{amount:,.0f} {unit}" for unit, amount in summary["work"].items()))
+            self._line(
+                "Work: " + ", ".join(f"{amount:,.0f} {unit}" for unit, amount in summary["work"].items())
+            )
         dropped = ", ".join(f"{count:,} {what}" for what, count in summary["dropped"].items()) or "nothing"
         state = "" if summary["finished"] else ", still running or killed"
-        self._line(f"Run {summary['run_id']} of {summary['service']}, torch {summary['torch_version']}{state}", "dim")
+        self._line(
+            f"Run {summary['run_id']} of {summary['service']}, torch {summary['torch_version']}{state}", "dim"
+        )
         self._line(
             f"otelprof cost about {summary['overhead_share']:.2%}, exported "
             f"{_counted(summary['exported_spans'], 'span')} and dropped {dropped}",

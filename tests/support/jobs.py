@@ -75,7 +75,9 @@ def program(name):
     """A real program's path. Without it a test is skipped, except in CI."""
     path = shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]]))
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; .ci/run installs it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{name} is not installed; .ci/run installs it"
+        )
     return path
 
 
@@ -85,7 +87,9 @@ def fetch(url, **headers):
 
 
 def targets(folder):
-    return sorted(json.loads(file.read_text())[0]["targets"][0] for file in Path(folder).glob("targets/*.json"))
+    return sorted(
+        json.loads(file.read_text())[0]["targets"][0] for file in Path(folder).glob("targets/*.json")
+    )
 
 
 def scrape(address):

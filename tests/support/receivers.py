@@ -65,7 +65,9 @@ class Receiver:
             self.metrics.append(ExportMetricsServiceRequest.FromString(body))
         elif reply.status == 200:
             self.traces.append(ExportTraceServiceRequest.FromString(body))
-        return reply, ExportTraceServiceResponse(partial_success={"rejected_spans": reply.rejected}).SerializeToString()
+        return reply, ExportTraceServiceResponse(
+            partial_success={"rejected_spans": reply.rejected}
+        ).SerializeToString()
 
 
 class HttpReceiver(Receiver):
@@ -117,7 +119,9 @@ class GrpcReceiver(Receiver):
 
         class Handler(grpc.GenericRpcHandler):
             def service(self, call):
-                return grpc.unary_unary_rpc_method_handler(lambda *given: receiver._export(call.method, *given))
+                return grpc.unary_unary_rpc_method_handler(
+                    lambda *given: receiver._export(call.method, *given)
+                )
 
         self._server = grpc.server(ThreadPoolExecutor(4), [Handler()])
         address = f"127.0.0.1:{self.port}"

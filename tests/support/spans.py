@@ -14,7 +14,11 @@ from otelprof.summary import runs
 
 def value_of(value):
     kind = value.WhichOneof("value")
-    return [value_of(each) for each in value.array_value.values] if kind == "array_value" else getattr(value, kind)
+    return (
+        [value_of(each) for each in value.array_value.values]
+        if kind == "array_value"
+        else getattr(value, kind)
+    )
 
 
 def attributes_of(pairs):
@@ -77,7 +81,9 @@ def steps_of(requests):
                     assert any(proto.trace_id)
                     assert any(proto.span_id)
                     assert (proto.trace_id, proto.span_id) not in spans
-                    spans[proto.trace_id, proto.span_id] = Span(proto, resource, attributes_of(proto.attributes))
+                    spans[proto.trace_id, proto.span_id] = Span(
+                        proto, resource, attributes_of(proto.attributes)
+                    )
     ordered = sorted(spans.values(), key=lambda span: (span.start, -span.end))
     for span in ordered:
         assert 0 <= span.get("otelprof.self_time_ns", 0) <= span.duration, span
