@@ -42,8 +42,16 @@ OBSERVERS = {
     "otelprof steps": lambda _: otelprof.profile(level="steps"),
     "otelprof ops": lambda _: otelprof.profile(level="ops"),
     "torch.profiler": torch_profiler,
+    "otelprof deep": lambda _: otelprof.profile(level="deep"),
+    "torch.profiler, all": functools.partial(
+        torch_profiler, record_shapes=True, profile_memory=True, with_stack=True, with_flops=True
+    ),
 }
-TARGETS = [("otelprof ops", "empty callbacks", 1.3), ("otelprof ops", "torch.profiler", 0.4)]
+TARGETS = [
+    ("otelprof ops", "empty callbacks", 1.3),
+    ("otelprof ops", "torch.profiler", 0.4),
+    ("otelprof deep", "torch.profiler, all", 0.6),
+]
 
 
 def run(effort):

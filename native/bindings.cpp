@@ -10,6 +10,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.attr("DURATION_BUCKETS_NS") = duration_buckets();
   module.def("format_duration", format_duration);
+  module.def("format_bytes", format_bytes);
   module.def("otlp_json_line", [](std::string_view request) {
     std::string line;
     {
@@ -19,6 +20,7 @@ PYBIND11_MODULE(_native, module) {
     return py::bytes(line);
   });
   python::bind_engine(module);
+  python::bind_tracer(module);
   python::bind_hooks(module);
   python::bind_steps(module);
 }

@@ -19,6 +19,16 @@ class OpTotal(TypedDict):
     self_ns: int
 
 
+class Memory(TypedDict):
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_state_bytes: int
+    activation_bytes: int
+    peak_bytes: int
+    peak_op: str
+    peak_module: str
+
+
 class StepTotals(TypedDict):
     steps: int
     buckets: list[int]
@@ -28,6 +38,9 @@ class StepTotals(TypedDict):
     slow: dict[str, int]
     sampled: dict[str, int]
     ops: dict[str, OpTotal]
+    flops: int
+    # Of the latest deep step.
+    memory: Memory | None
     # The first step number of each point, and its longest step.
     timeline: list[tuple[int, int]]
 
@@ -50,6 +63,7 @@ class Totals(TypedDict):
     steps: dict[str, StepTotals]
     incidents: list[Incident]
     dropped: list[tuple[str, str, int]]
+    out_of_memory: dict[str, int]
     last_number: int
     last_step_unix_ns: int
     last_activity_unix_ns: int

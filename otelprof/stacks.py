@@ -9,11 +9,13 @@ from types import FrameType
 
 _MAX_FRAMES = 48
 _MAX_THREADS = 32
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(__file__) + os.sep, "<frozen ")
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(__file__) + os.sep)
+# Installed packages, and code that Python or torch generates.
+_NOT_USERS = ("/site-packages/", "/dist-packages/", "<frozen ", "<eval_with_key>", "/torchinductor_")
 
 
 def is_users(path: str) -> bool:
-    return not (path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path)
+    return not (path.startswith(_LIBRARIES) or any(mark in path for mark in _NOT_USERS))
 
 
 def sample(thread: int, all_threads: bool) -> tuple[str, str]:

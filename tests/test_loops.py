@@ -29,6 +29,21 @@ def test_accumulated_micro_batches_are_one_step(record):
     assert all("forward" in op.ancestors() for op in run.steps[1].find("aten::linear"))
 
 
+def test_ranges_that_appear_in_backward_passes_are_found_and_then_always_seen(record):
+    training = Training()
+
+    def marked(gradient):
+        with torch.profiler.record_function("reduce"):
+            return gradient
+
+    with record(level="steps") as run:
+        training.run(10)
+        training.model[0].weight.register_hook(marked)
+        training.run(30)
+    assert count(run.steps, "reduce")[32:] == [1] * 8
+    assert count(run.steps, "Optimizer.step#AdamW.step") == [1] * 40
+
+
 def two_optimizers(training):
     first, _, second = training.model
     return torch.optim.SGD(first.parameters()), torch.optim.AdamW(second.parameters())

@@ -35,6 +35,9 @@ void append(Step& step, Step& tail) {
     step.nodes.push_back(*node);
   }
   for (DetailLink& link : tail.details) {
+    if (auto* facts = std::get_if<OpFacts>(&link.detail)) {
+      facts->forward = kRoot;
+    }
     step.details.push_back({std::move(link.detail), link.older != 0 ? link.older + details : 0});
   }
   for (const auto& [name, total] : tail.ops) {
@@ -45,6 +48,8 @@ void append(Step& step, Step& tail) {
   step.root().folded += tail.root().folded;
   step.phases.absorb(tail.phases);
   step.has_gaps = step.has_gaps || !tail.fully_recorded();
+  step.flops += tail.flops;
+  Memory::append(step.memory, tail.memory);
   step.ops_seen += tail.ops_seen;
   step.ranges_seen += tail.ranges_seen;
   step.compilations += tail.compilations;
@@ -62,7 +67,9 @@ Assembler::Assembler(const Capacity& capacity, Losses& losses, std::function<voi
     : losses_(losses),
       on_finished_(std::move(on_finished)),
       names_(capacity.names, losses),
-      ranges_(capacity.nodes, losses) {}
+      ranges_(capacity.nodes, losses),
+      memory_(losses),
+      describer_(memory_, losses) {}
 
 Step* Assembler::find(StepId id) {
   const auto found = open_.find(id);
@@ -90,6 +97,12 @@ Step* Assembler::marked_step_of(ThreadId thread) {
   return employer;
 }
 
+Ranges::Place Assembler::place_of(const Stamp& stamp, uint64_t token) {
+  Step* step = step_of(stamp.thread);
+  const Ranges::Place place = ranges_.innermost(stamp.thread, token);
+  return place.step == step ? place : Ranges::Place{.step = step};
+}
+
 void Assembler::note_activity(Step* step, Nanos time) {
   last_activity_ = time;
   if (step != nullptr) {
@@ -110,7 +123,7 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
     return;
   }
   ++(range.kind == Kind::Op ? step->ops_seen : step->ranges_seen);
-  if (range.kind == Kind::Op && !step->records_ops) {
+  if ((range.kind == Kind::Op && !step->records_ops) || (range.kind == Kind::Module && !step->is_deep())) {
     return;
   }
   if (step->first_work == 0 && phase != Phase::Gc) [[unlikely]] {
@@ -124,6 +137,9 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   }
   if (phase == Phase::Backward) {
     release_held();
+    if (!step->phases.saw_backward()) {
+      step->memory.activations = step->memory.live;
+    }
   }
   step->compilations += phase == Phase::Compile ? 1 : 0;
   ranges_.begin(*step, stamp, range, names_.intern(stamp.text, stamp.time));
@@ -152,14 +168,18 @@ void Assembler::pause_marked_steps(const Stamp& stamp, uint64_t token, bool paus
 }
 
 void Assembler::on(const Stamp& stamp, const RangeNote& /*note*/) {
-  if (Step* step = step_of(stamp.thread); step != nullptr) {
-    step->compile_reason = valid_utf8(stamp.text);
-    ranges_.add_detail(stamp.thread, Note{step->compile_reason});
+  if (const Ranges::Place place = place_of(stamp); place.own) {
+    place.step->compile_reason = valid_utf8(stamp.text);
+    place.step->add_detail(place.node, Note{place.step->compile_reason});
   }
 }
 
 void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   Step& step = *(open_[begin.id] = std::make_unique<Step>(stamp, begin));
+  if (!step.is_deep() &&
+      std::ranges::none_of(open_, [](const auto& open) { return open.second->is_deep(); })) {
+    memory_.forget_unobserved();
+  }
   if (begin.origin == Origin::Marked) {
     marks_[stamp.thread].push_back(&step);
     note_activity(&step, stamp.time);
@@ -298,6 +318,7 @@ void Assembler::on(const Stamp& stamp, const Gap& /*gap*/) {
 
 void Assembler::on(const Stamp& stamp, const ThreadExit& /*exit*/) {
   ranges_.thread_exited(stamp);
+  describer_.forget(stamp.thread);
   marks_.erase(stamp.thread);
 }
 
@@ -329,7 +350,7 @@ void Assembler::finish(Nanos now) {
   while (!open_.empty()) {
     const std::unique_ptr<Step> step = close(*open_.begin()->second, nullptr, now);
     // What follows the last optimizer step is no step, unless the job died in it.
-    if (step->begin.origin == Origin::Window || step->failure) {
+    if (step->begin.origin == Origin::Window || step->failure || step->memory.exhaustion) {
       pass_on(*step);
     } else if (step->begin.origin == Origin::Marked) {
       losses_.add("steps", "still_open");

@@ -7,7 +7,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "convert/describer.h"
 #include "convert/losses.h"
+#include "convert/memory.h"
 #include "convert/names.h"
 #include "convert/ranges.h"
 #include "convert/step.h"
@@ -41,6 +43,20 @@ class Assembler {
   void on(const Stamp& stamp, const Gap& gap);
   void on(const Stamp& stamp, const ThreadExit& exit);
 
+  // The events of level `deep`.
+  void on(const Stamp& stamp, const OpDescription& op) {
+    describer_.add(place_of(stamp, op.token), stamp, op);
+  }
+  void on(const Stamp& stamp, const CollectiveDescription& collective) {
+    describer_.add(place_of(stamp), stamp, collective);
+  }
+  void on(const Stamp& stamp, const ModuleClass& module) { describer_.add(place_of(stamp), stamp, module); }
+  void on(const Stamp& stamp, const CallSite& site) { describer_.add(stamp, site); }
+  void on(const Stamp& stamp, const Allocation& block) { memory_.add(place_of(stamp), stamp, block); }
+  void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), block); }
+  void on(const Stamp& stamp, const OutOfMemory& request) { memory_.add(place_of(stamp), stamp, request); }
+  void on(const Stamp& stamp, const Footprint& footprint) { Memory::add(place_of(stamp), footprint); }
+
   // No earlier event is still to come.
   void advance(Nanos now);
   // Passes on what is worth it of the steps that are still open.
@@ -52,6 +68,7 @@ class Assembler {
   [[nodiscard]] Step copy_of_stuck(const Step& step, Nanos now) const;
   // The job has shown that it trains.
   [[nodiscard]] bool trains() const { return trains_; }
+  [[nodiscard]] const Memory& memory() const { return memory_; }
   [[nodiscard]] Nanos last_activity() const { return last_activity_; }
 
  private:
@@ -59,6 +76,7 @@ class Assembler {
   using Marks = std::vector<Step*>;
 
   Step* step_of(ThreadId thread);
+  Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
   Step* marked_step_of(ThreadId thread);
   void note_activity(Step* step, Nanos time);
   void pause_marked_steps(const Stamp& stamp, uint64_t token, bool paused);
@@ -72,6 +90,8 @@ class Assembler {
   std::function<void(Step&)> on_finished_;
   Names names_;
   Ranges ranges_;
+  Memory memory_;
+  Describer describer_;
   OpenSteps open_;
   Step* automatic_ = nullptr;
   // The last training step, for as long as another optimizer could extend it.

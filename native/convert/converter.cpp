@@ -20,6 +20,9 @@ std::mt19937_64 seeded_generator() {
 }
 
 std::string explanation_of(const Step& step) {
+  if (step.memory.exhaustion) {
+    return describe(*step.memory.exhaustion);
+  }
   if (step.failure) {
     return step.failure->type + ": " + step.failure->message.substr(0, step.failure->message.find('\n'));
   }
@@ -65,7 +68,7 @@ void Converter::on_finished(Step& step) {
   totals_.overhead += bill.fixed_cost + bill.op_cost;
   totals_.compilations += step.compilations;
   const std::string& label = totals_.add(step, unix_offset_);
-  if (step.failure) {
+  if (step.failure || step.memory.exhaustion) {
     publish(step, Keep::Error, nullptr);
   } else {
     publish(step, step.verdict ? Keep::Slow : Keep::No, step.begin.first ? nullptr : &label);

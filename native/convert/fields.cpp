@@ -1,7 +1,10 @@
 #include "convert/fields.h"
 
+#include <functional>
 #include <utility>
 
+#include "convert/inputs.h"
+#include "convert/memory.h"
 #include "record/hash.h"
 
 namespace otelprof {
@@ -18,6 +21,7 @@ class Fields {
   void write(NodeIndex index) {
     const Node& node = step_.nodes[index];
     const bool root = index == kRoot;
+    index_ = index;
     out_.begin({.trace = context_.trace,
                 .span = span_id(index),
                 .parent = root ? step_.begin.parent.span : span_id(node.parent),
@@ -34,14 +38,24 @@ class Fields {
     if (node.folded != 0) {
       out_.attribute("otelprof.folded.spans", node.folded);
     }
+    if (node.async) {
+      out_.attribute("pytorch.async", true);
+    }
     if (node.unfinished) {
       out_.attribute("otelprof.unfinished", true);
     }
     if (node.details != 0) {
-      step_.for_each_detail(node, *this);
+      step_.for_each_detail(node, std::ref(*this));
+    }
+    if (const auto* facts = step_.find_detail<OpFacts>(index); facts != nullptr && facts->forward != kRoot) {
+      out_.link(context_.trace, span_id(shown_for(facts->forward)));
     }
     if (root) {
       step_outcome();
+      memory_events();
+      if (context_.launcher.trace) {
+        out_.link(context_.launcher.trace, context_.launcher.span);
+      }
     }
     out_.end();
   }
@@ -51,7 +65,127 @@ class Fields {
   }
   void operator()(const Note& note) const { out_.attribute("pytorch.compile.reason", note.text); }
 
+  void operator()(const OpFacts& facts) const {
+    const std::vector<Input> inputs = decode_inputs(facts.inputs);
+    if (!inputs.empty()) {
+      const InputColumns columns = describe(inputs, out_.limits().value_characters);
+      out_.attribute("pytorch.input.shapes", columns.shapes);
+      out_.attribute("pytorch.input.strides", columns.strides);
+      out_.attribute("pytorch.input.dtypes", columns.dtypes);
+      out_.attribute("pytorch.input.devices", columns.devices);
+      out_.attribute("pytorch.input.layouts", columns.layouts);
+      out_.attribute("pytorch.input.values", columns.values);
+      out_.attribute("pytorch.input.tensor_ids", columns.tensor_ids);
+    }
+    out_.attribute("pytorch.scope", facts.op.scope);
+    if (facts.flops != 0) {
+      out_.attribute("pytorch.flops", facts.flops);
+    }
+    if (facts.op.sequence >= 0) {
+      out_.attribute("pytorch.sequence_number", facts.op.sequence);
+    }
+    if (facts.op.forward_thread != 0) {
+      out_.attribute("pytorch.forward_thread_id", facts.op.forward_thread);
+    }
+    module_attributes(module_of(step_, index_));
+    site_attributes(facts.site.get());
+  }
+
+  void operator()(const CollectiveFacts& facts) const {
+    out_.attribute("pytorch.collective.elements", facts.collective.elements);
+    out_.attribute("pytorch.collective.bytes", facts.collective.elements * facts.collective.element_size);
+    out_.attribute("pytorch.collective.dtype", facts.collective.dtype);
+    if (facts.collective.group_size > 0) {
+      out_.attribute("pytorch.collective.group", facts.group);
+      out_.attribute("pytorch.collective.group_size", facts.collective.group_size);
+    }
+  }
+
+  void operator()(const ModuleFacts& facts) const {
+    module_attributes(index_);
+    site_attributes(facts.site.get());
+  }
+
+  void operator()(const MemoryUse& use) const {
+    out_.attribute("pytorch.memory.allocated_bytes", use.allocated);
+    out_.attribute("pytorch.memory.freed_bytes", use.freed);
+    std::vector<std::string> ids;
+    for (const TensorId id : use.ids) {
+      if (step_.memory.tensors.contains(id)) {
+        ids.push_back(std::to_string(id));
+      }
+    }
+    if (!ids.empty()) {
+      out_.attribute("pytorch.memory.tensor_ids", ids);
+    }
+  }
+
  private:
+  [[nodiscard]] NodeIndex shown_for(NodeIndex node) const {
+    while (step_.nodes[node].hidden) {
+      node = step_.nodes[node].parent;
+    }
+    return node;
+  }
+
+  void module_attributes(NodeIndex module) const {
+    if (const auto* facts = step_.find_detail<ModuleFacts>(module)) {
+      out_.attribute("pytorch.module.path",
+                     facts->outermost ? std::string_view() : step_.nodes[module].name->text);
+      out_.attribute("pytorch.module.class", facts->class_name);
+    }
+  }
+
+  void site_attributes(const Site* site) const {
+    if (site != nullptr) {
+      out_.attribute("code.function.name", site->function);
+      out_.attribute("code.file.path", site->file);
+      out_.attribute("code.line.number", site->line);
+    }
+  }
+
+  void memory_attributes(const StepMemory& memory) {
+    out_.attribute("pytorch.memory.parameter_bytes", memory.footprint.parameters);
+    out_.attribute("pytorch.memory.gradient_bytes", memory.footprint.gradients);
+    out_.attribute("pytorch.memory.optimizer_state_bytes", memory.footprint.optimizer_state);
+    out_.attribute("pytorch.memory.activation_bytes", memory.activations);
+    out_.attribute("pytorch.memory.peak_bytes", memory.peak);
+    if (!memory.peak_op.empty()) {
+      out_.attribute("pytorch.memory.peak_op", memory.peak_op);
+    }
+    if (!memory.peak_module.empty()) {
+      out_.attribute("pytorch.memory.peak_module", memory.peak_module);
+    }
+  }
+
+  void memory_events() {
+    if (const auto& exhaustion = step_.memory.exhaustion) {
+      memory_event("out_of_memory", exhaustion->request, exhaustion->request.time);
+      for (const Holding& block : exhaustion->largest_live) {
+        memory_event("live_allocation", block, exhaustion->request.time);
+      }
+    }
+    for (const Holding& block : step_.memory.largest) {
+      memory_event("allocation", block, block.time);
+    }
+  }
+
+  void memory_event(std::string_view name, const Holding& block, Nanos time) {
+    out_.event(name, time + context_.unix_offset, [&](auto attribute) {
+      attribute("pytorch.memory.bytes", block.bytes);
+      attribute("pytorch.memory.device", device_name(block.device));
+      if (!block.op.empty()) {
+        attribute("pytorch.op", block.op);
+      }
+      if (!block.module.empty()) {
+        attribute("pytorch.module.path", block.module);
+      }
+      if (step_.memory.tensors.contains(block.id)) {
+        attribute("pytorch.tensor_id", std::to_string(block.id));
+      }
+    });
+  }
+
   // Distinct for distinct nodes, and never 0, because `scramble` is one to one and fixes 0.
   [[nodiscard]] uint64_t span_id(NodeIndex index) const {
     return scramble((context_.span_seed >> 1U) + index + 1);
@@ -64,8 +198,18 @@ class Fields {
     if (step_.has_gaps || step_.records_ops != step_.fully_recorded()) {
       out_.attribute("otelprof.step.partial", true);
     }
+    if (step_.begin.plan.level == Level::Deep) {
+      memory_attributes(step_.memory);
+    }
+    if (const auto& exhaustion = step_.memory.exhaustion) {
+      out_.attribute("pytorch.memory.requested_bytes", exhaustion->request.bytes);
+      out_.attribute("otelprof.step.explanation", describe(*exhaustion));
+    }
     if (step_.failure) {
       out_.attribute("error.type", step_.failure->type);
+    } else if (step_.memory.exhaustion) {
+      // The job caught it and went on.
+      out_.attribute("error.type", "out_of_memory");
     } else if (step_.stall) {
       stall_attributes(*step_.stall);
     } else if (step_.verdict) {
@@ -88,9 +232,6 @@ class Fields {
   }
 
   void step_outcome() {
-    if (context_.launcher.trace) {
-      out_.link(context_.launcher.trace, context_.launcher.span);
-    }
     if (const auto& failure = step_.failure) {
       out_.event("exception", step_.root().end + context_.unix_offset, [&](auto attribute) {
         attribute("exception.type", failure->type);
@@ -100,12 +241,15 @@ class Fields {
       out_.error(failure->type + ": " + failure->message);
     } else if (step_.stall) {
       out_.error(step_.stall->explanation);
+    } else if (step_.memory.exhaustion) {
+      out_.error(describe(*step_.memory.exhaustion));
     }
   }
 
   const Step& step_;
   const TraceContext& context_;
   SpanWriter& out_;
+  NodeIndex index_ = kRoot;
 };
 
 }  // namespace

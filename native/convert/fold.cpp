@@ -60,6 +60,7 @@ std::vector<NodeIndex> fold(Step& step, size_t max_spans) {
       kept.push_back(node);
       shown_in[node] = node;
     } else {
+      nodes[node].hidden = true;
       shown_in[node] = shown_in[nodes[node].parent];
       nodes[shown_in[node]].folded += 1 + nodes[node].folded;
     }

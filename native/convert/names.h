@@ -10,6 +10,8 @@
 
 namespace otelprof {
 
+inline constexpr std::string_view kAutogradEnginePrefix = "autograd::engine::";
+
 // A range's name as valid UTF-8, and what the name says about the range.
 struct Name {
   explicit Name(std::string_view raw);

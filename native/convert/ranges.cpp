@@ -153,10 +153,13 @@ void Ranges::end(const Stamp& stamp, const RangeEnd& range) {
   }
 }
 
-void Ranges::add_detail(ThreadId thread, Detail detail) {
-  if (const Stack& stack = stack_of(thread); !stack.empty() && !stack.back().folded) {
-    stack.back().step->add_detail(stack.back().node, std::move(detail));
+Ranges::Place Ranges::innermost(ThreadId thread, uint64_t token) {
+  const bool detached = token != 0 && !detached_.empty() && detached_.back().token == token;
+  const Stack& stack = detached ? detached_ : stack_of(thread);
+  if (stack.empty() || (token != 0 && stack.back().token != token)) {
+    return {};
   }
+  return {.step = stack.back().step, .node = stack.back().node, .own = !stack.back().folded};
 }
 
 void Ranges::detach(const Frame& frame) {

@@ -23,8 +23,15 @@ class Ranges {
 
   void begin(Step& step, const Stamp& stamp, const RangeBegin& range, const Name& name);
   void end(const Stamp& stamp, const RangeEnd& range);
-  // Adds to the thread's innermost range.
-  void add_detail(ThreadId thread, Detail detail);
+
+  struct Place {
+    Step* step = nullptr;
+    NodeIndex node = kRoot;
+    // False if the range was folded into `node` as it arrived.
+    bool own = false;
+  };
+  // The thread's innermost range. With a token, only if it is that range, or the newest detached one is.
+  Place innermost(ThreadId thread, uint64_t token = 0);
 
   // Ends the step's share of each open range. The rest of it goes to `next`, if there is one.
   void cut(Step& step, Step* next, Nanos time);

@@ -2,9 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -34,6 +38,10 @@ struct Node {
   bool async = false;
   // It was cut off by the step's end, or by a stall.
   bool unfinished = false;
+  // Its FLOPs, or an ancestor's, cover those of its descendants.
+  bool flops_counted = false;
+  // It was folded, and has no span.
+  bool hidden = false;
 
   [[nodiscard]] Nanos duration() const { return end - start; }
 };
@@ -48,8 +56,45 @@ struct Note {
   std::string text;
 };
 
+struct Site {
+  std::string file;
+  std::string function;
+  uint32_t line = 0;
+};
+
+// What level `deep` knows of an op.
+struct OpFacts {
+  OtelprofOp op{};
+  // As recorded, but with each tensor's id in place of its address.
+  std::string inputs;
+  std::shared_ptr<const Site> site;
+  uint64_t flops = 0;
+  // The op that made this backward node, or the root.
+  NodeIndex forward = kRoot;
+};
+
+struct CollectiveFacts {
+  OtelprofCollective collective{};
+  std::string group;
+};
+
+struct ModuleFacts {
+  std::string class_name;
+  bool outermost = false;
+  std::shared_ptr<const Site> site;
+};
+
+using TensorId = uint64_t;
+
+// A node's own, without its children's.
+struct MemoryUse {
+  uint64_t allocated = 0;
+  uint64_t freed = 0;
+  std::vector<TensorId> ids;
+};
+
 // What few nodes have. `fields.cpp` says which span fields each alternative gives.
-using Detail = std::variant<Attribute, Note>;
+using Detail = std::variant<Attribute, Note, OpFacts, CollectiveFacts, ModuleFacts, MemoryUse>;
 
 struct DetailLink {
   Detail detail;
@@ -59,6 +104,38 @@ struct DetailLink {
 struct OpTotal {
   uint64_t calls = 0;
   Nanos self = 0;
+};
+
+// A block of memory, or a request for one, and what asked for it.
+struct Holding {
+  uint64_t bytes = 0;
+  OtelprofDevice device{};
+  TensorId id = 0;
+  Nanos time = 0;
+  std::string op;
+  std::string module;
+};
+
+struct Exhaustion {
+  Holding request;
+  std::vector<Holding> largest_live;
+};
+
+struct MemorySummary {
+  Footprint footprint;
+  uint64_t activations = 0;
+  uint64_t peak = 0;
+  std::string peak_op;
+  std::string peak_module;
+};
+
+struct StepMemory : MemorySummary {
+  // Of the step's own allocations.
+  uint64_t live = 0;
+  std::vector<Holding> largest;
+  // The ids that some op took as a tensor.
+  std::unordered_set<TensorId> tensors;
+  std::optional<Exhaustion> exhaustion;
 };
 
 struct Failure {
@@ -124,12 +201,29 @@ struct Step {
     return root().duration() - phases.times()[index(Phase::Eval)] - phases.times()[index(Phase::Checkpoint)];
   }
 
+  [[nodiscard]] bool is_deep() const { return begin.plan.level == Level::Deep && records_ops; }
+
   // Its op totals cover all of it.
   [[nodiscard]] bool fully_recorded() const { return begin.plan.level != Level::Steps && !has_gaps; }
 
   void add_detail(NodeIndex node, Detail detail) {
     details.push_back({std::move(detail), nodes[node].details});
     nodes[node].details = static_cast<uint32_t>(details.size());
+  }
+
+  template <class T>
+  [[nodiscard]] const T* find_detail(NodeIndex node) const {
+    for (uint32_t link = nodes[node].details; link != 0; link = details[link - 1].older) {
+      if (const T* found = std::get_if<T>(&details[link - 1].detail)) {
+        return found;
+      }
+    }
+    return nullptr;
+  }
+
+  template <class T>
+  T* find_detail(NodeIndex node) {
+    return const_cast<T*>(std::as_const(*this).find_detail<T>(node));
   }
 
   // Oldest first.
@@ -168,6 +262,13 @@ struct Step {
   NodeIndex backward = kRoot;
   std::string last_collective;
   std::string compile_reason;
+
+  // These fill at level `deep`.
+  StepMemory memory;
+  uint64_t flops = 0;
+  size_t detail_bytes = 0;
+  // The last op that had each of autograd's numbers, which is the one that made that node.
+  std::map<std::pair<uint64_t, int64_t>, NodeIndex> forward_ops;
 
   Watch watch;
   std::vector<Sighting> sightings;

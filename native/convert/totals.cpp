@@ -73,6 +73,10 @@ const std::string& Totals::add(const Step& step, Nanos unix_offset) {
   if (step.fully_recorded()) {
     ++totals.sampled[index(step.begin.plan.level)];
     add_ops(step, totals);
+    totals.flops += step.flops;
+  }
+  if (step.is_deep() && !step.failure) {
+    totals.memory = static_cast<const MemorySummary&>(step.memory);
   }
   last_number = step.begin.number;
   last_unix_end = step.root().end + unix_offset;

@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,6 +47,9 @@ struct StepTotals {
   std::array<uint64_t, kCauseLabels.size()> slow{};
   std::array<uint64_t, kLevelLabels.size()> sampled{};
   std::map<std::string, OpTotal, std::less<>> ops;
+  uint64_t flops = 0;
+  // Of the latest deep step.
+  std::optional<MemorySummary> memory;
   Timeline timeline;
 };
 

@@ -18,9 +18,9 @@ constexpr std::chrono::milliseconds kDrainPeriod{10};
 }  // namespace
 
 Engine::Pacing::Pacing(const OtelprofProbe& probe, const PaceOptions& options)
-    : planner(options), stepper(planner, [&probe](std::optional<Level> level) {
-        probe.observe(level ? static_cast<OtelprofObserve>(kOtelprofObserveUserRanges + index(*level))
-                            : kOtelprofObserveNothing);
+    : planner(options), stepper(planner, [&probe](OtelprofObserve what) {
+        tap::set_deep(what == kOtelprofObserveOpsInDepth);
+        probe.observe(what);
       }) {}
 
 Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options, std::function<void()> on_wake)
@@ -99,6 +99,7 @@ Snapshot Engine::snapshot() {
   const Assembler& assembler = converter_.assembler();
   Snapshot snapshot{.totals = converter_.totals(), .losses = converter_.losses()};
   snapshot.losses.add("steps", "too_many_open", pacing_->stepper.refused());
+  snapshot.out_of_memory = assembler.memory().exhaustions();
   if (assembler.last_activity() != 0) {
     snapshot.last_unix_activity = assembler.last_activity() + converter_.unix_offset();
   }

@@ -27,6 +27,7 @@ struct EngineOptions {
 struct Snapshot {
   Totals totals;
   Losses losses;
+  std::map<std::string, uint64_t> out_of_memory;
   Nanos last_unix_activity = 0;
   // Evaluation, checkpoint or compilation, if an open step is in one.
   Phase pause = Phase::Other;

@@ -25,7 +25,10 @@ struct Connection {
 };
 
 std::atomic<const OtelprofProbe*> connected_probe = nullptr;
+std::atomic<bool> asleep = false;
 std::atomic<int> ops_until_wake = 0;
+std::atomic<bool> observing_deep = false;
+std::atomic<void (*)()> emit_call_site = nullptr;
 std::atomic<int> backward_passes = 0;
 bool forked_during_backward = false;
 
@@ -53,7 +56,12 @@ Connection& connection() {
   return *current;
 }
 
-bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }
+template <class T>
+void emit_if_connected(const T& event, std::string_view text = {}) {
+  if (connected()) {
+    Recorder::emit(event, text);
+  }
+}
 
 void confirm_evaluation() {
   const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
@@ -87,11 +95,7 @@ void begin_op(uint64_t token, const char* name, bool async) {
   Recorder::emit(RangeBegin{token, Kind::Op, async}, name);
 }
 
-void end_op(uint64_t token) {
-  if (connected()) [[likely]] {
-    Recorder::emit(RangeEnd{token, true});
-  }
-}
+void end_op(uint64_t token) { emit_if_connected(RangeEnd{token, true}); }
 
 void begin_user_range(uint64_t token, const char* name, bool async) {
   if (!connected()) {
@@ -102,6 +106,9 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
   }
   const std::string_view text = name;
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
+  if (in_backward()) {
+    tell_stepper(&Stepper::range_began_in_backward);
+  }
   if (text.starts_with(kOptimizerStepPrefix)) {
     tell_stepper(&Stepper::optimizer_range_began);
   }
@@ -117,6 +124,27 @@ void end_user_range(uint64_t token, const char* name) {
   }
 }
 
+void describe(const OtelprofOp* op, const char* inputs, uint32_t bytes) {
+  if (auto* emit_site = emit_call_site.load(std::memory_order_relaxed); emit_site != nullptr && connected()) {
+    emit_site();
+  }
+  emit_if_connected(OpDescription{*op}, {inputs, bytes});
+}
+
+void describe_collective(const OtelprofCollective* collective, const char* group) {
+  emit_if_connected(CollectiveDescription{*collective}, group);
+}
+
+void allocated(uint64_t address, uint64_t bytes, OtelprofDevice device) {
+  emit_if_connected(Allocation{address, bytes, device});
+}
+void freed(uint64_t address) { emit_if_connected(Free{address}); }
+
+void out_of_memory(uint64_t bytes, OtelprofDevice device) {
+  emit_if_connected(OutOfMemory{bytes, device});
+  wake();
+}
+
 uint64_t token_of(Phase phase) {
   const uint8_t& depth = this_thread.depth[index(phase)];
   return reinterpret_cast<uintptr_t>(&depth) ^ (uint64_t{depth} << 56U);
@@ -125,8 +153,9 @@ uint64_t token_of(Phase phase) {
 }  // namespace
 
 const OtelprofCore& core() {
-  static constexpr OtelprofCore kCore{kOtelprofApiVersion, begin_op, end_op, begin_user_range,
-                                      end_user_range};
+  static constexpr OtelprofCore kCore{
+      kOtelprofApiVersion, begin_op,  end_op, begin_user_range, end_user_range, describe,
+      describe_collective, allocated, freed,  out_of_memory};
   return kCore;
 }
 
@@ -149,6 +178,7 @@ void connect(const OtelprofProbe& probe, std::shared_ptr<Stepper> stepper, std::
   connection().wake = std::move(wake);
   connected_probe = &probe;
   ops_until_wake = kOpsToWake;
+  asleep = true;
 }
 
 void disconnect() {
@@ -165,12 +195,22 @@ std::shared_ptr<Stepper> stepper() {
 }
 
 void wake() {
+  if (!asleep.load(std::memory_order_relaxed)) {
+    return;
+  }
+  asleep = false;
   ops_until_wake = 0;
   const std::scoped_lock lock(connection().mutex);
   if (const auto first_time = std::exchange(connection().wake, nullptr)) {
     first_time();
   }
 }
+
+bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }
+bool in_backward() { return backward_passes.load(std::memory_order_relaxed) > 0; }
+void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed); }
+bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
+void find_call_sites_with(void (*emit_site)()) { emit_call_site = emit_site; }
 
 bool may_switch_callbacks() { return !forked_during_backward; }
 

@@ -30,6 +30,15 @@ bool may_switch_callbacks();
 // Times an op's callbacks, in nanoseconds, and leaves the recorder empty. For use before `connect`.
 double rehearse(const OtelprofProbe& probe);
 
+// Whether some open step is at level `deep`.
+void set_deep(bool deep);
+bool deep();
+bool connected();
+// On any thread.
+bool in_backward();
+// `emit_site` is called ahead of each deep op's description, on its thread and without the GIL.
+void find_call_sites_with(void (*emit_site)());
+
 void begin_phase(Phase phase);
 void end_phase(Phase phase);
 void set_evaluating(bool evaluating);

@@ -68,7 +68,7 @@ class SpanWriter {
 
   explicit SpanWriter(const Limits& limits) : limits_(limits) {}
 
-  // Between `begin` and `end` come attributes, then events, then links, then the status.
+  // Between `begin` and `end`, all attributes stand together, and so do all events and all links.
   void begin(const Header& header);
   void end();
 
@@ -101,6 +101,7 @@ class SpanWriter {
   void link(const TraceId& trace, uint64_t span);
   void error(std::string_view message);
 
+  [[nodiscard]] const Limits& limits() const { return limits_; }
   [[nodiscard]] size_t size() const { return out_.size(); }
   std::string take() { return out_.take(); }
 

@@ -12,7 +12,7 @@ namespace {
 constexpr double kInJobFactor = 2.5;
 constexpr double kMaxInJobFactor = 10;
 // Costs in units of one op, as the step benchmark shows them.
-constexpr double kStepInOps = 20;
+constexpr double kStepInOps = 40;
 constexpr double kDeepOpInOps = 4;
 
 constexpr size_t kMinPairs = 16;

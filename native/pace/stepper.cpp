@@ -11,9 +11,15 @@ namespace otelprof {
 namespace {
 
 constexpr size_t kMaxGroup = 64;
+// A job may start to open ranges in its backward passes at any time.
+constexpr int64_t kBackwardCheckStride = 32;
 
 bool contains(const std::vector<uint64_t>& values, uint64_t value) {
   return std::ranges::find(values, value) != values.end();
+}
+
+bool was_followed(uint64_t optimizer, const std::vector<uint64_t>& group) {
+  return contains(group, optimizer) && group.back() != optimizer;
 }
 
 }  // namespace
@@ -28,7 +34,7 @@ void Stepper::start() {
 void Stepper::stop() {
   const std::scoped_lock lock(mutex_);
   stopped_ = true;
-  observe_(std::nullopt);
+  observe_(kOtelprofObserveNothing);
 }
 
 void Stepper::optimizer_built() {
@@ -63,11 +69,18 @@ void Stepper::backward_began() {
   const std::scoped_lock lock(mutex_);
   ++backward_depth_;
   backward_since_edge_ = true;
+  apply_level();
+}
+
+void Stepper::range_began_in_backward() {
+  const std::scoped_lock lock(mutex_);
+  backward_has_ranges_ = true;
 }
 
 void Stepper::backward_ended() {
   const std::scoped_lock lock(mutex_);
   backward_depth_ = std::max(backward_depth_ - 1, 0);
+  apply_level();
   if (stepped_) {
     end_training_step(*stepped_);
   }
@@ -89,16 +102,44 @@ void Stepper::end_training_step(uint64_t optimizer) {
   if (mode_ == Origin::Marked) {
     return;
   }
-  const bool extends = !std::exchange(backward_since_edge_, false) && !group_.empty() &&
-                       group_.size() < kMaxGroup && !contains(group_, optimizer);
+  const bool extends = extends_last_step(optimizer);
+  backward_since_edge_ = false;
   if (!extends) {
     previous_group_.swap(group_);
     group_.clear();
   }
   group_.push_back(optimizer);
-  const bool followed_last_time = contains(previous_group_, optimizer) && previous_group_.back() != optimizer;
-  begin_automatic({.origin = Origin::Train, .provisional = followed_last_time, .extends_previous = extends},
+  begin_automatic({.origin = Origin::Train,
+                   .provisional = was_followed(optimizer, previous_group_),
+                   .extends_previous = extends},
                   extends ? 0 : 1);
+}
+
+bool Stepper::extends_last_step(uint64_t optimizer) const {
+  return !backward_since_edge_ && !group_.empty() && group_.size() < kMaxGroup &&
+         !contains(group_, optimizer);
+}
+
+Plan Stepper::training_plan(int64_t advance) {
+  const int64_t ordinal = training_.ordinal + advance;
+  if (!planned_ || planned_->first != ordinal) {
+    planned_ = {ordinal, planner_.plan("train", Origin::Train, ordinal, training_.number + advance)};
+  }
+  return planned_->second;
+}
+
+std::optional<Level> Stepper::coming_level() {
+  const std::scoped_lock lock(mutex_);
+  if (backward_depth_ > 0) {
+    return std::nullopt;
+  }
+  if (stepped_ && optimizer_depth_ == 1 && mode_ != Origin::Marked) {
+    const bool extends = extends_last_step(*stepped_);
+    if (!was_followed(*stepped_, extends ? previous_group_ : group_)) {
+      return training_plan(extends ? 0 : 1).level;
+    }
+  }
+  return level_;
 }
 
 void Stepper::cut_window(StepId open, bool had_work) {
@@ -114,9 +155,13 @@ void Stepper::begin_automatic(StepBegin begin, int64_t advance) {
   Counter& counter = mode_ == Origin::Train ? training_ : windows_;
   counter.ordinal += advance;
   counter.number += advance;
-  // What follows a provisional edge most likely belongs to the step before, so it keeps that level.
-  begin.plan = begin.provisional ? Plan{.level = automatic_level_}
-                                 : planner_.plan(name, mode_, counter.ordinal, counter.number);
+  if (begin.provisional) {
+    // What follows most likely belongs to the step before, so it keeps that level.
+    begin.plan.level = automatic_level_;
+  } else {
+    begin.plan = mode_ == Origin::Train ? training_plan(0)
+                                        : planner_.plan(name, mode_, counter.ordinal, counter.number);
+  }
   automatic_level_ = begin.plan.level;
   close(automatic_);
   automatic_ = open(begin, name, counter);
@@ -169,10 +214,23 @@ void Stepper::apply_level() {
   while (highest > 0 && open_by_level_[highest] == 0) {
     --highest;
   }
-  const auto level = static_cast<Level>(highest);
-  if (std::exchange(observed_, level) != level && !stopped_) {
-    observe_(level);
+  level_ = static_cast<Level>(highest);
+  const auto needed = level_ == Level::Steps && may_skip_backward()
+                          ? kOtelprofObserveFailedAllocations
+                          : static_cast<OtelprofObserve>(kOtelprofObserveUserRanges + highest);
+  if (!stopped_ && std::exchange(observed_, needed) != needed) {
+    observe_(needed);
   }
+}
+
+// Any callback at all makes each of autograd's nodes dearer, by 1 % of a launch-bound step. So
+// backward passes go unobserved, unless they have shown a user range, such as a collective's.
+bool Stepper::may_skip_backward() const {
+  if (backward_depth_ == 0 || backward_has_ranges_ || open_.size() != 1) {
+    return false;
+  }
+  const int64_t ordinal = open_.begin()->second.counter->ordinal;
+  return ordinal > Planner::kEarlySteps && ordinal % kBackwardCheckStride != 0;
 }
 
 void Stepper::set_number(StepId marked, int64_t number) {

@@ -21,9 +21,8 @@ class Stepper {
  public:
   static constexpr size_t kMaxOpenSteps = 1024;
 
-  // `observe` is told the highest level that any open step needs, whenever that changes, and no
-  // level after a stop.
-  using Observe = std::function<void(std::optional<Level>)>;
+  // `observe` is told what the open steps need between them, whenever that changes.
+  using Observe = std::function<void(OtelprofObserve)>;
   Stepper(Planner& planner, Observe observe);
 
   void start();
@@ -36,6 +35,7 @@ class Stepper {
   void optimizer_range_ended();
   void backward_began();
   void backward_ended();
+  void range_began_in_backward();
   // The iteration is over, whether or not the gradient scaler let an optimizer step.
   void scaler_updated();
   // Ends the open window, or start-up, unless `open` has ended already.
@@ -51,6 +51,9 @@ class Stepper {
   // 0 once the user marks steps.
   StepId automatic_step();
   uint64_t refused();
+  // The level that the caller's thread is about to need, asked while it still holds the GIL. Empty
+  // in a backward pass, whose hooks may run on autograd's threads.
+  std::optional<Level> coming_level();
 
  private:
   struct Counter {
@@ -62,10 +65,13 @@ class Stepper {
     Counter* counter;
   };
 
+  [[nodiscard]] bool extends_last_step(uint64_t optimizer) const;
+  Plan training_plan(int64_t advance);
   void end_training_step(uint64_t optimizer);
   void begin_automatic(StepBegin begin, int64_t advance);
   StepId open(StepBegin begin, std::string_view name, Counter& counter);
   void close(StepId id);
+  [[nodiscard]] bool may_skip_backward() const;
   void apply_level();
 
   Planner& planner_;
@@ -75,7 +81,8 @@ class Stepper {
   StepId last_id_ = 0;
   std::map<StepId, OpenStep> open_;
   std::array<int, kLevelLabels.size()> open_by_level_{};
-  std::optional<Level> observed_;
+  Level level_ = Level::Steps;
+  OtelprofObserve observed_ = kOtelprofObserveNothing;
   bool stopped_ = false;
   uint64_t refused_ = 0;
   std::map<std::string, Counter, std::less<>> marked_counters_;
@@ -85,10 +92,13 @@ class Stepper {
   Level automatic_level_ = Level::Steps;
   Counter training_;
   Counter windows_;
+  // A plan is made once, because making it uses up a request for a deep step.
+  std::optional<std::pair<int64_t, Plan>> planned_;
 
   int optimizer_depth_ = 0;
   int backward_depth_ = 0;
   bool backward_since_edge_ = false;
+  bool backward_has_ranges_ = false;
   // An optimizer that has stepped, while its range or a backward pass is still open.
   std::optional<uint64_t> stepped_;
   // The optimizers that ended the last step together, and those that did so the time before.

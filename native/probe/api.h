@@ -8,6 +8,52 @@ extern "C" {
 
 inline constexpr uint32_t kOtelprofApiVersion = 1;
 
+// Text in these structs is static, since the probe is never unloaded.
+struct OtelprofDevice {
+  const char* type;
+  // -1 where the type has one device.
+  int32_t index;
+};
+
+// An op's arguments are a run of these. A list is followed by its elements. A tensor is followed by an
+// `OtelprofTensor`, then its sizes, then its strides.
+struct OtelprofInput {
+  enum Tag : uint32_t { kOther, kTensor, kTensorList, kScalarList, kInteger, kReal, kBoolean };
+  Tag tag;
+  // The dimensions or elements that follow.
+  uint32_t count;
+  // A scalar's bits, or the whole length of a list that may have been cut.
+  int64_t value;
+};
+
+struct OtelprofTensor {
+  // The address of its storage's data, or 0.
+  uint64_t storage;
+  const char* dtype;
+  const char* layout;
+  OtelprofDevice device;
+  uint32_t element_size;
+  // Asking some tensors for their sizes runs Python, or specialises a symbolic shape.
+  bool has_sizes;
+};
+
+struct OtelprofOp {
+  uint64_t token;
+  // Autograd's number for the node that the op makes or is, or -1.
+  int64_t sequence;
+  // torch's own numbers for threads. The second is 0 except in backward nodes.
+  uint64_t thread;
+  uint64_t forward_thread;
+  const char* scope;
+};
+
+struct OtelprofCollective {
+  int64_t elements;
+  int64_t element_size;
+  int64_t group_size;
+  const char* dtype;
+};
+
 // Called from torch's threads, without the GIL. `name` lives only for the call.
 struct OtelprofCore {
   uint32_t version;
@@ -15,10 +61,19 @@ struct OtelprofCore {
   void (*end_op)(uint64_t token);
   void (*begin_user_range)(uint64_t token, const char* name, bool async);
   void (*end_user_range)(uint64_t token, const char* name);
+
+  // These follow the begin of the range that they describe.
+  void (*describe)(const OtelprofOp* op, const char* inputs, uint32_t bytes);
+  void (*describe_collective)(const OtelprofCollective* collective, const char* group);
+
+  void (*allocated)(uint64_t address, uint64_t bytes, OtelprofDevice device);
+  void (*freed)(uint64_t address);
+  void (*out_of_memory)(uint64_t bytes, OtelprofDevice device);
 };
 
 enum OtelprofObserve : uint8_t {
   kOtelprofObserveNothing,
+  kOtelprofObserveFailedAllocations,
   kOtelprofObserveUserRanges,
   kOtelprofObserveOps,
   kOtelprofObserveOpsInDepth,

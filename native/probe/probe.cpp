@@ -1,4 +1,6 @@
-// The only code that includes torch's headers. It is compiled against the user's torch on first use.
+// Observes torch's ranges, and attaches the probe to the core.
+#include "probe.h"
+
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -7,13 +9,11 @@
 #include <mutex>
 #include <utility>
 
-#include "api.h"
-
-namespace {
+namespace probe {
 
 OtelprofCore core;
 
-uint64_t token_of(const at::RecordFunction& range) { return reinterpret_cast<uintptr_t>(&range); }
+namespace {
 
 std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& op) {
   core.begin_op(token_of(op), op.name(), op.isAsync());
@@ -31,29 +31,16 @@ void end_user_range(const at::RecordFunction& range, at::ObserverContext* /*unus
   core.end_user_range(token_of(range), range.name());
 }
 
-// Switching is cheap, and safe from any thread. Autograd copies the list of callbacks twice for each
-// node, disabled ones too, so a stop takes ours out of it.
+// Switching is cheap, and safe from any thread. It removes the callback, and does not just disable it,
+// because autograd copies the whole list twice for each node.
 class Callback {
  public:
   explicit Callback(const at::RecordFunctionCallback& callback) : callback_(callback) {}
 
   void enable(bool on) {
-    if (on == enabled_) {
-      return;
-    }
-    enabled_ = on;
-    if (handle_ == at::INVALID_CALLBACK_HANDLE) {
+    if (on && handle_ == at::INVALID_CALLBACK_HANDLE) {
       handle_ = at::addGlobalCallback(callback_);
-    } else if (on) {
-      at::reenableCallback(handle_);
-    } else {
-      at::disableCallback(handle_);
-    }
-  }
-
-  void remove() {
-    enabled_ = false;
-    if (handle_ != at::INVALID_CALLBACK_HANDLE) {
+    } else if (!on && handle_ != at::INVALID_CALLBACK_HANDLE) {
       at::removeCallback(std::exchange(handle_, at::INVALID_CALLBACK_HANDLE));
     }
   }
@@ -61,7 +48,6 @@ class Callback {
  private:
   at::RecordFunctionCallback callback_;
   at::CallbackHandle handle_ = at::INVALID_CALLBACK_HANDLE;
-  bool enabled_ = false;
 };
 
 std::unordered_set<at::RecordScope> op_scopes() {
@@ -82,13 +68,12 @@ void observe(OtelprofObserve what) {
   static Callback user_ranges(
       at::RecordFunctionCallback(begin_user_range, end_user_range).scopes({at::RecordScope::USER_SCOPE}));
   static Callback ops(at::RecordFunctionCallback(begin_op, end_op).scopes(op_scopes()));
-  if (what == kOtelprofObserveNothing) {
-    user_ranges.remove();
-    ops.remove();
-  } else {
-    user_ranges.enable(true);
-    ops.enable(what >= kOtelprofObserveOps);
-  }
+  // Registered last, so it runs after the callback that begins the range.
+  static Callback inputs(at::RecordFunctionCallback(describe).needsInputs(true));
+  watch_allocator(what);
+  user_ranges.enable(what >= kOtelprofObserveUserRanges);
+  ops.enable(what >= kOtelprofObserveOps);
+  inputs.enable(what >= kOtelprofObserveOpsInDepth);
 }
 
 void before_fork() {
@@ -122,15 +107,17 @@ bool is_inside_op(const void* state) {
 }
 
 }  // namespace
+}  // namespace probe
 
 __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(const OtelprofCore* offered) {
+  using namespace probe;
   if (offered->version != kOtelprofApiVersion) {
     return nullptr;
   }
-  static const OtelprofProbe probe = [offered] {
+  static const OtelprofProbe table = [offered] {
     core = *offered;
     pthread_atfork(before_fork, after_fork, after_fork);
     return OtelprofProbe{observe, rehearse, autograd_sequence, dispatch_state, is_inside_op};
   }();
-  return &probe;
+  return &table;
 }

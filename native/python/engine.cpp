@@ -7,6 +7,7 @@
 
 #include "live/tap.h"
 #include "python/bindings.h"
+#include "python/tracer.h"
 
 namespace otelprof::python {
 namespace {
@@ -126,7 +127,11 @@ void bind_engine(py::module_& module) {
 
   py::class_<Engine, EngineHolder>(module, "Engine")
       .def(py::init(&make_engine))
-      .def("wake", [](Engine& /*engine*/) { tap::wake(); })
+      .def("wake",
+           [](Engine& /*engine*/) {
+             tap::wake();
+             tracer::follow_level();
+           })
       .def("stop", &Engine::stop, Unlocked())
       .def("snapshot", snapshot)
       .def("next_trace",

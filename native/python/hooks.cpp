@@ -1,13 +1,18 @@
 // What `otelprof/hooks` installs in torch. Those on the path of every step use Python's C API: they
 // cost less, and have no Python frame for torch.compile to trace.
 #include <algorithm>
+#include <utility>
 
 #include "live/tap.h"
 #include "python/bindings.h"
+#include "python/tracer.h"
 #include "record/recorder.h"
 
 namespace otelprof::python {
 namespace {
+
+// Guarded by the GIL.
+bool stepped_in_backward = false;
 
 template <class... Arguments>
 void tell_stepper(void (Stepper::*event)(Arguments...), Arguments... arguments) {
@@ -20,8 +25,29 @@ void tell_stepper(void (Stepper::*event)(Arguments...), Arguments... arguments) 
 PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   tap::begin_phase(Phase::Backward);
   PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
+  // Optimizers that stepped inside the pass end a step with it.
+  const bool ends_step = result != nullptr && std::exchange(stepped_in_backward, false);
+  if (ends_step) {
+    tracer::measure_footprint();
+  }
   tap::end_phase(Phase::Backward);
+  if (ends_step) {
+    tracer::follow_level();
+  }
   return result;
+}
+
+PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
+  tap::wake();
+  tracer::note_optimizer(optimizer);
+  // Inside a backward pass there may be an optimizer for each parameter, so that is measured once.
+  stepped_in_backward = tap::in_backward();
+  if (!stepped_in_backward) {
+    tracer::measure_footprint();
+  }
+  tell_stepper(&Stepper::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer)});
+  tracer::follow_level();
+  Py_RETURN_NONE;
 }
 
 PyObject* on_garbage_collection(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
@@ -55,20 +81,40 @@ Phase phase_of(std::string_view label) {
 
 void bind_hooks(py::module_& module) {
   static PyMethodDef backward = method("_engine_run_backward", run_backward, METH_FASTCALL | METH_KEYWORDS);
+  static PyMethodDef stepped = method("optimizer_stepped", optimizer_stepped, METH_O);
   static PyMethodDef collection = method("on_garbage_collection", on_garbage_collection, METH_FASTCALL);
 
   module.def("wrap_backward", [](py::handle original) { return builtin(backward, original); });
   module.attr("on_garbage_collection") = builtin(collection, py::none());
-  module.def("begin_phase", [](std::string_view label) { tap::begin_phase(phase_of(label)); });
-  module.def("end_phase", [](std::string_view label) { tap::end_phase(phase_of(label)); });
-  module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
-  module.def("set_evaluating", tap::set_evaluating);
-  module.def("optimizer_built", [] { tell_stepper(&Stepper::optimizer_built); });
-  module.def("scaler_updated", [] { tell_stepper(&Stepper::scaler_updated); });
-  module.def("optimizer_stepped", [](py::handle optimizer) {
-    tap::wake();
-    tell_stepper(&Stepper::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer.ptr())});
+  module.def("begin_phase", [](std::string_view label) {
+    tap::begin_phase(phase_of(label));
+    if (phase_of(label) == Phase::Compile) {
+      tracer::suspend();
+    }
   });
+  module.def("end_phase", [](std::string_view label) {
+    tap::end_phase(phase_of(label));
+    if (phase_of(label) == Phase::Compile) {
+      tracer::resume();
+    }
+  });
+  module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
+  module.def("set_evaluating", [](bool evaluating) {
+    tap::set_evaluating(evaluating);
+    // A job that only infers has no other edge at which Python holds its thread.
+    if (evaluating && tap::deep()) {
+      tracer::follow_level();
+    }
+  });
+  module.def("optimizer_built", [] {
+    tell_stepper(&Stepper::optimizer_built);
+    tracer::follow_level();
+  });
+  module.def("scaler_updated", [] {
+    tell_stepper(&Stepper::scaler_updated);
+    tracer::follow_level();
+  });
+  module.attr("optimizer_stepped") = builtin(stepped, py::none());
 }
 
 }  // namespace otelprof::python

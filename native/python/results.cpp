@@ -19,6 +19,17 @@ py::dict by_label(const Labels& labels, const Values& values) {
   return result;
 }
 
+py::object to_python(const std::optional<MemorySummary>& memory) {
+  if (!memory) {
+    return py::none();
+  }
+  return py::dict("parameter_bytes"_a = memory->footprint.parameters,
+                  "gradient_bytes"_a = memory->footprint.gradients,
+                  "optimizer_state_bytes"_a = memory->footprint.optimizer_state,
+                  "activation_bytes"_a = memory->activations, "peak_bytes"_a = memory->peak,
+                  "peak_op"_a = memory->peak_op, "peak_module"_a = memory->peak_module);
+}
+
 py::dict to_python(const StepTotals& totals) {
   py::dict ops;
   for (const auto& [name, total] : totals.ops) {
@@ -28,12 +39,13 @@ py::dict to_python(const StepTotals& totals) {
   for (const Timeline::Point& point : totals.timeline.points()) {
     timeline.append(py::make_tuple(point.first_number, point.longest));
   }
-  return py::dict(
-      "steps"_a = totals.steps, "buckets"_a = totals.buckets, "histogram_sum_ns"_a = totals.histogram_sum,
-      "phases_ns"_a = by_label(kPhaseLabels, totals.phases),
-      "start_up_ns"_a = by_label(kPhaseLabels, totals.start_up),
-      "slow"_a = by_label(kCauseLabels, totals.slow), "sampled"_a = by_label(kLevelLabels, totals.sampled),
-      "ops"_a = ops, "timeline"_a = timeline);
+  return py::dict("steps"_a = totals.steps, "buckets"_a = totals.buckets,
+                  "histogram_sum_ns"_a = totals.histogram_sum,
+                  "phases_ns"_a = by_label(kPhaseLabels, totals.phases),
+                  "start_up_ns"_a = by_label(kPhaseLabels, totals.start_up),
+                  "slow"_a = by_label(kCauseLabels, totals.slow),
+                  "sampled"_a = by_label(kLevelLabels, totals.sampled), "ops"_a = ops,
+                  "flops"_a = totals.flops, "memory"_a = to_python(totals.memory), "timeline"_a = timeline);
 }
 
 }  // namespace
@@ -62,12 +74,12 @@ py::dict to_python(const Snapshot& snapshot) {
   for (const auto& [labels, count] : snapshot.losses.counts()) {
     dropped.append(py::make_tuple(labels.first, labels.second, count));
   }
-  return py::dict("steps"_a = steps, "incidents"_a = incidents, "dropped"_a = dropped,
-                  "last_number"_a = totals.last_number, "last_step_unix_ns"_a = totals.last_unix_end,
-                  "last_activity_unix_ns"_a = snapshot.last_unix_activity,
-                  "pause"_a = snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)],
-                  "compilations"_a = totals.compilations, "stalls"_a = totals.stalls,
-                  "overhead_ns"_a = totals.overhead);
+  return py::dict(
+      "steps"_a = steps, "incidents"_a = incidents, "dropped"_a = dropped,
+      "out_of_memory"_a = snapshot.out_of_memory, "last_number"_a = totals.last_number,
+      "last_step_unix_ns"_a = totals.last_unix_end, "last_activity_unix_ns"_a = snapshot.last_unix_activity,
+      "pause"_a = snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)],
+      "compilations"_a = totals.compilations, "stalls"_a = totals.stalls, "overhead_ns"_a = totals.overhead);
 }
 
 py::dict to_python(const Trace& trace) {

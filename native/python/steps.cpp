@@ -6,6 +6,7 @@
 #include "live/tap.h"
 #include "otlp/span_writer.h"
 #include "python/bindings.h"
+#include "python/tracer.h"
 #include "record/recorder.h"
 
 namespace otelprof::python {
@@ -96,6 +97,7 @@ StepId begin_step(py::handle name, py::handle parent) {
   const StepId id =
       stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
   tap::share_dispatch_state();
+  tracer::follow_level();
   return id;
 }
 
@@ -117,10 +119,17 @@ void bind_steps(py::module_& module) {
   module.def("begin_step", begin_step);
   module.def("end_step", [](StepId id) {
     if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
+      tracer::measure_footprint();
       stepper->end_marked(id);
+      tracer::follow_level();
     }
   });
-  module.def("switch_step", [](StepId id, bool running) { Recorder::emit(StepSwitch{id, running}); });
+  module.def("switch_step", [](StepId id, bool running) {
+    Recorder::emit(StepSwitch{id, running});
+    if (running) {
+      tracer::follow_level();
+    }
+  });
   module.def("number_step", [](StepId id, int64_t number) {
     if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
       stepper->set_number(id, number);

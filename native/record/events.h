@@ -8,6 +8,8 @@
 #include <string_view>
 #include <variant>
 
+#include "probe/api.h"
+
 namespace otelprof {
 
 using Nanos = int64_t;
@@ -162,6 +164,47 @@ struct Evaluation {
   Edge edge = Edge::Begin;
 };
 
+// Text: the arguments of the range that has just begun, as `OtelprofInput` describes them.
+struct OpDescription : OtelprofOp {};
+
+// Text: the process group's name.
+struct CollectiveDescription : OtelprofCollective {};
+
+// Text: the class of the module whose range has just begun.
+struct ModuleClass {
+  // The outermost module has no path, so its range is named for its class.
+  bool outermost = false;
+};
+
+// Text: a file, then a function. The thread's ops come from this line until it says otherwise.
+struct CallSite {
+  uint32_t line = 0;
+  uint32_t file_size = 0;
+};
+
+struct Allocation {
+  uint64_t address = 0;
+  uint64_t bytes = 0;
+  OtelprofDevice device{};
+};
+
+// Only of memory whose allocation was recorded, though perhaps in an earlier step or session.
+struct Free {
+  uint64_t address = 0;
+};
+
+struct OutOfMemory {
+  uint64_t bytes = 0;
+  OtelprofDevice device{};
+};
+
+// Bytes that the model and its optimizers hold.
+struct Footprint {
+  uint64_t parameters = 0;
+  uint64_t gradients = 0;
+  uint64_t optimizer_state = 0;
+};
+
 // The ring was full, and this many of the thread's records are missing here.
 struct Gap {
   uint64_t records = 0;
@@ -169,8 +212,10 @@ struct Gap {
 
 struct ThreadExit {};
 
-using Event = std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber,
-                           StepAttribute, StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit>;
+using Event =
+    std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber, StepAttribute,
+                 StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit, OpDescription,
+                 CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -17,6 +17,9 @@
 
 namespace otelprof {
 
+template <class T, class... Others>
+inline constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
+
 class Recorder {
  public:
   static constexpr size_t kMaxThreads = 1024;
@@ -28,7 +31,8 @@ class Recorder {
   template <class T>
   static void emit(const T& event, std::string_view text = {}) {
     Lane* lane = own_lane != nullptr ? own_lane : instance().claim_lane();
-    constexpr bool kEssential = !std::is_same_v<T, RangeBegin> && !std::is_same_v<T, RangeEnd>;
+    constexpr bool kEssential =
+        !kIsOneOf<T, RangeBegin, RangeEnd, OpDescription, ModuleClass, CallSite, Allocation, Free>;
     if (lane == nullptr || !lane->ring.write(event, text.substr(0, Ring::kMaxText), kEssential))
         [[unlikely]] {
       instance().dropped_.fetch_add(1, std::memory_order_relaxed);

@@ -132,6 +132,8 @@ class Ring {
   template <class T>
   void append(const T& event, std::string_view text, size_t size) {
     char* out = &writing_->bytes[used_];
+    // The drain thread read these lines last, on another core.
+    __builtin_prefetch(out + 256, 1);
     const RecordHeader header{ticks_now(), event_type<T>(), static_cast<uint16_t>(size),
                               static_cast<uint32_t>(text.size())};
     std::memcpy(out, &header, sizeof header);

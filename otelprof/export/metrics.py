@@ -139,6 +139,20 @@ METRICS = (
         _per_step(lambda totals: ((op, total["self_ns"] / 1e9) for op, total in totals["ops"].items())),
     ),
     Metric(
+        "otelprof_sampled_flops_total",
+        "counter",
+        ("step_name",),
+        "Floating-point operations in deep steps. Divide by the sampled steps of level deep.",
+        lambda report: [((name,), totals["flops"]) for name, totals in report.totals["steps"].items()],
+    ),
+    Metric(
+        "otelprof_out_of_memory_total",
+        "counter",
+        ("device",),
+        "Allocations that failed.",
+        lambda report: [((device,), n) for device, n in {"cpu": 0, **report.totals["out_of_memory"]}.items()],
+    ),
+    Metric(
         "otelprof_overhead_seconds_total",
         "counter",
         (),

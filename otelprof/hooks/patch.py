@@ -21,8 +21,17 @@ _waiting: dict[str, list[_OnImport]] = {}
 
 def never_compiled_alone(function: _Function) -> _Function:
     """torch.compile may trace through it, but when it runs eagerly it is not taken for a new frame."""
+    return _skip_frame(function, callees="DEFAULT")
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Nor is anything that it calls."""
+    return _skip_frame(function, callees="SKIP")
+
+
+def _skip_frame(function: _Function, callees: str) -> _Function:
     frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 

@@ -121,8 +121,10 @@ def _first_writable(folders: list[Path]) -> Path:
 def command(sources: list[Path]) -> list[str]:
     """Compiles a library against the installed torch."""
     root = Path(torch.__file__).parent
+    # Nearly all the time goes on torch's headers, so they are read once.
+    as_one_file = [*(word for source in sources[1:] for word in ("-include", str(source))), str(sources[0])]
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
-    return [*compiler(), *_flags(), "-isystem", str(root / "include"), *map(str, sources), *libraries]
+    return [*compiler(), *_flags(), "-isystem", str(root / "include"), *as_one_file, *libraries]
 
 
 def _compile(folder: Path) -> Path:

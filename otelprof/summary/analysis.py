@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 from otelprof._native import format_duration
-from otelprof.report import Incident, StepTotals
+from otelprof.report import Incident, Memory, StepTotals
 from otelprof.summary.runs import Process
 
 _TOP = 20
@@ -45,6 +45,8 @@ class Steps(TypedDict):
     slow: dict[str, int]
     sampled: int
     ops: list[Op]
+    # Of the latest deep step, on the rank with the highest peak.
+    memory: Memory | None
 
 
 class RankedIncident(Incident):
@@ -137,6 +139,7 @@ def _steps(name: str, processes: list[Process]) -> Steps:
     self_times = _total({op: total["self_ns"] for op, total in each["ops"].items()} for each in totals)
     calls = _total({op: total["calls"] for op, total in each["ops"].items()} for each in totals)
     longest = max((time for each in totals for _, time in each["timeline"]), default=0)
+    memories = [each["memory"] for each in totals if each["memory"]]
     # Ranks take each step together. A server's workers take different ones.
     per_rank = _total({str(process["rank"]): process["steps"][name]["steps"]} for process in having)
     return {
@@ -156,6 +159,7 @@ def _steps(name: str, processes: list[Process]) -> Steps:
         "start_up_ns": max(sum(each["start_up_ns"].values()) for each in totals),
         "slow": _total(each["slow"] for each in totals),
         "sampled": sampled,
+        "memory": max(memories, key=lambda memory: memory["peak_bytes"], default=None),
         "ops": [
             {"name": op, "calls_per_step": calls.get(op, 0) / sampled, "self_ns_per_step": time / sampled}
             for op, time in itertools.islice(self_times.items(), _TOP)

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from otelprof._native import format_duration
+from otelprof._native import format_bytes, format_duration
 from otelprof.log import printable
 from otelprof.summary.analysis import Steps, Summary
 
@@ -46,6 +46,7 @@ class _Screen:
         self._ranks(summary)
         for steps in summary["steps"]:
             self._ops(steps)
+            self._memory(steps)
         self._footer(summary)
 
     def _text(self, text: str, style: str = "") -> Text:
@@ -149,6 +150,22 @@ class _Screen:
                     for op in steps["ops"][:_ROWS]
                 ),
             )
+
+    def _memory(self, steps: Steps) -> None:
+        if memory := steps["memory"]:
+            self._heading(f"Memory in the latest deep step of {steps['name']}")
+            parts = {
+                "parameters": memory["parameter_bytes"],
+                "gradients": memory["gradient_bytes"],
+                "optimizer state": memory["optimizer_state_bytes"],
+                "activations": memory["activation_bytes"],
+            }
+            self._line("  " + "   ".join(f"{part} {format_bytes(count)}" for part, count in parts.items()))
+            if memory["peak_op"]:
+                where = memory["peak_op"] + (f" in {memory['peak_module']}" if memory["peak_module"] else "")
+                self._line(
+                    f"  recorded allocations peaked at {format_bytes(memory['peak_bytes'])}, in {where}"
+                )
 
     def _footer(self, summary: Summary) -> None:
         self._console.print()

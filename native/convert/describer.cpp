@@ -1,0 +1,101 @@
+#include "convert/describer.h"
+
+#include <functional>
+#include <numeric>
+
+#include "convert/inputs.h"
+#include "otlp/utf8.h"
+
+namespace otelprof {
+namespace {
+
+void count_flops(Step& step, NodeIndex index, OpFacts& facts) {
+  Node& node = step.nodes[index];
+  const bool counted_above = step.nodes[node.parent].flops_counted;
+  facts.flops = flops_of(node.name->text, facts.inputs);
+  // `conv2d` only forwards to it.
+  if (counted_above && node.name->text == "aten::convolution") {
+    facts.flops = 0;
+  }
+  step.flops += counted_above ? 0 : facts.flops;
+  node.flops_counted = counted_above || facts.flops != 0;
+}
+
+void link_to_forward(Step& step, NodeIndex node, OpFacts& facts) {
+  if (facts.op.sequence < 0) {
+    return;
+  }
+  if (facts.op.forward_thread == 0) {
+    step.forward_ops[{facts.op.thread, facts.op.sequence}] = node;
+  } else if (const auto found = step.forward_ops.find({facts.op.forward_thread, facts.op.sequence});
+             found != step.forward_ops.end()) {
+    facts.forward = found->second;
+  }
+  // The engine's range around a backward node stands for that node, as it does in torch.profiler.
+  const NodeIndex parent = step.nodes[node].parent;
+  auto* engine = step.find_detail<OpFacts>(parent);
+  if (facts.op.forward_thread != 0 && engine != nullptr && engine->op.sequence < 0 &&
+      step.nodes[parent].name->text.starts_with(kAutogradEnginePrefix)) {
+    engine->op.sequence = facts.op.sequence;
+    engine->op.forward_thread = facts.op.forward_thread;
+    engine->forward = facts.forward;
+  }
+}
+
+// gloo gives its tensors and no more.
+std::optional<CollectiveFacts> collective_of(std::string_view inputs) {
+  std::optional<CollectiveFacts> facts;
+  for (const Input& input : decode_inputs(inputs)) {
+    if (const auto* tensor = std::get_if<Tensor>(&input); tensor != nullptr && tensor->has_sizes) {
+      const int64_t before = facts ? facts->collective.elements : 0;
+      const auto elements =
+          std::reduce(tensor->sizes.begin(), tensor->sizes.end(), int64_t{1}, std::multiplies());
+      facts = {{.elements = before + elements, .element_size = tensor->element_size, .dtype = tensor->dtype}};
+    }
+  }
+  return facts;
+}
+
+}  // namespace
+
+void Describer::add(const Ranges::Place& place, const Stamp& stamp, const OpDescription& op) {
+  if (!place.own || !reserve_details(*place.step, stamp.text.size(), losses_)) {
+    return;
+  }
+  Step& step = *place.step;
+  OpFacts facts{.op = op, .inputs = std::string(stamp.text), .site = sites_[stamp.thread]};
+  // This op is how memory that torch did not allocate, such as NumPy's, becomes a tensor.
+  const bool newborn = step.nodes[place.node].name->text == "aten::lift_fresh";
+  replace_storages(facts.inputs, [&](uint64_t address) { return memory_.identify(step, address, newborn); });
+  count_flops(step, place.node, facts);
+  link_to_forward(step, place.node, facts);
+  step.add_detail(place.node, std::move(facts));
+  if (step.nodes[place.node].kind == Kind::Collective) {
+    if (std::optional<CollectiveFacts> collective = collective_of(stamp.text)) {
+      step.add_detail(place.node, std::move(*collective));
+    }
+  }
+}
+
+void Describer::add(const Ranges::Place& place, const Stamp& stamp, const CollectiveDescription& collective) {
+  if (place.own && reserve_details(*place.step, stamp.text.size(), losses_)) {
+    place.step->add_detail(place.node, CollectiveFacts{collective, valid_utf8(stamp.text)});
+  }
+}
+
+void Describer::add(const Ranges::Place& place, const Stamp& stamp, const ModuleClass& module) {
+  if (place.own && place.step->nodes[place.node].kind == Kind::Module &&
+      reserve_details(*place.step, stamp.text.size(), losses_)) {
+    place.step->add_detail(place.node,
+                           ModuleFacts{valid_utf8(stamp.text), module.outermost, sites_[stamp.thread]});
+  }
+}
+
+void Describer::add(const Stamp& stamp, const CallSite& site) {
+  sites_[stamp.thread] =
+      site.line == 0 ? nullptr
+                     : std::make_shared<Site>(Site{valid_utf8(stamp.text.substr(0, site.file_size)),
+                                                   valid_utf8(stamp.text.substr(site.file_size)), site.line});
+}
+
+}  // namespace otelprof

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "convert/losses.h"
+#include "convert/memory.h"
+#include "convert/ranges.h"
+
+namespace otelprof {
+
+// Adds to a deep step's nodes what is known of their ops, modules and call sites.
+class Describer {
+ public:
+  Describer(Memory& memory, Losses& losses) : memory_(memory), losses_(losses) {}
+
+  void add(const Ranges::Place& place, const Stamp& stamp, const OpDescription& op);
+  void add(const Ranges::Place& place, const Stamp& stamp, const CollectiveDescription& collective);
+  void add(const Ranges::Place& place, const Stamp& stamp, const ModuleClass& module);
+  void add(const Stamp& stamp, const CallSite& site);
+  void forget(ThreadId thread) { sites_.erase(thread); }
+
+ private:
+  Memory& memory_;
+  Losses& losses_;
+  std::unordered_map<ThreadId, std::shared_ptr<const Site>> sites_;
+};
+
+}  // namespace otelprof

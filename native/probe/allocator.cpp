@@ -1,0 +1,71 @@
+// Observes the CPU allocator. torch's own reporting goes through the profiler's thread-local slot,
+// which only torch.profiler may fill.
+#include <c10/core/CPUAllocator.h>
+
+#include <atomic>
+
+#include "probe.h"
+
+namespace probe {
+namespace {
+
+constexpr OtelprofDevice kCpu{"cpu", -1};
+
+// Storages keep a pointer to their allocator, so this one lives, and works, for good.
+class WatchedAllocator final : public c10::Allocator {
+ public:
+  static WatchedAllocator& instance() {
+    static auto& allocator = *new WatchedAllocator;
+    return allocator;
+  }
+
+  void watch(OtelprofObserve what) {
+    counting_.store(what == kOtelprofObserveOpsInDepth, std::memory_order_relaxed);
+    // An allocator that someone else has installed since is left alone.
+    c10::Allocator* current = c10::GetCPUAllocator();
+    if (what != kOtelprofObserveNothing && current == inner_) {
+      c10::SetCPUAllocator(this);
+    } else if (what == kOtelprofObserveNothing && current == this) {
+      c10::SetCPUAllocator(inner_);
+    }
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    try {
+      c10::DataPtr block = inner_->allocate(bytes);
+      if (counting_.load(std::memory_order_relaxed) && bytes != 0 && inner_free_ != nullptr &&
+          block.compare_exchange_deleter(inner_free_, free)) {
+        core.allocated(reinterpret_cast<uintptr_t>(block.get()), bytes, kCpu);
+      }
+      return block;
+    } catch (const std::exception&) {
+      core.out_of_memory(bytes, kCpu);
+      throw;
+    }
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
+    return inner_free_ != nullptr ? free : nullptr;
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    inner_->copy_data(to, from, bytes);
+  }
+
+ private:
+  // Reported first: once the block is free, another thread may be given its address.
+  static void free(void* block) {
+    core.freed(reinterpret_cast<uintptr_t>(block));
+    instance().inner_free_(block);
+  }
+
+  c10::Allocator* inner_ = c10::GetCPUAllocator();
+  c10::DeleterFnPtr inner_free_ = inner_->raw_deleter();
+  std::atomic<bool> counting_ = false;
+};
+
+}  // namespace
+
+void watch_allocator(OtelprofObserve what) { WatchedAllocator::instance().watch(what); }
+
+}  // namespace probe

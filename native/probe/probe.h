@@ -1,0 +1,18 @@
+// The probe is the only code that includes torch's headers. It is compiled against the user's torch
+// on first use. No exception may leave a callback.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include "api.h"
+
+namespace probe {
+
+extern OtelprofCore core;
+
+inline uint64_t token_of(const at::RecordFunction& range) { return reinterpret_cast<uintptr_t>(&range); }
+
+std::unique_ptr<at::ObserverContext> describe(const at::RecordFunction& range);
+void watch_allocator(OtelprofObserve what);
+
+}  // namespace probe
