@@ -143,6 +143,8 @@ def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
         run = process.run
 
         def run_then_flush() -> None:
+            # The job may pickle this object, and a closure cannot be pickled.
+            del process.run
             try:
                 run()
             finally:

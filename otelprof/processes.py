@@ -37,7 +37,7 @@ def is_helper() -> bool:
 
 def is_loader_worker(process: BaseProcess) -> bool:
     target = getattr(process, "_target", None)
-    return getattr(target, "__module__", "").endswith("._utils.worker")
+    return str(getattr(target, "__module__", "")).endswith("._utils.worker")
 
 
 def is_being_spawned() -> bool:

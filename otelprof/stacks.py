@@ -1,5 +1,6 @@
 """Python stacks of a step that is overdue or stuck."""
 
+import gc
 import os
 import sys
 import sysconfig
@@ -20,7 +21,7 @@ def is_users(path: str) -> bool:
 
 def sample(thread: int, all_threads: bool) -> tuple[str, str]:
     """The thread's innermost line of the user's own code, and stacks as text."""
-    frames = sys._current_frames()
+    frames = _current_frames()
     own = _walk(frames.pop(thread, None))
     site = next((line for line in own if is_users(line[0])), own[0] if own else None)
     text = _format(own)
@@ -32,6 +33,19 @@ def sample(thread: int, all_threads: bool) -> tuple[str, str]:
             for ident in others[:_MAX_THREADS]
         )
     return (f"{os.path.basename(site[0])}:{site[1]} in {site[2]}" if site else ""), text
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Before 3.12, a collection can start in here under the interpreter's lock on its threads, and
+    # deadlock if a finalizer gives up the GIL.
+    pause = sys.version_info < (3, 12) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
 
 
 def _walk(frame: FrameType | None) -> list[tuple[str, int, str]]:

@@ -1,5 +1,6 @@
 import random
 import re
+import select
 import socket
 import subprocess
 
@@ -220,3 +221,13 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd):
         eventually(lambda: registry.get_sample_value("otelprof_dropped_total", lost) == 3)
     warning, _ = sorted(capfd.readouterr().err.splitlines())
     assert "Set OTELPROF_DIR" in warning
+
+
+def test_a_dead_collector_does_not_starve_another_exporter(job):
+    variables = {"OTEL_TRACES_EXPORTER": "otlp,console", "OTELPROF_MAX_SPANS": 1, "PYTHONUNBUFFERED": 1}
+    endpoint = f"http://127.0.0.1:{free_port()}"
+    script = job.script("train(range(1)); train(range(1)); list(until('end'))")
+    process = job.start("python", script, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, **variables)
+    assert select.select([process.stdout], [], [], 60)[0]
+    job.touch("end")
+    assert job.finish(process).stdout.count('"name": "train"') == 2

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -142,3 +143,38 @@ def test_a_forked_child_records_for_itself_and_frees_the_port(job):
     job.touch("end")
     job.finish(parent)
     assert len({process["pid"] for process in job.processes}) == 2
+
+
+def test_children_of_multiprocessing_run_as_without_it(job):
+    job.python("""
+        import multiprocessing, pickle
+
+        class Worker(multiprocessing.Process):
+            def run(self):
+                pickle.dumps({name: value for name, value in vars(self).items() if name != "_config"})
+
+        for child in Worker(), multiprocessing.Process(target=[].append, args=(1,)):
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+        """)
+    assert job.stderr == ""
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_what_a_signal_handler_raises_inside_our_code_reaches_the_job(error):
+    def handler(*_):
+        raise error
+
+    def signal_comes_while_we_measure():
+        signal.raise_signal(signal.SIGUSR1)
+        return []
+
+    training = Training()
+    training.model.named_parameters = lambda **_: signal_comes_while_we_measure()
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(error), otelprof.profile(level="deep"):
+            training.run(2)
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -119,7 +119,9 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   } else {
     note_activity(step, stamp.time);
   }
-  if (step == nullptr) {
+  // A window has not begun until it has work.
+  if (step == nullptr ||
+      (phase == Phase::Gc && step->begin.origin == Origin::Window && step->first_work == 0)) {
     return;
   }
   ++(range.kind == Kind::Op ? step->ops_seen : step->ranges_seen);
@@ -310,7 +312,7 @@ void Assembler::on(const Stamp& stamp, const Evaluation& evaluation) {
 }
 
 void Assembler::on(const Stamp& stamp, const Gap& /*gap*/) {
-  ranges_.abandon_ops(stamp);
+  ranges_.abandon(stamp);
   for (const auto& [id, step] : open_) {
     step->has_gaps = true;
   }

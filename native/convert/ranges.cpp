@@ -231,19 +231,20 @@ std::vector<std::string> Ranges::cut_copy(const Step& step, Step& copy, Nanos ti
   return names;
 }
 
-void Ranges::abandon_ops(const Stamp& stamp) {
-  Stack& stack = stack_of(stamp.thread);
-  for (size_t depth = stack.size(); depth-- > 0;) {
-    if (stack[depth].kind == Kind::Op) {
-      close_at(stack, depth, stamp.time);
-    }
+void Ranges::abandon(const Stamp& stamp) {
+  for (Stack& stack = stack_of(stamp.thread); !stack.empty();) {
+    close_at(stack, stack.size() - 1, stamp.time);
   }
 }
 
 void Ranges::thread_exited(const Stamp& stamp) {
-  abandon_ops(stamp);
-  for (const Frame& frame : stack_of(stamp.thread)) {
-    detach(frame);
+  for (Stack& stack = stack_of(stamp.thread); !stack.empty();) {
+    if (stack.back().kind == Kind::Annotation) {
+      detach(stack.back());
+      stack.pop_back();
+    } else {
+      close_at(stack, stack.size() - 1, stamp.time);
+    }
   }
   stacks_.erase(stamp.thread);
   last_stack_ = nullptr;

@@ -38,8 +38,8 @@ class Ranges {
   // Ends the step's open ranges in `copy` alone, and gives their names, outermost first.
   std::vector<std::string> cut_copy(const Step& step, Step& copy, Nanos time) const;
 
-  // The thread's records have a gap, so its open ops may never end.
-  void abandon_ops(const Stamp& stamp);
+  // The thread's records have a gap, so any of its open ranges may never end.
+  void abandon(const Stamp& stamp);
   // Its user ranges may still end on another thread.
   void thread_exited(const Stamp& stamp);
 

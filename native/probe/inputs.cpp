@@ -170,8 +170,8 @@ void describe_collective() {
 }  // namespace
 
 std::unique_ptr<at::ObserverContext> describe(const at::RecordFunction& range) {
-  const OtelprofOp op{token_of(range), range.seqNr(), range.threadId(), range.forwardThreadId(),
-                      scope_name(range.scope())};
+  const OtelprofOp op{token_of(range), range.seqNr(), range.threadId(),
+                      range.seqNr() >= 0 ? range.forwardThreadId() : 0, scope_name(range.scope())};
   try {
     Writer inputs;
     for (const c10::IValue& value : range.inputs()) {

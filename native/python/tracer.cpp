@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <stdexcept>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -60,6 +61,14 @@ thread_local ThreadTrace trace;
 
 int on_profile_event(PyObject* unused, PyFrameObject* frame, int what, PyObject* argument);
 
+// Whenever Python runs, another thread may stop the session and take the helper away.
+py::object helper_method(const char* name) {
+  if (!shared.helper) {
+    throw std::runtime_error("stopped");
+  }
+  return shared.helper.attr(name);
+}
+
 bool is_installed() { return trace.state != nullptr && trace.state->c_profilefunc == on_profile_event; }
 
 py::object code_of(PyFrameObject* frame) {
@@ -73,7 +82,7 @@ const std::shared_ptr<const Code>& describe(const py::object& code) {
   const py::object file = code.attr("co_filename");
   const std::string path = utf8_of(file);
   auto described =
-      std::make_shared<Code>(Code{shared.helper.attr("is_users")(file).cast<bool>(),
+      std::make_shared<Code>(Code{helper_method("is_users")(file).cast<bool>(),
                                   static_cast<uint32_t>(path.size()), path + utf8_of(code.attr("co_name"))});
   if (shared.codes.size() >= kMaxCodes) {
     shared.codes.clear();
@@ -128,7 +137,7 @@ void begin_module(PyFrameObject* frame) {
   if (known == shared.modules.end() || known->second.type != Py_TYPE(module.ptr())) {
     shared.modules.erase(module.ptr());
     learn_modules(module, "");
-    shared.helper.attr("saw_model")(module);
+    helper_method("saw_model")(module);
     known = shared.modules.find(module.ptr());
   }
   const std::string_view path = known != shared.modules.end() ? std::string_view(known->second.path) : "";
@@ -203,6 +212,23 @@ void on_call(PyFrameObject* frame) {
   }
 }
 
+int raise_in_job(void* pending) {
+  const std::unique_ptr<py::error_already_set> error(static_cast<py::error_already_set*>(pending));
+  error->restore();
+  return -1;
+}
+
+// A signal handler can run, and raise, inside the helper's Python. That exception is the job's.
+bool passed_to_job(const py::error_already_set& error) {
+  const py::object helper = shared.helper;
+  const auto ours = py::reinterpret_steal<py::object>(
+      helper ? PyObject_CallMethod(helper.ptr(), "raised_by_us", "OO", error.value().ptr(),
+                                   error.trace() ? error.trace().ptr() : Py_None)
+             : nullptr);
+  PyErr_Clear();
+  return ours.ptr() != Py_True && Py_AddPendingCall(raise_in_job, new py::error_already_set(error)) == 0;
+}
+
 // A failure of ours must not become the job's exception.
 template <class Action>
 void contained(Action action) noexcept {
@@ -210,6 +236,10 @@ void contained(Action action) noexcept {
     action();
   } catch (const std::exception& error) {
     stop();
+    if (const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+        raised != nullptr && passed_to_job(*raised)) {
+      return;
+    }
     if (const py::object helper = std::exchange(shared.helper, {})) {
       // In tests the helper raises, and Python reports that.
       if (!py::reinterpret_steal<py::object>(PyObject_CallMethod(helper.ptr(), "fail", "s", error.what()))) {
@@ -269,7 +299,7 @@ void resume() {
 
 void note_optimizer(py::handle optimizer) {
   if (tap::deep() && shared.helper) {
-    contained([&] { shared.helper.attr("saw_optimizer")(optimizer); });
+    contained([&] { helper_method("saw_optimizer")(optimizer); });
   }
 }
 
@@ -278,8 +308,7 @@ void measure_footprint() {
     return;
   }
   contained([] {
-    const auto [parameters, gradients, state] =
-        shared.helper.attr("footprint")().cast<std::array<uint64_t, 3>>();
+    const auto [parameters, gradients, state] = helper_method("footprint")().cast<std::array<uint64_t, 3>>();
     Recorder::emit(Footprint{parameters, gradients, state});
     shared.modules.clear();
   });

@@ -111,6 +111,28 @@ TEST(ops_past_the_node_limit_are_still_counted) {
   CHECK_EQ(job.converter.traces().pop({})->chunks.at(0).count, 101U);
 }
 
+TEST(a_lost_end_does_not_spoil_later_steps) {
+  Job job;
+  job.open(Kind::Phase, "backward");
+  job.emit(Gap{1});
+  job.end_step();
+  job.steps(10);
+  CHECK_EQ(job.finish().phases[index(Phase::Forward)], 200_ms);
+}
+
+TEST(a_window_begins_with_its_work_whatever_was_collected_before) {
+  Losses losses;
+  Nanos duration = 0;
+  Assembler assembler({}, losses, [&](Step& step) { duration = step.root().duration(); });
+  assembler.on({1_ms, 1, "window"}, StepBegin{.id = 1, .plan = {Level::Ops}, .origin = Origin::Window});
+  assembler.on({2_ms, 1, "gc"}, RangeBegin{1, Kind::Phase});
+  assembler.on({3_ms, 1}, RangeEnd{1});
+  assembler.on({900_ms, 1, "aten::mm"}, RangeBegin{2, Kind::Op});
+  assembler.on({905_ms, 1}, RangeEnd{2});
+  assembler.finish(999_ms);
+  CHECK_EQ(duration, 5_ms);
+}
+
 TEST(names_that_fall_out_of_use_make_room) {
   Job job({}, {.capacity = {.names = 64}});
   job.range(Kind::Annotation, "epoch", [&] {

@@ -42,6 +42,7 @@ class Sender:
         self._settings = settings
         self._ledger = ledger
         self._stopping = threading.Event()
+        self._away: dict[str, tuple[float, str]] = {}
         self._deadline = float("inf")
         # Under the lock: spans that have left the queue and are not yet counted either way.
         self._lock = threading.Lock()
@@ -109,9 +110,11 @@ class Sender:
     def _deliver(self, request: _Request) -> None:
         payload = self.envelope.request(request.chunks)
         lost, reason = 0, "rejected"
+        # Waiting for one destination would starve the others.
+        send = self._send if len(self._sinks) == 1 else self._send_unless_away
         for name, sink in self._sinks.items():
             try:
-                rejected = min(self._send(name, sink, payload), request.spans)
+                rejected = min(send(name, sink, payload), request.spans)
             except Undelivered as failure:
                 lost, reason = request.spans, failure.reason
             else:
@@ -124,6 +127,19 @@ class Sender:
         if not lost:
             for label, exemplar in request.exemplars:
                 self._ledger.add_exemplar(label, exemplar)
+
+    def _send_unless_away(self, name: str, sink: Sink, payload: bytes) -> int:
+        until, reason = self._away.get(name, (0, ""))
+        if time.monotonic() < until:
+            raise Undelivered(reason, "")
+        try:
+            return sink.send(payload)
+        except Undelivered as failure:
+            warn_undelivered(name, failure)
+            if failure.retry_after is not None:
+                pause = min(max(failure.retry_after, _LONGEST_PAUSE_SECONDS), _PATIENCE_SECONDS)
+                self._away[name] = (time.monotonic() + pause, failure.reason)
+            raise
 
     def _send(self, name: str, sink: Sink, payload: bytes) -> int:
         give_up_at = time.monotonic() + _PATIENCE_SECONDS

@@ -1,8 +1,10 @@
 """What the native tracer of deep steps asks of Python. None of it runs for each op or call."""
 
 import contextlib
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -41,11 +43,17 @@ class Helper:
         optimizers = list(self._optimizers.values())
         parameters = [p for each in optimizers for group in each.param_groups for p in group["params"]]
         for model in list(self._models.values()):
-            parameters += torch.nn.Module.parameters(model)
+            parameters += model.parameters()
         with torch._C.DisableTorchFunction():
             gradients = (parameter.grad for parameter in parameters if parameter.is_leaf)
             state = _tensors_in([each.state for each in optimizers])
             return _bytes_of(parameters), _bytes_of(gradients), _bytes_of(state)
+
+    @never_compiled
+    def raised_by_us(self, error: BaseException, stack: TracebackType | None) -> bool:
+        """Or else by the job, in a signal handler that happened to run here."""
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(stack))
+        return isinstance(error, Exception) and not any(map(stacks.is_users, files))
 
     def fail(self, message: str) -> None:
         with log.contained("tracing modules and call sites"):
