@@ -1,6 +1,7 @@
 // A cause must account for at least half of the time that a step took beyond the usual. If none
 // does, the cause is unknown.
 #include <algorithm>
+#include <cmath>
 
 #include "convert/judge.h"
 
@@ -90,9 +91,9 @@ Finding find_in_sightings(const Step& step, const Baseline& baseline) {
 std::string format_duration(Nanos time) {
   const bool seconds = time >= kSecond;
   const double value = static_cast<double>(time) / static_cast<double>(seconds ? kSecond : kMillisecond);
-  const auto tenths = static_cast<int64_t>((value * 10) + 0.5);
+  const auto tenths = std::llround(value * 10);
   const std::string number = tenths < 100 ? std::to_string(tenths / 10) + "." + std::to_string(tenths % 10)
-                                          : std::to_string(static_cast<int64_t>(value + 0.5));
+                                          : std::to_string(std::llround(value));
   return number + (seconds ? " s" : " ms");
 }
 

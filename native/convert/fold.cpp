@@ -9,7 +9,7 @@ namespace otelprof {
 namespace {
 
 // Lifts a node above any that is ranked by its duration alone.
-constexpr Nanos kPinned = Nanos{1} << 60U;
+constexpr Nanos kPinned = 1ULL << 60U;
 
 std::vector<NodeIndex> parents_first(const std::vector<Node>& nodes) {
   std::vector<NodeIndex> order{kRoot};

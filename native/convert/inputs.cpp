@@ -15,9 +15,7 @@ constexpr size_t kMaxCharacters = 2048;
 template <class T>
 T take(std::string_view& rest) {
   T value{};
-  const size_t size = std::min(sizeof value, rest.size());
-  std::memcpy(&value, rest.data(), size);
-  rest.remove_prefix(size);
+  rest.remove_prefix(rest.copy(reinterpret_cast<char*>(&value), sizeof value));
   return value;
 }
 

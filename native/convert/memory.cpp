@@ -200,7 +200,8 @@ std::string format_bytes(uint64_t bytes) {
   }
   size_t unit = 0;
   auto value = static_cast<double>(bytes) / 1024;
-  for (; value >= 1024; value /= 1024) {
+  while (value >= 1024) {
+    value /= 1024;
     ++unit;
   }
   const int64_t tenths = std::llround(value * 10);

@@ -125,13 +125,14 @@ void PhaseClock::evaluation(Evaluation::Edge edge, Nanos time) {
       before_evaluation_->times[index(open.phase)] += open.undecided;
     }
   } else if (before_evaluation_) {
+    const Before before = *before_evaluation_;
     // All of it was evaluation, whatever phases it seemed to have.
     settle(time);
     wait_ = 0;
-    times_ = before_evaluation_->times;
-    times_[index(Phase::Eval)] += now_ - before_evaluation_->time;
-    inferred_.resize(before_evaluation_->inferred);
-    infer(Phase::Eval, before_evaluation_->time);
+    times_ = before.times;
+    times_[index(Phase::Eval)] += now_ - before.time;
+    inferred_.resize(before.inferred);
+    infer(Phase::Eval, before.time);
   }
 }
 

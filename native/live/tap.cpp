@@ -86,7 +86,7 @@ void begin_op(uint64_t token, const char* name, bool async) {
   if (!connected()) [[unlikely]] {
     return;
   }
-  if (ops_until_wake.load(std::memory_order_relaxed) > 0 && --ops_until_wake == 0) [[unlikely]] {
+  if (ops_until_wake.load(std::memory_order_relaxed) > 0 && ops_until_wake.fetch_sub(1) == 1) [[unlikely]] {
     wake();
   }
   if (this_thread.evaluating && ticks_now() - this_thread.last_confirmed > kEvaluationTicks) [[unlikely]] {
@@ -163,7 +163,7 @@ const OtelprofProbe& load_probe(const char* path) {
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   void* attach = library != nullptr ? dlsym(library, "otelprof_attach") : nullptr;
   if (attach == nullptr) {
-    throw std::runtime_error(dlerror());
+    throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe): glibc keeps one for each thread
   }
   const OtelprofProbe* probe = reinterpret_cast<decltype(&otelprof_attach)>(attach)(&core());
   if (probe == nullptr) {

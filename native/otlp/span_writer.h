@@ -94,7 +94,7 @@ class SpanWriter {
     const size_t event = out_.open(11);
     out_.fixed64(1, static_cast<uint64_t>(unix_time));
     out_.bytes(2, name);
-    write_attributes([this](std::string_view key, const auto& value) { key_value(3, key, value); });
+    write_attributes([this](std::string_view key, const auto& value) { this->key_value(3, key, value); });
     out_.close(event);
   }
 

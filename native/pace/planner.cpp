@@ -91,7 +91,7 @@ void Planner::settle(const Bill& bill) {
     smooth(pace.period, std::max(std::abs(bill.start - last_start), kMicrosecond));
     // Powers of two nest, so ranks whose estimates differ still share their periodic steps.
     const auto doublings = std::lround(std::log2(static_cast<double>(kKeepPeriod) / pace.period));
-    pace.keep_stride = int64_t{1} << std::max(doublings, 0L);
+    pace.keep_stride = std::llround(std::exp2(std::max(doublings, 0L)));
   }
 }
 
