@@ -1,12 +1,14 @@
+import ctypes
 import gc
 import inspect
 import math
+import subprocess
 import weakref
 
 import numpy
 import pytest
 import torch
-from support.jobs import torchrun
+from support.jobs import ROOT, torchrun
 from support.models import MODELS, Training, transformer
 from support.spans import attributes_of
 from torch import nn
@@ -14,6 +16,7 @@ from torch._C._profiler import _EventType, _TensorMetadata
 from torch.nn import functional as F
 
 import otelprof
+from otelprof.sources import probe
 
 
 @pytest.fixture
@@ -288,6 +291,14 @@ def test_collectives_carry_their_size_and_dtype(job):
     (reduction,) = job.steps[-1].find("gloo:all_reduce")[-1:]
     described = [reduction[f"pytorch.collective.{key}"] for key in ("elements", "bytes", "dtype")]
     assert (described, reduction["pytorch.async"]) == ([20, 80, "float"], True)
+
+
+def test_collectives_carry_their_group_where_the_backend_reports_it(deep, tmp_path):
+    command = probe.command([ROOT / "tests/support/report_collective.cpp"])
+    subprocess.run([*command, "-fvisibility=default", "-O0", "-o", tmp_path / "backend.so"], check=True)
+    (op,) = deep(ctypes.CDLL(tmp_path / "backend.so").report_collective).find("record_param_comms")
+    described = [op[f"pytorch.collective.{key}"] for key in ("bytes", "dtype", "group", "group_size")]
+    assert described == [2000, "c10::BFloat16", "tensor_parallel", 8]
 
 
 OUT_OF_MEMORY = """
