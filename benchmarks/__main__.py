@@ -17,8 +17,6 @@ arguments = parser.parse_args()
 for unknown in set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {unknown!r}")
 
-# Keeps torch.profiler from announcing each start and stop.
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 torch.set_num_threads(1)
 processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
 print(f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}; torch {torch.__version__}\n")

@@ -50,7 +50,8 @@ void Watchdog::watch_overdue(Step& step, Nanos now) {
   if (!overdue_after || step.begin.first) {
     return;
   }
-  const Nanos late = now - step.root().start - *overdue_after - (2 * converter_.costs().op_cost(step));
+  const Nanos working = now - step.root().start - step.phases.times()[index(Phase::Checkpoint)];
+  const Nanos late = working - *overdue_after - (2 * converter_.costs().op_cost(step));
   if (pausing(step) || step.phases.saw_evaluation() || (late < 0 && !step.watch.overdue)) {
     step.watch.last_sample = now;
     return;

@@ -190,6 +190,16 @@ TEST(evaluation_and_checkpoints_are_neither_slow_nor_stalled) {
   CHECK_EQ(totals.histogram_sum, (31 * 70_ms) + 500_ms);
 }
 
+TEST(a_checkpoint_does_not_make_its_step_overdue) {
+  Job job({.budget = 1e-9});
+  job.steps(30);
+  job.step([&] {
+    job.range(Kind::Phase, "checkpoint", kSecond);
+    job.spend(20_ms);
+    CHECK_EQ(job.level, Level::Steps);
+  });
+}
+
 TEST(a_stall_is_reported_once_while_it_lasts) {
   Job job;
   job.steps(3);
