@@ -14,7 +14,7 @@ from typing import Any
 from opentelemetry.sdk.trace.export import SpanExporter
 from prometheus_client.registry import Collector
 
-from otelprof import _native, log, processes, steps
+from otelprof import _native, identity, log, processes, steps
 from otelprof.errors import OptionError, ProbeError
 from otelprof.export import standard
 from otelprof.export.prometheus import MetricsCollector
@@ -122,6 +122,13 @@ def _start_in_child() -> None:
                 log.say(f"{error}. The job runs without otelprof")
 
 
+def _before_fork() -> None:
+    if _session is not None:
+        # The child inherits it, and so joins this run.
+        with log.contained("naming the run"):
+            identity.launch_id()
+
+
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
@@ -156,4 +163,4 @@ def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
     return bootstrap_profiled
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

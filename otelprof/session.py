@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from otelprof import _native, hooks, identity, log
+from otelprof import _native, hooks, log
 from otelprof.export.standard import Settings
 from otelprof.options import Options
 from otelprof.report import Ledger, Report
@@ -23,7 +23,6 @@ class Session:
     """
 
     def __init__(self, options: Options, settings: Settings) -> None:
-        identity.launch_id()
         self.settings = settings
         self.ledger = Ledger()
         self.is_being_traced = torch.compiler.is_dynamo_compiling

@@ -161,3 +161,14 @@ def test_run_ids(variables, run_id, record, monkeypatch):
     with record() as run:
         pass
     assert run.summary["run_id"] == run_id
+
+
+def test_spawned_workers_with_no_process_group_share_a_run(job):
+    job.python("""
+        def work(rank):
+            train(range(2))
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+        """)
+    assert len(job.processes) == 2

@@ -255,6 +255,7 @@ def test_saving_is_a_checkpoint(record, tmp_path, save):
     )
 
 
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_unmarked_inference_gets_windows_and_an_idle_process_is_not_stalled(record):
     model, registry = Training().model.eval(), otelprof.collector()
 
