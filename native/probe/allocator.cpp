@@ -1,6 +1,8 @@
 // Observes the CPU allocator. torch's own reporting goes through the profiler's thread-local slot,
 // which only torch.profiler may fill.
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include "probe.h"
 
@@ -8,6 +10,9 @@ namespace probe {
 namespace {
 
 constexpr OtelprofDevice kCpu{"cpu", -1};
+// The releases whose default allocator has been seen to do what `allocate_as_torch_does` does.
+constexpr bool kKnowsDefaultAllocator =
+    TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= 9 && TORCH_VERSION_MINOR <= 14;
 
 // Storages keep a pointer to their allocator, so this one lives, and works, for good.
 class WatchedAllocator final : public c10::Allocator {
@@ -30,8 +35,10 @@ class WatchedAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     try {
-      return counts_allocations.load(std::memory_order_relaxed) ? allocate_counted(bytes)
-                                                                : inner_->allocate(bytes);
+      if (replaces_inner_ && !counts_allocations.load(std::memory_order_relaxed)) [[likely]] {
+        return allocate_as_torch_does(bytes);
+      }
+      return allocate_from_inner(bytes);
     } catch (const std::exception&) {
       core.out_of_memory(bytes, kCpu);
       throw;
@@ -47,10 +54,22 @@ class WatchedAllocator final : public c10::Allocator {
   }
 
  private:
-  // Kept apart, so that every other step's blocks pass through untouched.
-  [[gnu::noinline]] c10::DataPtr allocate_counted(size_t bytes) {
+  // A second virtual call for each block would cost a launch-bound step 0.4 %.
+  [[nodiscard]] c10::DataPtr allocate_as_torch_does(size_t bytes) const {
+    try {
+      void* block = c10::alloc_cpu(bytes);
+      reporter_.New(block, bytes);
+      return {block, block, inner_free_, c10::Device(c10::DeviceType::CPU)};
+    } catch (const c10::Error&) {
+      reporter_.OutOfMemory(bytes);
+      throw;
+    }
+  }
+
+  [[gnu::noinline]] c10::DataPtr allocate_from_inner(size_t bytes) {
     c10::DataPtr block = inner_->allocate(bytes);
-    if (bytes != 0 && inner_free_ != nullptr && block.compare_exchange_deleter(inner_free_, free)) {
+    if (counts_allocations.load(std::memory_order_relaxed) && bytes != 0 && inner_free_ != nullptr &&
+        block.compare_exchange_deleter(inner_free_, free)) {
       core.allocated(reinterpret_cast<uintptr_t>(block.get()), bytes, kCpu);
     }
     return block;
@@ -64,6 +83,8 @@ class WatchedAllocator final : public c10::Allocator {
 
   c10::Allocator* inner_ = c10::GetCPUAllocator();
   c10::DeleterFnPtr inner_free_ = inner_->raw_deleter();
+  bool replaces_inner_ = kKnowsDefaultAllocator && inner_ == c10::GetDefaultCPUAllocator();
+  c10::ProfiledCPUMemoryReporter& reporter_ = c10::profiledCPUMemoryReporter();
 };
 
 }  // namespace
