@@ -1,18 +1,19 @@
 import random
 import re
-import select
 import socket
 import subprocess
 
 import pytest
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry, generate_latest
 from support.jobs import eventually, fetch, free_port, program, scrape, targets, total
 from support.models import Training
+from support.receivers import HttpReceiver
 from support.spans import attributes_of, steps_in
 
 import otelprof
-from otelprof.export import files
+from otelprof.export import destination, files, sender
 from otelprof.summary import runs
 
 
@@ -223,11 +224,31 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd):
     assert "Set OTELPROF_DIR" in warning
 
 
-def test_a_dead_collector_does_not_starve_another_exporter(job):
+def test_a_collector_that_is_away_starves_no_other_exporter_and_then_catches_up(job):
     variables = {"OTEL_TRACES_EXPORTER": "otlp,console", "OTELPROF_MAX_SPANS": 1, "PYTHONUNBUFFERED": 1}
-    endpoint = f"http://127.0.0.1:{free_port()}"
-    script = job.script("train(range(1)); train(range(1)); list(until('end'))")
-    process = job.start("python", script, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, **variables)
-    assert select.select([process.stdout], [], [], 60)[0]
-    job.touch("end")
-    assert job.finish(process).stdout.count('"name": "train"') == 2
+    port = free_port()
+    script = job.script("train(range(1)); list(until('more')); train(range(1)); list(until('end'))")
+    process = job.start("python", script, **HttpReceiver(port).variables, **variables)
+    for then in ("more", "both are printed"):
+        assert any('"name": "train"' in line for line in iter(process.stdout.readline, ""))
+        job.touch(then)
+    with HttpReceiver(port) as receiver:
+        eventually(lambda: len(receiver.steps) == 2)
+        job.touch("end")
+        job.finish(process)
+    assert (job.processes[0]["exported_spans"], job.processes[0]["dropped"]) == (2, [])
+
+
+def test_the_backlog_of_a_collector_that_is_away_is_bounded(record, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp,console")
+    monkeypatch.setattr(destination, "_BACKLOG_BYTES", 1)
+    monkeypatch.setattr(sender, "_LINGER_SECONDS", 0)
+    printed = []
+    monkeypatch.setattr(ConsoleSpanExporter, "export", lambda _, spans: printed.extend(spans))
+    with record(max_spans=1) as run:
+        for count in (1, 2, 3):
+            with otelprof.step():
+                pass
+            eventually(lambda: len(printed) == count)  # noqa: B023
+    assert run.dropped == {("spans", "queue_full"): 2, ("spans", "unreachable"): 1}

@@ -12,8 +12,8 @@ from prometheus_client import ProcessCollector
 from otelprof import log
 from otelprof.cost import Charge, Meter
 from otelprof.export import metrics
+from otelprof.export.destination import warn_undelivered
 from otelprof.export.envelope import SCOPE, Envelope
-from otelprof.export.sender import warn_undelivered
 from otelprof.export.transport import Endpoint, Undelivered, stay_out_of_traces
 from otelprof.report import Ledger, Report
 
