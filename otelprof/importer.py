@@ -22,6 +22,15 @@ class DestinationGone(Exception):
     pass
 
 
+@dataclasses.dataclass(frozen=True)
+class _SoFar:
+    """A process may have written several files."""
+
+    ledger: Ledger
+    totals: _native.Frozen
+    report: Report
+
+
 class Importer:
     def __init__(
         self, options: Options, settings: Settings, run_id: str, service: str, patience: float
@@ -32,14 +41,13 @@ class Importer:
         self._author = Identity(clean(run_id), clean(service), torch_version="", host="unknown", pid=0)
         self._patience = patience
         self._shifts: dict[int, int] = {}
-        # A process may have written several files.
-        self._ledgers: dict[Identity, Ledger] = {}
-        self._totals: dict[Identity, _native.Frozen] = {}
-        self._reports: dict[Identity, Report] = {}
+        self._so_far: dict[Identity, _SoFar] = {}
 
     @property
     def processes(self) -> list[runs.Process]:
-        reports = sorted(self._reports.values(), key=lambda report: report.identity.rank)
+        reports = sorted(
+            (each.report for each in self._so_far.values()), key=lambda report: report.identity.rank
+        )
         service = self._settings.user_resource.attributes.get("service.name", self._author.service)
         return [runs.content(report, str(service), finished=True) for report in reports]
 
@@ -57,9 +65,9 @@ class Importer:
         pipeline = _native.Pipeline(
             self._options, settings.limits, settings.launcher, settings.exports_traces, _LABEL_ROOM
         )
-        if who in self._totals:
-            pipeline.resume(self._totals[who])
-        ledger = self._ledgers.setdefault(who, Ledger())
+        if earlier := self._so_far.get(who):
+            pipeline.resume(earlier.totals)
+        ledger = earlier.ledger if earlier else Ledger()
         ledger.ended_normally = True
 
         def report() -> Report:
@@ -78,7 +86,7 @@ class Importer:
         finally:
             pipeline.stop()
             outputs.close(time.monotonic() + 2)
-            self._totals[who], self._reports[who] = pipeline.freeze(), report()
+            self._so_far[who] = _SoFar(ledger, pipeline.freeze(), report())
         if not delivered:
             raise DestinationGone
 

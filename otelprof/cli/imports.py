@@ -44,10 +44,10 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
     from otelprof.importer import DestinationGone
 
     importer = _importer(flags, paths[0], wait)
-    empty = [path for path in paths if not files.find([path])]
+    found, empty = files.find(paths)
     for folder in empty:
         log.say(f"{folder} holds no *.json or *.gz file")
-    found, complete = files.find(paths), not empty
+    complete = not empty
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Importing", total=len(found))

@@ -18,10 +18,11 @@ _MAX_PACKING = 200
 _SMALL_BYTES = 128 * 2**20
 
 
-def find(paths: Iterable[Path]) -> list[Path]:
-    """Each file once, with folders searched all the way down."""
-    found = (file for path in paths for file in (sorted(_traces_in(path)) if path.is_dir() else [path]))
-    return list({os.path.realpath(file): file for file in found}.values())
+def find(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """Each file once, with folders searched all the way down; and the folders that hold none."""
+    found = {path: sorted(_traces_in(path)) if path.is_dir() else [path] for path in paths}
+    distinct = {os.path.realpath(file): file for files in found.values() for file in files}
+    return list(distinct.values()), [path for path, files in found.items() if not files]
 
 
 def _traces_in(folder: Path) -> Iterator[Path]:
