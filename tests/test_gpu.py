@@ -206,6 +206,41 @@ def test_it_gives_way_to_torch_profiler_and_resumes(on_gpu):
     assert (run.dropped, len(run.said)) == ({}, 1 + sum("was slow" in line for line in run.said))
 
 
+def test_it_does_not_resume_where_torch_profiler_tears_cupti_down(on_gpu):
+    run = on_gpu(
+        """
+        with otelprof.profile():
+            with torch.profiler.profile():
+                steps(1)
+            steps(3)
+            assert double.double_enabled() == 0
+        """,
+        TEARDOWN_CUPTI=1,
+    )
+    assert sum("TEARDOWN_CUPTI=1" in line for line in run.said) == 1
+    assert (len(run.steps), run.dropped) == (4, {("gpu_capture", "taken"): 1})
+
+
+def test_what_another_thread_launches_in_a_backward_pass_is_in_that_phase(on_gpu):
+    run = on_gpu(
+        """
+        def as_autograds_device_thread(gradient):
+            helper = threading.Thread(target=gemm)
+            helper.start(), helper.join()
+
+        model = torch.nn.Linear(4, 4)
+        model.weight.register_hook(as_autograds_device_thread)
+        with otelprof.profile():
+            train(range(3), model)
+            synchronize()
+        """
+    )
+    kernels = [kernel for step in run.steps for kernel in step.find("gemm")]
+    assert [(each.parent.name, each.parent.parent.name) for each in kernels] == [
+        ("gpu::gemm", "backward")
+    ] * 3
+
+
 @pytest.mark.parametrize(
     ("library", "variables", "reason", "text"),
     [
@@ -279,6 +314,7 @@ def test_forks_graph_capture_a_flood_and_a_driver_that_hangs(on_gpu):
             double.double_fail_flushes(-1)
             time.sleep(0.5)
             with torch.profiler.profile():
+                assert double.double_enabled() == 0
                 steps(1)
         """
     )

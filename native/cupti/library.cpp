@@ -58,14 +58,14 @@ void Library::check(Result result, std::string_view doing) const {
   }
 }
 
-bool Library::has_subscriber() const {
+void Library::check_no_subscriber() const {
   void* subscriber = nullptr;
   const Result result = cuptiSubscribe(&subscriber, [] {}, nullptr);
-  if (result != kMultipleSubscribers) {
-    check(result, "start");
-    check(cuptiUnsubscribe(subscriber), "let go of its subscription");
+  if (result == kMultipleSubscribers) {
+    throw Unavailable("taken", "another profiler, such as Nsight, holds CUPTI");
   }
-  return result == kMultipleSubscribers;
+  check(result, "start");
+  check(cuptiUnsubscribe(subscriber), "let go of its subscription");
 }
 
 Driver Driver::load() {

@@ -110,10 +110,13 @@ Ticks Tracing::collect(Batch& batch, bool forced) {
   library_.cuptiActivityGetNumDroppedRecords(nullptr, 0, &dropped);
   batch.losses.add("gpu_records", "buffer_full", dropped);
   batch.losses.add("gpu_buffers", "pool_full", buffers.take_thrown_away());
+  return delivered;
+}
+
+void Tracing::check_times() const {
   if (invalid_in_a_row_ >= kMaxInvalidInARow) {
     throw Unavailable("failed", "CUPTI no longer gives valid times");
   }
-  return delivered;
 }
 
 }  // namespace otelprof::cupti

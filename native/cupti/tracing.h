@@ -22,6 +22,8 @@ class Tracing {
   // Gives the time before which no launch has a record still in CUPTI's hands. A forced flush takes
   // unfinished records too, and loses their times.
   Ticks collect(Batch& batch, bool forced);
+  // Throws once what `collect` gives has stopped having valid times.
+  void check_times() const;
 
  private:
   void limit_device_buffers(size_t count);

@@ -39,21 +39,25 @@ void append(std::vector<T>& to, const std::vector<T>& from) {
 
 }  // namespace
 
-// Under `switching_`. Any failure ends tracing for good.
+// Both under `switching_`. Any failure ends tracing for good.
 template <class Action>
 void Gpu::guarded(Action action) {
   try {
     action();
   } catch (const std::exception& error) {
-    const auto* known = dynamic_cast<const cupti::Unavailable*>(&error);
-    remark(known != nullptr ? *known : cupti::Unavailable("failed", error.what()));
-    failed_ = true;
-    if (claimed_.exchange(false) && tracing_) {
-      tracing_->switch_off();
-    }
-    if (on_.exchange(false)) {
-      Recorder::emit(DeviceCapture{false});
-    }
+    fail(error);
+  }
+}
+
+void Gpu::fail(const std::exception& error) {
+  const auto* known = dynamic_cast<const cupti::Unavailable*>(&error);
+  remark(known != nullptr ? *known : cupti::Unavailable("failed", error.what()));
+  failed_ = true;
+  if (claimed_.exchange(false) && tracing_) {
+    tracing_->switch_off();
+  }
+  if (on_.exchange(false)) {
+    Recorder::emit(DeviceCapture{false});
   }
 }
 
@@ -92,9 +96,8 @@ void Gpu::attach() {
 }
 
 void Gpu::claim() {
-  if (!torch_has_profiled && library_ && library_->has_subscriber()) {
-    remark(cupti::Unavailable("taken", "another profiler, such as Nsight, holds CUPTI"));
-    return;
+  if (!torch_has_profiled && library_) {
+    library_->check_no_subscriber();
   }
   try {
     if (library_) {
@@ -180,6 +183,11 @@ void Gpu::give_way() {
     return;
   }
   guarded([&] {
+    // First, so that a flush which never returns does not leave our settings in the rival's profile.
+    apply();
+    if (tracing_) {
+      tracing_->release();
+    }
     std::unique_lock flushing(collecting_, std::defer_lock);
     const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
     while (!flushing.try_lock()) {
@@ -188,45 +196,57 @@ void Gpu::give_way() {
       }
       std::this_thread::sleep_for(1ms);
     }
-    apply();
     collect(true);
-    if (tracing_) {
-      tracing_->release();
-    }
   });
 }
 
 void Gpu::rival_stopped() {
   const std::scoped_lock lock(switching_);
   if (std::exchange(rival_running_, false) && library_ && kineto_tears_down()) {
-    guarded(
-        [] { throw cupti::Unavailable("taken", "TEARDOWN_CUPTI=1 lets torch.profiler shut CUPTI down"); });
+    fail(cupti::Unavailable("taken", "TEARDOWN_CUPTI=1 lets torch.profiler shut CUPTI down"));
   }
   claim_at_next_edge_ = library_ && !failed_;
 }
 
 // Under `collecting_`.
 void Gpu::collect(bool forced) {
-  cupti::Batch batch;
-  Ticks delivered = 0;
-  const auto hand_over = [&] {
-    const std::scoped_lock lock(mutex_);
-    news_.batch.losses.add(batch.losses);
-    if (news_.batch.work.size() + news_.batch.launches.size() < cupti::Batch::kMaxRecords) {
-      append(news_.batch.launches, batch.launches);
-      append(news_.batch.work, batch.work);
-    } else {
-      news_.batch.losses.add("gpu_records", "queue_full", batch.launches.size() + batch.work.size());
-    }
-    news_.delivered = std::max(news_.delivered, delivered);
-  };
-  try {
-    delivered = tracing_ ? tracing_->collect(batch, forced) : 0;
-  } catch (const std::exception&) {
-    hand_over();
-    throw;
+  if (!tracing_) {
+    return;
   }
-  hand_over();
+  cupti::Batch batch;
+  const Ticks delivered = tracing_->collect(batch, forced);
+  const std::scoped_lock lock(mutex_);
+  news_.batch.losses.add(batch.losses);
+  if (news_.batch.work.size() + news_.batch.launches.size() < cupti::Batch::kMaxRecords) {
+    append(news_.batch.launches, batch.launches);
+    append(news_.batch.work, batch.work);
+  } else {
+    news_.batch.losses.add("gpu_records", "queue_full", batch.launches.size() + batch.work.size());
+  }
+  news_.delivered = std::max(news_.delivered, delivered);
+  tracing_->check_times();
+}
+
+void Gpu::apply_and_flush(bool last) {
+  std::unique_lock switching(switching_);
+  guarded([&] { apply(); });
+  if (!claimed_ || (!on_ && monotonic_now() - last_on_ >= 2 * DeviceJoin::kLongestWait)) {
+    return;
+  }
+  try {
+    const std::scoped_lock flushing(collecting_);
+    // A job thread may switch meanwhile.
+    switching.unlock();
+    flushing_since_ = monotonic_now();
+    collect(false);
+    if (last) {
+      collect(true);
+    }
+  } catch (const std::exception& error) {
+    const std::scoped_lock lock(switching_);
+    fail(error);
+  }
+  flushing_since_ = 0;
 }
 
 void Gpu::work() {
@@ -244,27 +264,7 @@ void Gpu::work() {
       }
       last = stopping_;
     }
-    std::unique_lock switching(switching_);
-    guarded([&] { apply(); });
-    if (claimed_ && (on_ || monotonic_now() - last_on_ < 2 * DeviceJoin::kLongestWait)) {
-      guarded([&] {
-        std::unique_lock flushing(collecting_);
-        // A job thread may switch meanwhile.
-        switching.unlock();
-        const auto relock = [&](void*) {
-          flushing_since_ = 0;
-          flushing.unlock();
-          switching.lock();
-        };
-        const std::unique_ptr<void, decltype(relock)> at_exit(this, relock);
-        flushing_since_ = monotonic_now();
-        collect(false);
-        if (last) {
-          collect(true);
-        }
-      });
-    }
-    switching.unlock();
+    apply_and_flush(last);
     // Other devices than the job's current one, and jobs whose steps have no edge on their own thread.
     if (!last && monotonic_now() >= memory_due) {
       memory_due = monotonic_now() + kMemoryPeriod;
@@ -278,6 +278,13 @@ void Gpu::work() {
   changed_.notify_all();
 }
 
+// Under `mutex_`.
+void Gpu::start_worker_once() {
+  if (!stopping_ && !worker_.joinable()) {
+    worker_ = std::thread([self = shared_from_this()] { self->work(); });
+  }
+}
+
 void Gpu::leave_calls_to_worker() { leaves_calls_to_worker = true; }
 
 Gpu::News Gpu::take_news() {
@@ -285,9 +292,7 @@ Gpu::News Gpu::take_news() {
     return {};
   }
   const std::scoped_lock lock(mutex_);
-  if (!worker_.joinable() && !stopping_) {
-    worker_ = std::thread([self = shared_from_this()] { self->work(); });
-  }
+  start_worker_once();
   return std::exchange(news_, {});
 }
 
@@ -295,8 +300,8 @@ void Gpu::stop() {
   closed_ = true;
   want(false);
   std::unique_lock lock(mutex_);
-  if (attached_ && !worker_.joinable() && last_on_ != 0) {
-    worker_ = std::thread([self = shared_from_this()] { self->work(); });
+  if (attached_ && last_on_ != 0) {
+    start_worker_once();
   }
   stopping_ = true;
   changed_.notify_all();

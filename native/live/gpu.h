@@ -54,12 +54,15 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
  private:
   template <class Action>
   void guarded(Action action);
+  void fail(const std::exception& error);
   void remark(const cupti::Unavailable& why);
   void claim();
   void apply();
   [[nodiscard]] bool is_flush_late() const;
   void collect(bool forced);
+  void apply_and_flush(bool last);
   void work();
+  void start_worker_once();
   void read_memory(int device);
 
   const OtelprofProbe& probe_;
