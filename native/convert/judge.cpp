@@ -19,10 +19,10 @@ bool paused(const Step& step) {
 }
 
 template <class Samples, class Value>
-Nanos percentile(const Samples& samples, size_t percent, Value value) {
+Nanos median(const Samples& samples, Value value) {
   std::array<Nanos, Baseline::kMaxSteps> storage{};
   const std::span values(storage.begin(), std::ranges::transform(samples, storage.begin(), value).out);
-  const auto rank = values.begin() + static_cast<ptrdiff_t>((values.size() - 1) * percent / 100);
+  const auto rank = values.begin() + static_cast<ptrdiff_t>((values.size() - 1) / 2);
   std::ranges::nth_element(values, rank);
   return *rank;
 }
@@ -59,9 +59,11 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
   // The estimate of cost is taken out, so that steps of every level share one baseline.
   const Nanos time = std::max(step.work_time() - cost, step.work_time() / 4);
   recent_.push_back({time, step.phases.times(), step.device_timing.behind, paused(step)});
+  sorted_times_.insert(std::ranges::upper_bound(sorted_times_, time), time);
   slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
   const bool changed = slow_in_a_row_ == kLastingChange;
   while (recent_.size() > (changed ? kLastingChange : kMaxSteps)) {
+    sorted_times_.erase(std::ranges::lower_bound(sorted_times_, recent_.front().time));
     recent_.pop_front();
   }
   if (changed) {
@@ -69,8 +71,8 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
     ops_.clear();
     kernels_.clear();
   }
-  median_ = percentile(recent_, 50, &Sample::time);
-  ninetieth_ = percentile(recent_, 90, &Sample::time);
+  median_ = sorted_times_[(recent_.size() - 1) / 2];
+  ninetieth_ = sorted_times_[(recent_.size() - 1) * 9 / 10];
   if (!slow && step.fully_recorded()) {
     ops_.learn(step.ops, &OpTotal::self);
     if (step.capture == Capture::Whole && overhang_.excess < kLeastExcess) {
@@ -80,10 +82,10 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
 }
 
 Nanos Baseline::usual(Phase phase) const {
-  return percentile(recent_, 50, [phase](const Sample& sample) { return sample.phases[index(phase)]; });
+  return median(recent_, [phase](const Sample& sample) { return sample.phases[index(phase)]; });
 }
 
-Nanos Baseline::usual_device_lag() const { return percentile(recent_, 50, &Sample::device_lag); }
+Nanos Baseline::usual_device_lag() const { return median(recent_, &Sample::device_lag); }
 
 Nanos Baseline::slow_after(double factor) const {
   // The spread is measured upward alone, since lengths that vary by nature have a long upper tail.

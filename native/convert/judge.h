@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "convert/names.h"
 #include "convert/step.h"
@@ -60,6 +61,8 @@ class Baseline {
   };
 
   std::deque<Sample> recent_;
+  // Their times, kept in order because each step needs two percentiles.
+  std::vector<Nanos> sorted_times_;
   Nanos median_ = 0;
   Nanos ninetieth_ = 0;
   size_t slow_in_a_row_ = 0;

@@ -34,7 +34,7 @@ void Ranges::begin(Step& step, const Stamp& stamp, const RangeBegin& range, cons
               .async = range.async};
   open(frame, parent_for(frame, stack, stack.size()));
   if (frame.kind == Kind::Op) {
-    ++step.ops[&name].calls;
+    ++frame.total->calls;
     step.model_ops += name.model_op ? 1 : 0;
   }
   if (frame.async) {
@@ -70,6 +70,7 @@ void Ranges::open(Frame& frame, NodeIndex parent) {
                           .async = frame.async});
   }
   if (frame.kind == Kind::Op) {
+    frame.total = &step.ops[frame.name];
     ++step.open_ops;
   } else {
     enter_phase(frame);
@@ -103,7 +104,7 @@ void Ranges::close(const Frame& frame, Nanos time) {
     step.nodes[frame.node].self = self;
   }
   if (frame.kind == Kind::Op) {
-    step.ops[frame.name].self += frame.async ? 0 : self;
+    frame.total->self += frame.async ? 0 : self;
     step.last_work = end;
     --step.open_ops;
     return;

@@ -62,6 +62,8 @@ class Ranges {
     uint64_t token = 0;
     const Name* name = nullptr;
     Step* step = nullptr;
+    // Of an op, in that step.
+    OpTotal* total = nullptr;
     Nanos start = 0;
     Nanos child_time = 0;
     // Its own node, or the ancestor that it was folded into.
