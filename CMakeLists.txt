@@ -45,16 +45,18 @@ if(SKBUILD)
   install(FILES packaging/otelprof.pth packaging/otelprof.start DESTINATION .)
 else()
   file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cpp)
+  # The doubles are found by name at run time, and some linkers drop a library that nothing calls.
+  add_link_options(-Wl,--no-as-needed)
   add_executable(native_tests ${test_sources})
-  # The driver's double is in the same source as CUPTI's, and each is found by its own name.
-  add_library(cupti SHARED tests/support/cupti_double.cpp)
+  # The driver's double is in the same library as CUPTI's, and each is found by its own name.
+  add_library(cupti SHARED tests/support/cupti_double.cpp tests/support/driver_double.cpp)
   target_include_directories(cupti PRIVATE native)
   target_compile_options(cupti PRIVATE -Wno-conversion)
   set_target_properties(cupti PROPERTIES SOVERSION 13 CXX_VISIBILITY_PRESET default)
   file(CONFIGURE OUTPUT empty.cpp CONTENT "")
   add_library(cuda SHARED ${CMAKE_BINARY_DIR}/empty.cpp)
   set_target_properties(cuda PROPERTIES SOVERSION 1)
-  target_link_libraries(cuda PUBLIC -Wl,--no-as-needed cupti)
+  target_link_libraries(cuda PUBLIC cupti)
   target_link_libraries(native_tests PRIVATE core cuda)
   # The tests are built three times, and the standard headers are most of each build.
   target_precompile_headers(core PRIVATE <algorithm> <chrono> <condition_variable> <deque> <functional> <map> <memory>

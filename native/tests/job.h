@@ -106,6 +106,7 @@ class Job {
   ThreadId thread = 1;
   int64_t number = 0;
   Level level = Level::Steps;
+  std::string sampled_stack;
   std::vector<Plan> plans;
   std::vector<Incident> incidents;
 
@@ -127,7 +128,7 @@ class Job {
       if (request.stalled) {
         converter.report_stall(step, now, site, "stacks");
       } else {
-        watchdog.add_sighting(step, {.site = site, .inside_op = inside_op}, now);
+        watchdog.add_sighting(step, {.site = site, .stack = sampled_stack, .inside_op = inside_op}, now);
       }
     }
   }

@@ -86,6 +86,15 @@ TEST(usual_work_sampled_after_the_delay_is_not_blamed) {
   CHECK_EQ(slow_step(job, [&] { job.spend(50_ms, "train.py:2"); }).cause, Cause::Unknown);
 }
 
+TEST(only_torchs_own_synchronize_is_a_wait_for_the_gpu) {
+  for (const auto& [file, cause] :
+       {std::pair{"/lib/torch/cuda/__init__.py", Cause::Gpu}, std::pair{"/job/locks.py", Cause::Code}}) {
+    Job job;
+    job.sampled_stack = std::string("  File \"") + file + "\", line 9, in synchronize\n";
+    CHECK_EQ(slow_step(job, [&] { job.spend(300_ms, "train.py:2"); }).cause, cause);
+  }
+}
+
 TEST(waiting_for_the_last_reduction_is_collective) {
   Job job;
   const auto step = [&](Nanos wait) {

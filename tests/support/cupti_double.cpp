@@ -1,92 +1,20 @@
-// A made-up device behind CUPTI's and the driver's own interfaces, for the production loader to find. It is
-// as awkward as the real ones may be, and aborts on what would harm a real job.
+// CUPTI's own interface to the made-up device, for the production loader to find, and the tests' controls.
 #include <pthread.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <chrono>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <deque>
-#include <map>
-#include <mutex>
-#include <random>
-#include <set>
-#include <string>
 #include <thread>
 #include <tuple>
-#include <utility>
-#include <vector>
 
-#include "cupti/abi.h"
+#include "device_double.h"
 
 using namespace otelprof::cupti;
+using namespace made_up;
 
 namespace {
 
-int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
-
-int setting(const char* name, int otherwise = 0) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : otherwise;
-}
-
-[[noreturn]] void fail(const char* what) {
-  std::fprintf(stderr, "the CUPTI double: %s\n", what);
-  std::abort();
-}
-
-struct Record {
-  std::array<uint8_t, 256> bytes{};
-  // Of work on the device, which CUPTI stamps only once it has ended.
-  int64_t start = 0;
-  int64_t end = 0;
-  bool zero_times = false;
-};
-
-struct Buffer {
-  uint8_t* bytes = nullptr;
-  size_t size = 0;
-  std::vector<Record> records;
-};
-
 enum Flaw { kNoCall = 1, kNoWork = 2, kDropped = 4, kZeroTimes = 8, kByDriver = 16 };
 constexpr uint32_t kLaunchKernel = 211, kGraphLaunch = 311, kMalloc = 20, kDriverLaunch = 307;
-
-struct Device {
-  const pid_t owner = getpid();
-  const uint32_t version = setting("DOUBLE_VERSION", 130001);
-  std::recursive_mutex mutex;
-  std::mt19937 random{static_cast<unsigned>(setting("DOUBLE_SEED"))};
-  BufferRequested requested = nullptr;
-  BufferCompleted completed = nullptr;
-  uint64_t (*clock)() = nullptr;
-  uint64_t first_ticks = 0;
-  int64_t first_time = 0;
-  std::set<RecordKind> kinds;
-  std::set<uint32_t> functions;
-  bool subscribed = setting("DOUBLE_SUBSCRIBED") != 0;
-  bool capturing = false;
-  int flush_result = 0;
-  int calls = 0;
-  std::deque<Buffer> buffers;
-  std::set<std::string> names;
-  std::map<std::pair<int, int>, int64_t> free_at;
-  uint32_t correlation = 0;
-  size_t dropped = 0;
-};
-
-Device& device = *new Device;
-thread_local uint32_t capture_mode = 0;
-
-std::unique_lock<std::recursive_mutex> enter() {
-  if (getpid() != device.owner) {
-    fail("called from a forked child");
-  }
-  return std::unique_lock(device.mutex);
-}
 
 size_t size_of(RecordKind kind) {
   const size_t growth = device.version >= 130000 ? 8 : 0;
@@ -393,61 +321,4 @@ Result cuptiActivityGetNumDroppedRecords(void*, uint32_t, size_t* dropped) {
 }
 
 Result cuptiFinalize() { fail("finalised"); }
-
-// The driver. An event is the time at which stream 7 of device 0 passes it.
-
-Result cuCtxGetCurrent(void** context) {
-  const auto lock = enter();
-  *context = &device;
-  return kSuccess;
-}
-
-Result cuCtxGetDevice(int* number) { return *number = 0; }
-
-Result cuDeviceGetCount(int* count) {
-  *count = 2;
-  return kSuccess;
-}
-
-Result cuDeviceTotalMem_v2(size_t* bytes, int) {
-  *bytes = size_t{80} << 30U;
-  return kSuccess;
-}
-
-Result cuThreadExchangeStreamCaptureMode(uint32_t* mode) {
-  std::swap(*mode, capture_mode);
-  return kSuccess;
-}
-
-Result cuStreamIsCapturing(void*, uint32_t* status) {
-  const auto lock = enter();
-  *status = device.capturing ? 1 : 0;
-  return kSuccess;
-}
-
-Result cuEventCreate(void** event, unsigned) {
-  *event = new int64_t;
-  return kSuccess;
-}
-
-Result cuEventRecord(void* event, void*) {
-  const auto lock = enter();
-  if (device.capturing) {
-    fail("an event was recorded into a graph");
-  }
-  *static_cast<int64_t*>(event) = std::max(now(), device.free_at[{0, 7}]);
-  return kSuccess;
-}
-
-Result cuEventQuery(void* event) {
-  if (capture_mode != kRelaxedCapture) {
-    fail("a query could have spoilt another thread's capture");
-  }
-  return *static_cast<int64_t*>(event) <= now() ? kSuccess : kNotReady;
-}
-
-Result cuEventElapsedTime(float* milliseconds, void* start, void* end) {
-  *milliseconds = static_cast<float>(*static_cast<int64_t*>(end) - *static_cast<int64_t*>(start)) / 1e6F;
-  return kSuccess;
-}
 }

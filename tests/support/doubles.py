@@ -30,11 +30,11 @@ def _built(name, command, *sources):
 @functools.cache
 def variables(cupti="libcupti.so.13", *defines):
     """What a job needs to `import gpu`."""
-    source, allocator = _HERE / "cupti_double.cpp", _HERE / "allocator_double.cpp"
+    sources = [_HERE / "cupti_double.cpp", _HERE / "driver_double.cpp"]
+    headers = [_HERE / "device_double.h", ROOT / "native/cupti/abi.h"]
+    allocator = _HERE / "allocator_double.cpp"
     compile = [*probe.compiler(), "-std=c++20", "-shared", "-fPIC", "-pthread", f"-I{ROOT / 'native'}"]
-    double = _built(
-        cupti, [*compile, *defines, source, f"-Wl,-soname,{cupti}"], source, ROOT / "native/cupti/abi.h"
-    )
+    double = _built(cupti, [*compile, *defines, *sources, f"-Wl,-soname,{cupti}"], *sources, *headers)
     # The driver's functions are in the same library, and are found through this one.
     link = ["-Wl,--no-as-needed", double, f"-Wl,-rpath,{double.parent},-soname,libcuda.so.1"]
     return {

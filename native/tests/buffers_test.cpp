@@ -1,0 +1,39 @@
+#include "cupti/buffers.h"
+
+#include "tests/check.h"
+
+namespace otelprof::testing {
+namespace {
+
+using cupti::Buffers;
+
+void fill_one() {
+  uint8_t* buffer = nullptr;
+  size_t size = 0;
+  size_t max_records = 0;
+  Buffers::on_requested(&buffer, &size, &max_records);
+  CHECK(buffer != nullptr);
+  Buffers::on_completed(nullptr, 0, buffer, size, 8);
+}
+
+size_t read_all() {
+  const auto completed = Buffers::instance().take_completed();
+  for (const auto buffer : completed) {
+    Buffers::instance().give_back(buffer.data());
+  }
+  return completed.size();
+}
+
+TEST(cupti_is_never_refused_a_buffer_and_what_has_no_room_is_counted) {
+  for (int round = 0; round < 1000; ++round) {
+    fill_one();
+  }
+  const size_t kept = read_all();
+  CHECK(kept > 0 && kept <= Buffers::kCount);
+  CHECK_EQ(kept + Buffers::instance().take_thrown_away(), 1000U);
+  fill_one();
+  CHECK_EQ(read_all(), 1U);
+}
+
+}  // namespace
+}  // namespace otelprof::testing
