@@ -12,7 +12,8 @@ from otelprof.export.standard import Settings
 from otelprof.options import Options
 from otelprof.report import Incident, Ledger, Report
 
-_TICK_SECONDS = 0.25
+# Each tick takes the GIL from the job. Other ranks wait a few of them for the run's id.
+_TICK_SECONDS = 1
 _SUMMARY_SECONDS = 5
 _GROUP_WAIT_SECONDS = 30
 _RUN_ID_WAIT_SECONDS = 3
