@@ -28,7 +28,6 @@ def resident_mebibytes():
 torch.set_num_threads(1)
 with harness.backend(), otelprof.profile():
     workload = workloads.Workload("tiny", torch.nn.Linear(4, 4), torch.ones(2, 4))
-    workload.optimizer = torch.optim.SGD(workload.model.parameters(), lr=1e-9)
     resident, series = [], []
     for number in range(1, STEPS + 1):
         # Names that never repeat, and now and then a slow step.

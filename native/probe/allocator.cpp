@@ -10,7 +10,7 @@ namespace probe {
 namespace {
 
 constexpr OtelprofDevice kCpu{"cpu", -1};
-// The releases whose default allocator has been seen to do what `allocate_as_torch_does` does.
+// From the oldest to the newest release whose default allocator was seen to match `allocate_as_torch_does`.
 constexpr bool kKnowsDefaultAllocator =
     TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= 9 && TORCH_VERSION_MINOR <= 14;
 
