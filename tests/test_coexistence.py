@@ -153,6 +153,22 @@ def test_other_profilers_work_before_during_and_after(profile, record):
     assert run.steps[-1].find("aten::addmm")[0]["pytorch.module.path"] == "0"
 
 
+@pytest.mark.usefixtures("no_garbage_collection")
+def test_torch_profiler_sees_the_allocations_that_we_make_in_torchs_place(record):
+    def reported():
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            torch.empty(1000)
+            with pytest.raises(RuntimeError, match="allocate"):
+                torch.empty(2**58)
+        events = profiler.profiler.kineto_results.events()
+        return [(event.name(), event.nbytes()) for event in events if event.name().startswith("[")]
+
+    without = reported()
+    with record(level="steps"):
+        assert reported() == without
+    assert [name for name, _ in without] == ["[memory]", "[memory]", "[OutOfMemory]"]
+
+
 def test_a_profile_function_that_is_already_set_stays(record):
     def theirs(*event):
         pass
