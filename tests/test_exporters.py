@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry, generate_latest
 from support.jobs import eventually, fetch, free_port, program, scrape, targets, total
 from support.models import Training
-from support.receivers import HttpReceiver
+from support.receivers import HttpReceiver, Reply
 from support.spans import attributes_of, steps_in
 
 import otelprof
@@ -239,16 +239,46 @@ def test_a_collector_that_is_away_starves_no_other_exporter_and_then_catches_up(
     assert (job.processes[0]["exported_spans"], job.processes[0]["dropped"]) == (2, [])
 
 
-def test_the_backlog_of_a_collector_that_is_away_is_bounded(record, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+@pytest.fixture
+def printed(monkeypatch):
+    """What a second exporter has been given."""
+    spans = []
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp,console")
+    monkeypatch.setattr(ConsoleSpanExporter, "export", lambda _, more: spans.extend(more))
     monkeypatch.setattr(destination, "_BACKLOG_BYTES", 1)
     monkeypatch.setattr(sender, "_LINGER_SECONDS", 0)
-    printed = []
-    monkeypatch.setattr(ConsoleSpanExporter, "export", lambda _, spans: printed.extend(spans))
+    return spans
+
+
+def mark_steps(count):
+    for _ in range(count):
+        with otelprof.step():
+            pass
+
+
+def test_the_backlog_of_a_collector_that_is_away_is_bounded(record, monkeypatch, printed):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     with record(max_spans=1) as run:
-        for count in (1, 2, 3):
-            with otelprof.step():
-                pass
-            eventually(lambda: len(printed) == count)  # noqa: B023
-    assert run.dropped == {("spans", "queue_full"): 2, ("spans", "unreachable"): 1}
+        mark_steps(5)
+        eventually(lambda: len(printed) == 5)
+    assert run.dropped == {("spans", "queue_full"): 3, ("spans", "unreachable"): 2}
+
+
+def test_a_blip_at_one_of_two_exporters_loses_nothing(record, http_receiver, printed, monkeypatch):
+    monkeypatch.setattr(destination, "_AWAY_AFTER_SECONDS", 60)
+    http_receiver.replies.append(Reply(503))
+    with record(max_spans=1) as run:
+        mark_steps(5)
+        eventually(lambda: len(http_receiver.steps) == 5)
+    assert (len(printed), run.dropped) == (5, {})
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"), [(Reply(hang=True), "shutdown"), (Reply(429, retry_after=30), "throttled")]
+)
+def test_at_a_stop_one_exporter_is_not_held_up_by_another(reply, reason, record, http_receiver, printed):
+    http_receiver.usual = reply
+    with record(max_spans=1) as run:
+        mark_steps(3)
+        eventually(lambda: http_receiver.attempts)
+    assert (len(printed), run.dropped, http_receiver.attempts) == (3, {("spans", reason): 3}, 1)

@@ -1,16 +1,19 @@
-"""The requests that wait for one sink, and when it is tried again."""
+"""One sink's own thread, with the requests that wait for it and its retries."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from otelprof import log
-from otelprof.export.transport import Sink, Undelivered
+from otelprof.cost import Charge, Meter
+from otelprof.export.transport import Sink, Undelivered, stay_out_of_traces
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 5
+_AWAY_AFTER_SECONDS = 2
 _BACKLOG_BYTES = 16 * 2**20
 
 
@@ -23,70 +26,133 @@ class Request:
 
 
 class Destination:
-    """For one thread. Times are monotonic, and `deadline` is infinite until the stop."""
+    """`changed` guards the requests. Whoever takes one away settles it, outside the lock."""
 
-    def __init__(self, name: str, sink: Sink, patience: float) -> None:
-        self.sink = sink
-        self.has_failed = False
-        self.ran_out_of_patience = False
+    def __init__(
+        self, name: str, sink: Sink, patience: float, charge: Charge, changed: threading.Condition
+    ) -> None:
         self._name = name
+        self._sink = sink
         self._patience = patience
+        self._changed = changed
         self._backlog: deque[Request] = deque()
         self._backlog_bytes = 0
-        self._give_up_at = math.inf
-        self._pause = _FIRST_PAUSE_SECONDS
-        self._own_pause_ends = self._asked_pause_ends = 0.0
+        self._sending: Request | None = None
+        self._sending_since = 0.0
+        # The reason why the last attempt failed, if it did.
+        self._trouble = ""
+        self._ran_out_of_patience = False
+        self._stopping = threading.Event()
+        self._deadline = math.inf
+        self._thread = threading.Thread(target=self._run, args=(charge,), name="otelprof-send", daemon=True)
+        self._thread.start()
 
     @property
     def is_idle(self) -> bool:
-        return not self._backlog
+        return self._sending is None and not self._backlog
+
+    @property
+    def is_away(self) -> bool:
+        slow = self._sending is not None and time.monotonic() - self._sending_since > _AWAY_AFTER_SECONDS
+        return slow or not self._thread.is_alive()
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._ran_out_of_patience or not self._thread.is_alive()
 
     def add(self, request: Request) -> None:
-        self._backlog.append(request)
-        self._backlog_bytes += len(request.payload)
+        with self._changed:
+            self._backlog.append(request)
+            self._backlog_bytes += len(request.payload)
+            self._changed.notify_all()
 
     def trim(self) -> None:
         """Between traces, so that a large one does not push out its own beginning."""
-        while self._backlog_bytes > _BACKLOG_BYTES:
-            self._finish_oldest(self._backlog[0].spans, "queue_full")
+        evicted = []
+        with self._changed:
+            while self._backlog_bytes > _BACKLOG_BYTES:
+                evicted.append(self._take_oldest())
+        for request in evicted:
+            request.settle(request.spans, "queue_full")
 
-    def due(self, deadline: float) -> float:
-        if self.is_idle:
-            return math.inf
-        # A stop cuts our own pause short, but not the one that the collector asked for.
-        return max(self._asked_pause_ends, self._own_pause_ends if deadline == math.inf else 0)
+    def hurry(self, deadline: float) -> None:
+        """After the last `add`. Each request gets one more try, or more if the collector asks for that."""
+        with self._changed:
+            self._deadline = deadline
+            self._stopping.set()
+            self._changed.notify_all()
 
-    def attempt(self, deadline: float) -> None:
-        request = self._backlog[0]
-        self._give_up_at = min(self._give_up_at, time.monotonic() + self._patience, deadline)
-        try:
-            rejected = min(self.sink.send(request.payload), request.spans)
-        except Undelivered as failure:
-            self.has_failed = True
-            warn_undelivered(self._name, failure)
-            if failure.retry_after is None or not self._plan_retry(failure.retry_after, deadline):
-                self._finish_oldest(request.spans, failure.reason)
-            return
+    def close(self) -> None:
+        """After `hurry`. What has not been sent by its deadline is counted as dropped."""
+        self._thread.join(self._deadline - time.monotonic())
+        with self._changed:
+            unsent = [request for request in (self._sending, *self._backlog) if request]
+            self._sending = None
+            self._backlog.clear()
+        for request in unsent:
+            request.settle(request.spans, self._trouble or "shutdown")
+        if unsent and not self._trouble:
+            spans = sum(request.spans for request in unsent)
+            log.say(f"{spans:,} spans are lost: {self._name} did not take them in time for the stop")
+
+    def _take_oldest(self) -> Request:
+        self._backlog_bytes -= len(self._backlog[0].payload)
+        return self._backlog.popleft()
+
+    def _run(self, charge: Charge) -> None:
+        with log.contained("exporting traces"):
+            stay_out_of_traces()
+            try:
+                meter = Meter(charge)
+                while (request := self._next()) and (outcome := self._deliver(request)):
+                    with self._changed:
+                        still_ours, self._sending = self._sending is not None, None
+                        self._changed.notify_all()
+                    if still_ours:
+                        request.settle(*outcome)
+                    if not self._stopping.is_set():
+                        meter.settle()
+            finally:
+                self._sink.close()
+
+    def _next(self) -> Request | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._backlog or self._stopping.is_set())
+            if self._backlog:
+                self._sending, self._sending_since = self._take_oldest(), time.monotonic()
+            return self._sending
+
+    def _deliver(self, request: Request) -> tuple[int, str] | None:
+        """The spans lost, and why. `None` if there is no time left before the stop's deadline."""
+        give_up_at = time.monotonic() + self._patience
+        pause = _FIRST_PAUSE_SECONDS
+        while time.monotonic() < self._deadline:
+            last_try = self._stopping.is_set()
+            try:
+                return self._attempt(request), "rejected"
+            except Undelivered as failure:
+                self._trouble, asked = failure.reason, failure.retry_after
+                warn_undelivered(self._name, failure)
+            if asked is None or (last_try and not asked):
+                return request.spans, self._trouble
+            not_before = time.monotonic() + asked
+            self._stopping.wait(min(max(pause, asked), self._patience))
+            if max(not_before, time.monotonic()) > give_up_at:
+                self._ran_out_of_patience = True
+                return request.spans, self._trouble
+            if not_before > self._deadline:
+                break
+            # A stop cuts our own pause short, but not the one that the collector asked for.
+            time.sleep(max(not_before - time.monotonic(), 0))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        return None
+
+    def _attempt(self, request: Request) -> int:
+        rejected = min(self._sink.send(request.payload), request.spans)
+        self._trouble = ""
         if rejected:
             log.say_once("rejected", f"{self._name} rejected some spans; otelprof_dropped_total counts them")
-        self._pause, self._own_pause_ends = _FIRST_PAUSE_SECONDS, 0
-        self._finish_oldest(rejected, "rejected")
-
-    def _plan_retry(self, asked: float, deadline: float) -> bool:
-        now = time.monotonic()
-        self._asked_pause_ends = now + min(asked, self._patience)
-        self._own_pause_ends = min(now + self._pause, self._give_up_at)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-        was_last_try = deadline != math.inf and not asked
-        hopeless = was_last_try or now + asked > self._give_up_at
-        self.ran_out_of_patience |= hopeless
-        return not hopeless
-
-    def _finish_oldest(self, lost: int, reason: str) -> None:
-        request = self._backlog.popleft()
-        self._backlog_bytes -= len(request.payload)
-        self._give_up_at = math.inf
-        request.settle(lost, reason)
+        return rejected
 
 
 def warn_undelivered(name: str, failure: Undelivered) -> None:
