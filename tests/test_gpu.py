@@ -206,6 +206,21 @@ def test_it_gives_way_to_torch_profiler_and_resumes(on_gpu):
     assert (run.dropped, len(run.said)) == ({}, 1 + sum("was slow" in line for line in run.said))
 
 
+def test_after_a_profile_from_before_the_start_it_waits_for_the_next(on_gpu):
+    run = on_gpu(
+        """
+        with otelprof.profile():
+            steps(2)
+            with torch.profiler.profile():
+                pass
+            steps(3)
+            synchronize()
+        """,
+        DOUBLE_SUBSCRIBED=1,
+    )
+    assert [len(step.find("gemm")) for step in run.steps] == [0, 0, 0, 1, 1]
+
+
 def test_it_does_not_resume_where_torch_profiler_tears_cupti_down(on_gpu):
     run = on_gpu(
         """

@@ -58,15 +58,17 @@ void Library::check(Result result, std::string_view doing) const {
   }
 }
 
-void Library::check_no_subscriber() const {
+bool Library::has_subscriber() const {
   void* subscriber = nullptr;
   const Result result = cuptiSubscribe(&subscriber, [] {}, nullptr);
-  if (result == kMultipleSubscribers) {
-    throw Unavailable("taken", "another profiler, such as Nsight, holds CUPTI");
+  if (result != kMultipleSubscribers) {
+    check(result, "start");
+    check(cuptiUnsubscribe(subscriber), "let go of its subscription");
   }
-  check(result, "start");
-  check(cuptiUnsubscribe(subscriber), "let go of its subscription");
+  return result == kMultipleSubscribers;
 }
+
+Unavailable Library::taken() { return {"taken", "another profiler, such as Nsight, holds CUPTI"}; }
 
 Driver Driver::load() {
   void* handle = already_loaded("libcuda.so.1");

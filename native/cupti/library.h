@@ -24,8 +24,9 @@ struct Library {
   static Library load();
   // Throws `Unavailable` for any result but success.
   void check(Result result, std::string_view doing) const;
-  // Throws if a tool has subscribed. We hold no subscription ourselves: it would shut Kineto out for good.
-  void check_no_subscriber() const;
+  // Whether some tool has subscribed. We hold no subscription ourselves: it would shut Kineto out for good.
+  [[nodiscard]] bool has_subscriber() const;
+  static Unavailable taken();
 
   OTELPROF_CUPTI_FUNCTIONS(OTELPROF_DECLARE)
   OTELPROF_NEWER_CUPTI_FUNCTIONS(OTELPROF_DECLARE)

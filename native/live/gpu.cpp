@@ -96,8 +96,10 @@ void Gpu::attach() {
 }
 
 void Gpu::claim() {
-  if (!torch_has_profiled && library_) {
-    library_->check_no_subscriber();
+  // Not a failure: it may be Kineto's, from before otelprof started, and a profile of torch's will show that.
+  if (!torch_has_profiled && library_ && library_->has_subscriber()) {
+    remark(cupti::Library::taken());
+    return;
   }
   try {
     if (library_) {

@@ -145,7 +145,11 @@ void bind_engine(py::module_& module) {
       .def_static("absent", [] { return Probe{&absent_probe()}; })
       .def("observe_nothing", [](Probe probe) { probe.table->observe(kOtelprofObserveNothing); });
 
-  module.def("check_cupti", [] { cupti::Library::load().check_no_subscriber(); });
+  module.def("check_cupti", [] {
+    if (cupti::Library::load().has_subscriber()) {
+      throw cupti::Library::taken();
+    }
+  });
   module.def("may_switch_callbacks", tap::may_switch_callbacks);
 
   py::class_<StackRequest>(module, "StackRequest")
