@@ -246,6 +246,25 @@ def test_flops_of_convolutions_and_attention_equal_torchs_flop_counter(record):
     assert attention == [sdpa_flop_count(*[query.shape] * 3), sdpa_backward_flop_count(*[query.shape] * 4)]
 
 
+def test_numbers_read_as_python_prints_them(deep):
+    numbers = [
+        0.0,
+        -0.0,
+        1e-4,
+        -1.2345678901234567e-4,
+        9e-5,
+        0.1,
+        1e5,
+        9999999999999998.0,
+        1e16,
+        1.5e300,
+        math.inf,
+    ]
+    tensor = torch.ones(1, dtype=torch.double)
+    step = deep(lambda: [tensor.fill_(number) for number in numbers])
+    assert [op["pytorch.input.values"][1] for op in step.find("aten::fill_")] == list(map(str, numbers))
+
+
 def test_long_lists_are_cut_with_a_mark(deep, monkeypatch):
     tensors = [torch.ones(2, 3)] * 1000
     (op,) = deep(lambda: torch.cat(tensors, 1)).find("aten::cat")

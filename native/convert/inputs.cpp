@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <charconv>
+#include <cmath>
 #include <cstring>
 
 #include "otlp/utf8.h"
@@ -78,9 +79,11 @@ std::string text_of(const Scalar& scalar) {
   if (const auto* integer = std::get_if<int64_t>(&scalar)) {
     return std::to_string(*integer);
   }
+  const double real = std::get<double>(scalar);
+  const bool plain = real == 0 || (std::abs(real) >= 1e-4 && std::abs(real) < 1e16);
+  const auto format = plain ? std::chars_format::fixed : std::chars_format::scientific;
   std::array<char, 32> digits{};
-  const std::string text(digits.data(),
-                         std::to_chars(digits.begin(), digits.end(), std::get<double>(scalar)).ptr);
+  const std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), real, format).ptr);
   return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
 }
 
