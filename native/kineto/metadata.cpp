@@ -5,6 +5,7 @@
 #include <cctype>
 
 #include "convert/inputs.h"
+#include "kineto/members.h"
 #include "otlp/span_writer.h"
 
 namespace otelprof::kineto {

@@ -4,6 +4,8 @@
 #include <array>
 #include <cctype>
 
+#include "kineto/members.h"
+
 namespace otelprof::kineto {
 namespace {
 
@@ -105,23 +107,6 @@ void Profile::shift(Nanos offset) {
 
 Nanos Profile::end() const {
   return activities.empty() ? 0 : std::ranges::max(activities, {}, &Activity::end).end;
-}
-
-std::optional<std::vector<Value>> elements_of(const Value& array) {
-  for (const bool lenient : {false, true}) {
-    try {
-      std::vector<Value> elements;
-      if (array.type == Value::Type::Array) {
-        Scanner(array.text, lenient, true).elements(0, 1, [&](const Value& each) {
-          elements.push_back(each);
-        });
-        return elements;
-      }
-    } catch (const std::exception&) {
-      continue;
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace otelprof::kineto

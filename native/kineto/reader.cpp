@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "kineto/members.h"
+
 namespace otelprof::kineto {
 namespace {
 
