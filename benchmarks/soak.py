@@ -21,8 +21,8 @@ def scrape():
     return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
 
 
-def resident_mebibytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+def mebibytes(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
 torch.set_num_threads(1)
@@ -37,8 +37,9 @@ with harness.backend(), otelprof.profile():
         workload.step()
         if number >= WARM_UP and number % 20_000 == 0:
             series.append(len(scrape()))
-            resident.append(resident_mebibytes())
-            print(f"step {number:,}: {resident[-1]:.1f} MiB", flush=True)
+            resident.append(mebibytes("VmRSS"))
+            # The kernel may take back pages of libraries at any time.
+            print(f"step {number:,}: {resident[-1]:.1f} MiB, {mebibytes('RssFile'):.1f} in files", flush=True)
     ended = []
     workload.optimizer.register_step_post_hook(lambda *_: ended.append(time.time()))
     workload.step()
