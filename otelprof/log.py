@@ -2,9 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _said: set[str] = set()
+# One unbuffered write: ranks' lines do not mix, and a fork cannot inherit a held lock.
+_shows: list[Callable[[str], object]] = [lambda line: os.write(2, f"{line}\n".encode())]
 
 
 def printable(text: str) -> str:
@@ -13,9 +15,18 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    # One unbuffered write: ranks' lines do not mix, and a fork cannot inherit a held lock.
     with contextlib.suppress(OSError):
-        os.write(2, f"otelprof: {printable(message)}\n".encode())
+        _shows[-1](f"otelprof: {printable(message)}")
+
+
+@contextlib.contextmanager
+def shown_by(show: Callable[[str], object]) -> Iterator[None]:
+    """For a command that is drawing on the terminal."""
+    _shows.append(show)
+    try:
+        yield
+    finally:
+        _shows.pop()
 
 
 def say_once(topic: str, message: str) -> None:

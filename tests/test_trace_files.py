@@ -8,6 +8,7 @@ import zlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.jobs import BIN
 from support.traces import BASE, document, event, kernel, launch, mark, op
 
 from otelprof import _native
@@ -171,3 +172,11 @@ def test_paths_that_hold_nothing_or_too_much(tmp_path, imported):
     assert run.status == 1
     for message in ("empty holds no", "missing.json is not imported: No such file", "limit of 64 GiB"):
         assert message in run.said
+
+
+def test_on_a_terminal_messages_do_not_run_into_the_progress_bar(job):
+    (job.folder / "trace.json").write_text(CLEAN)
+    run = job.run(BIN / "otelprof", "import", "trace.json", FORCE_COLOR=1, TERM="xterm")
+    erase_line = "\x1b[2K"
+    assert "Importing" in run.stderr
+    assert f"{erase_line}otelprof: traces to" in run.stderr

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import sys
@@ -49,7 +50,11 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
         log.say(f"{folder} holds no *.json or *.gz file")
     complete = not empty
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    above_bar = log.shown_by(functools.partial(console.out, highlight=False))
+    with (
+        Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
+        above_bar if console.is_terminal else contextlib.nullcontext(),
+    ):
         task = bar.add_task("Importing", total=len(found))
 
         def show(done: int, share: float) -> None:
