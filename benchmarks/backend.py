@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import urllib.request
+from http.client import HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -29,5 +30,6 @@ if __name__ == "__main__":
     scrape = urllib.request.Request(f"http://127.0.0.1:{sys.argv[1]}/metrics", headers=headers)
     while True:
         time.sleep(5)
-        with contextlib.suppress(OSError):
+        # A copy of the job may end in the middle of its answer.
+        with contextlib.suppress(OSError, HTTPException):
             urllib.request.urlopen(scrape, timeout=5).read()

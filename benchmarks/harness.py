@@ -75,5 +75,7 @@ def backend():
         try:
             with mock.patch.dict(os.environ, variables), mock.patch("otelprof.log.say"):
                 yield
+            if process.poll() is not None:
+                raise RuntimeError("the collector died, so these figures are without exports and scrapes")
         finally:
             process.kill()

@@ -85,7 +85,7 @@ def _compare(make, steps, rounds, launches):
         rows.append(
             (
                 f"{ours} / {theirs}",
-                f"{ratio:.2f}",
+                f"{ratio:.3f}",
                 harness.against(ratio, target) if clear else "in the noise",
             )
         )
