@@ -50,7 +50,9 @@ def turns_of(connection):
 def _heap_shuffled():
     """Where a job's objects happen to lie is worth up to 3 %. This makes that noise, and not a bias."""
     chooser = random.Random()
-    blocks = [bytes(int(2 ** chooser.uniform(3, 14))) for _ in range(2000)]
+    # Python's objects, and a few blocks the size of tensors.
+    powers = [chooser.uniform(3, 14) for _ in range(2000)] + [chooser.uniform(14, 19) for _ in range(40)]
+    blocks = [bytes(int(2**power)) for power in powers]
     held = chooser.sample(blocks, len(blocks) // 2)
     del blocks
     yield held
@@ -81,7 +83,9 @@ def compare(contenders, launches, rounds):
     times = {name: [] for name in contenders}
     for _ in range(launches):
         with contextlib.ExitStack() as running:
-            turns = {name: running.enter_context(contender()) for name, contender in contenders.items()}
+            # A copy's place in the order of forks would otherwise be a bias.
+            order = random.sample(list(contenders), len(contenders))
+            turns = {name: running.enter_context(contenders[name]()) for name in order}
             # What a job pays only once, such as exporting its first steps, is left out.
             harness.take_turns(turns, 5)
             for name, each in harness.take_turns(turns, rounds).items():
