@@ -2,6 +2,7 @@ import random
 import re
 import socket
 import subprocess
+import threading
 
 import pytest
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter
@@ -282,3 +283,15 @@ def test_at_a_stop_one_exporter_is_not_held_up_by_another(reply, reason, record,
         mark_steps(3)
         eventually(lambda: http_receiver.attempts)
     assert (len(printed), run.dropped, http_receiver.attempts) == (3, {("spans", reason): 3}, 1)
+
+
+def test_a_send_that_fails_after_the_stop_says_nothing(record, monkeypatch, capfd):
+    before = set(threading.enumerate())
+    with HttpReceiver() as receiver:
+        receiver.usual = Reply(hang=True)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
+        with record(max_spans=1):
+            mark_steps(1)
+        assert "1 spans are lost" in capfd.readouterr().err
+    eventually(lambda: set(threading.enumerate()) <= before)
+    assert capfd.readouterr().err == ""

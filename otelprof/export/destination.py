@@ -131,6 +131,9 @@ class Destination:
             try:
                 return self._attempt(request), "rejected"
             except Undelivered as failure:
+                # The stop has written it off, and said so.
+                if time.monotonic() >= self._deadline:
+                    break
                 self._trouble, asked = failure.reason, failure.retry_after
                 warn_undelivered(self._name, failure)
             if asked is None or (last_try and not asked):
