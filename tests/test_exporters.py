@@ -236,7 +236,7 @@ def test_a_collector_that_is_away_starves_no_other_exporter_and_then_catches_up(
     with HttpReceiver(port) as receiver:
         eventually(lambda: len(receiver.steps) == 2)
         job.touch("end")
-        job.finish(process)
+        assert '"name": "train"' not in job.finish(process).stdout
     assert (job.processes[0]["exported_spans"], job.processes[0]["dropped"]) == (2, [])
 
 

@@ -1,4 +1,4 @@
-"""The thread that makes requests of the traces in the pipeline's bounded queue. It never waits for a sink."""
+"""The thread that makes requests of the traces in the pipeline's bounded queue, for each destination."""
 
 import math
 import threading
