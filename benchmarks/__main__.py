@@ -22,7 +22,7 @@ torch.set_num_threads(1)
 processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
 print(f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}; torch {torch.__version__}\n")
 with harness.backend():
-    # Every copy of a job then has the same modules. Importing them after the fork slows a copy for good.
+    # Builds the probe. Every fork then has the same modules, too: importing them later slows it for good.
     with otelprof.profile():
         pass
     for name in arguments.names or BENCHMARKS:

@@ -1,6 +1,7 @@
-"""Takes OTLP over HTTP and discards it, and scrapes the given port every 5 s."""
+"""Takes OTLP over HTTP and discards it, and scrapes the given port every 5 s. A GET gives the count of each."""
 
 import contextlib
+import json
 import sys
 import threading
 import time
@@ -8,15 +9,25 @@ import urllib.request
 from http.client import HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+traffic = {"exports": 0, "scrapes": 0}
+
 
 class Discard(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
+        traffic["exports"] += 1
+        self.answer(b"")
+
+    def do_GET(self):
+        self.answer(json.dumps(traffic).encode())
+
+    def answer(self, body):
         self.send_response(200)
-        self.send_header("Content-Length", "0")
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -33,3 +44,4 @@ if __name__ == "__main__":
         # A copy of the job may end in the middle of its answer.
         with contextlib.suppress(OSError, HTTPException):
             urllib.request.urlopen(scrape, timeout=5).read()
+            traffic["scrapes"] += 1

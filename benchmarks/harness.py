@@ -1,6 +1,7 @@
 """Turn-taking, statistics and a collector that discards what it gets."""
 
 import contextlib
+import json
 import os
 import random
 import socket
@@ -9,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -79,3 +82,9 @@ def backend():
                 raise RuntimeError("the collector died, so these figures are without exports and scrapes")
         finally:
             process.kill()
+
+
+def traffic():
+    """The running backend's counts of exports and scrapes."""
+    with urllib.request.urlopen(os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"]) as answer:
+        return Counter(json.load(answer))

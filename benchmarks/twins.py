@@ -5,45 +5,38 @@ steps cancel that.
 """
 
 import contextlib
+import functools
 import os
 import random
 import socket
 import statistics
+import subprocess
+import sys
+import tempfile
 import traceback
+from pathlib import Path
 
-from benchmarks import harness
-from otelprof import _native
+from benchmarks import harness, job
 
-_CORE = min(os.sched_getaffinity(0))
-
-
-def serve(connection, step, steps):
-    """Runs a turn for each line, and answers with its mean step time."""
-    os.sched_setaffinity(0, {_CORE})
-    with connection.makefile("rw") as lines:
-        while True:
-            # Counted as a checkpoint, the wait is left out of otelprof's idea of a step.
-            _native.begin_phase("checkpoint")
-            asked = lines.readline()
-            _native.end_phase("checkpoint")
-            if asked != "go\n":
-                return
-            # The first step refills the caches that the other copies emptied.
-            print(statistics.fmean(harness.step_times(step, 1, steps)), file=lines, flush=True)
+_START_SECONDS = 120
 
 
 @contextlib.contextmanager
-def turns_of(connection):
-    with connection, connection.makefile("rw") as lines:
+def _turns(connect):
+    """Connects at the first turn, so that the copies start side by side."""
+    with contextlib.ExitStack() as connected:
+
+        @functools.cache
+        def lines():
+            opened = connected.enter_context(connected.enter_context(connect()).makefile("rw"))
+            connected.callback(print, "stop", file=opened, flush=True)
+            return opened
 
         def turn():
-            print("go", file=lines, flush=True)
-            return float(lines.readline())
+            print("go", file=lines(), flush=True)
+            return float(lines().readline())
 
-        try:
-            yield turn
-        finally:
-            print("stop", file=lines, flush=True)
+        yield turn
 
 
 @contextlib.contextmanager
@@ -60,34 +53,60 @@ def _heap_shuffled():
 
 @contextlib.contextmanager
 def forked(observer, make_workload, steps):
-    """As in real use, the observer starts before the model is built. It may give a function to call on it."""
+    """Quick, but whatever starts in a fork slows it by some tenths of a percent for good."""
     ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
         try:
-            with observer() as attach, _heap_shuffled():
-                workload = make_workload()
-                if attach:
-                    attach(workload.model)
-                serve(theirs, workload.step, steps)
+            with observer(), _heap_shuffled():
+                job.serve(theirs, make_workload().step, steps)
         except BaseException:
             traceback.print_exc()
         os._exit(0)
     theirs.close()
-    with turns_of(ours) as turn:
+    with _turns(lambda: ours) as turn:
         yield turn
     os.waitpid(child, 0)
 
 
-def compare(contenders, launches, rounds):
+@contextlib.contextmanager
+def launched(arguments, variables, make_workload, steps):
+    """A new Python, as a user would start it. `arguments` make it run `job.main`."""
+    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile("w+") as output,
+    ):
+        server.settimeout(_START_SECONDS)
+        process = subprocess.Popen(
+            [sys.executable, *arguments, make_workload.__name__, str(steps), str(server.getsockname()[1])],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": search_path, **variables},
+            stdout=output,
+            stderr=output,
+        )
+        try:
+            with _turns(lambda: server.accept()[0]) as turn:
+                yield turn
+        except Exception:
+            process.terminate()
+            output.seek(0)
+            print(output.read(), file=sys.stderr)
+            raise
+        finally:
+            process.wait()
+
+
+def compare(contenders, launches, rounds, warm_up=5):
     """Gives each contender's times, a list for each launch. Each is a context that gives a turn."""
     times = {name: [] for name in contenders}
     for _ in range(launches):
         with contextlib.ExitStack() as running:
-            # A copy's place in the order of forks would otherwise be a bias.
+            # A copy's place in the order of starts would otherwise be a bias.
             order = random.sample(list(contenders), len(contenders))
             turns = {name: running.enter_context(contenders[name]()) for name in order}
             # What a job pays only once, such as exporting its first steps, is left out.
-            harness.take_turns(turns, 5)
+            harness.take_turns(turns, warm_up)
             for name, each in harness.take_turns(turns, rounds).items():
                 times[name].append(each)
     return times
@@ -103,9 +122,12 @@ def in_the_median_round(on, off):
     return statistics.median(ours / theirs for ours, theirs in zip(on, off, strict=True))
 
 
-def added(times, name, ratio):
-    """The share that a contender adds to `off`, and its 95 % interval over launches."""
-    shares = [ratio(on, off) - 1 for on, off in zip(times[name], times["off"], strict=True)]
+def added(times, name, ratio, baseline=("off",)):
+    """The share that a contender adds to those of the baseline, and its 95 % interval over launches."""
+    shares = [
+        statistics.fmean(ratio(on, times[off][launch]) for off in baseline) - 1
+        for launch, on in enumerate(times[name])
+    ]
     return harness.mean_with_interval(shares)
 
 
