@@ -1,4 +1,4 @@
-"""Takes OTLP over HTTP and discards it, and scrapes the given port every 5 s. A GET gives the count of each."""
+"""Takes OTLP over HTTP and discards it, and scrapes the given port every 5 s. A GET gives their counts."""
 
 import contextlib
 import json

@@ -8,11 +8,12 @@
 namespace otelprof {
 namespace {
 
-// In a job an op also takes the dispatcher's slow path, with cold caches.
-constexpr double kInJobFactor = 2.5;
+// In a job an op also takes the dispatcher's slow path, with cold caches. The benchmark's two models
+// show 4.3 and 5.3.
+constexpr double kInJobFactor = 5;
 constexpr double kMaxInJobFactor = 10;
 // Costs in units of one op, as the step benchmark shows them.
-constexpr double kStepInOps = 80;
+constexpr double kStepInOps = 40;
 constexpr double kDeepOpInOps = 4;
 // Assumed, not measured. What it lacks, the correction of the cost of an op makes up.
 constexpr Nanos kTracedLaunch = 2 * kMicrosecond;

@@ -18,7 +18,7 @@ constexpr double kLeastSpare = 0.1;
 // Savings are capped, so that a quiet hour cannot buy a costly minute.
 constexpr Nanos kSavingPeriod = 60 * kSecond;
 // An unusual step may borrow this much, because it is the one that users will open.
-constexpr Nanos kOverdraft = 50 * kMillisecond;
+constexpr Nanos kOverdraft = 100 * kMillisecond;
 
 void smooth(double& average, Nanos sample) {
   const auto value = static_cast<double>(sample);

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "record/hash.h"
 #include "tests/check.h"
 #include "tests/job.h"
 
@@ -28,10 +29,24 @@ TEST(recording_spends_a_good_part_of_the_budget_and_no_more) {
     const auto cost = static_cast<double>(run_launch_bound(job, 10'000, 900));
     const double allowed = budget * static_cast<double>(job.now);
     CHECK(cost > allowed / 10 && cost < allowed);
-    // The rehearsal said 250 ns, so this holds only if the cost was measured.
+    // The rehearsal said 500 ns, so this holds only if the cost was measured.
     const double reported = static_cast<double>(job.converter.totals().overhead);
     CHECK(reported > cost && reported < allowed);
   }
+}
+
+TEST(recording_keeps_to_its_share_where_noise_hides_its_cost) {
+  // As in the benchmark's transformer, an op costs five times what it did in the rehearsal.
+  constexpr Nanos kPerOp = 500;
+  Job job;
+  Nanos cost = 0;
+  for (uint64_t step = 0; step < 2000; ++step) {
+    job.spend(10_ms + static_cast<Nanos>(scramble(~step) % 5_ms));
+    cost += run_launch_bound(job, 1, kPerOp);
+  }
+  const double share = static_cast<double>(cost) / static_cast<double>(job.now);
+  CHECK(share > 0.001 && share < 0.004);
+  CHECK(job.converter.totals().overhead > cost);
 }
 
 TEST(a_job_with_few_ops_has_every_step_recorded) {
@@ -49,7 +64,7 @@ TEST(a_step_that_overspends_stops_recording) {
   CHECK_EQ(job.level, Level::Steps);
   job.end_step();
   CHECK(job.finish().ops.empty());
-  CHECK(job.converter.totals().overhead < 60_ms);
+  CHECK(job.converter.totals().overhead < 110_ms);
 }
 
 TEST(ranks_share_their_periodic_steps_about_one_in_30_s) {
