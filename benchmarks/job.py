@@ -7,12 +7,22 @@ import socket
 import statistics
 import sys
 
-import torch
-
-from benchmarks import harness, workloads
+from benchmarks import harness
 
 _CORE = min(os.sched_getaffinity(0))
 _FIRST_STEPS = 10
+
+
+@contextlib.contextmanager
+def heap_shuffled():
+    """Where a job's objects happen to lie is worth up to 3 %. This makes that noise, and not a bias."""
+    chooser = random.Random()
+    # Python's objects, and a few blocks the size of tensors.
+    powers = [chooser.uniform(3, 14) for _ in range(2000)] + [chooser.uniform(14, 19) for _ in range(40)]
+    blocks = [bytes(int(2**power)) for power in powers]
+    held = chooser.sample(blocks, len(blocks) // 2)
+    del blocks
+    yield held
 
 
 @contextlib.contextmanager
@@ -39,17 +49,26 @@ def serve(connection, step, steps):
             print(statistics.fmean(harness.step_times(step, 1, steps)), file=lines, flush=True)
 
 
+@heap_shuffled()
 def main(observe=lambda workload: workload.step):
     """`observe` gives the step to time. The arguments come from `twins.launched`."""
+    # Only now, so that torch's own objects lie differently in each launch.
+    import torch
+
+    from benchmarks import workloads
+
     make_workload, steps, port = sys.argv[1:]
     torch.set_num_threads(1)
-    step = observe(getattr(workloads, make_workload)())
-    # An observer's threads start here, before they could inherit the one core.
-    harness.step_times(step, _FIRST_STEPS, 0)
-    if otelprof := sys.modules.get("otelprof"):
-        # Which steps are recorded follows from their numbers, so each launch gets others.
-        otelprof.set_step(random.randrange(10**9))
-    serve(socket.create_connection(("127.0.0.1", int(port))), step, int(steps))
+    # The first optimizer's imports would fill the holes that the shuffle leaves.
+    torch.optim.SGD([torch.zeros(1)])
+    with heap_shuffled():
+        step = observe(getattr(workloads, make_workload)())
+        # An observer's threads start here, before they could inherit the one core.
+        harness.step_times(step, _FIRST_STEPS, 0)
+        if otelprof := sys.modules.get("otelprof"):
+            # Which steps are recorded follows from their numbers, so each launch gets others.
+            otelprof.set_step(random.randrange(10**9))
+        serve(socket.create_connection(("127.0.0.1", int(port))), step, int(steps))
     # With its collector down, a job would take seconds to flush.
     os._exit(0)
 

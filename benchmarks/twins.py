@@ -40,24 +40,12 @@ def _turns(connect):
 
 
 @contextlib.contextmanager
-def _heap_shuffled():
-    """Where a job's objects happen to lie is worth up to 3 %. This makes that noise, and not a bias."""
-    chooser = random.Random()
-    # Python's objects, and a few blocks the size of tensors.
-    powers = [chooser.uniform(3, 14) for _ in range(2000)] + [chooser.uniform(14, 19) for _ in range(40)]
-    blocks = [bytes(int(2**power)) for power in powers]
-    held = chooser.sample(blocks, len(blocks) // 2)
-    del blocks
-    yield held
-
-
-@contextlib.contextmanager
 def forked(observer, make_workload, steps):
     """Quick, but whatever starts in a fork slows it by some tenths of a percent for good."""
     ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
         try:
-            with observer(), _heap_shuffled():
+            with observer(), job.heap_shuffled():
                 job.serve(theirs, make_workload().step, steps)
         except BaseException:
             traceback.print_exc()
