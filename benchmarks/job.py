@@ -1,6 +1,7 @@
 """A training job that takes turns. It imports otelprof only if `OTELPROF` has switched that on."""
 
 import contextlib
+import ctypes
 import os
 import random
 import socket
@@ -11,6 +12,7 @@ from benchmarks import harness
 
 _CORE = min(os.sched_getaffinity(0))
 _FIRST_STEPS = 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextlib.contextmanager
@@ -23,6 +25,13 @@ def heap_shuffled():
     held = chooser.sample(blocks, len(blocks) // 2)
     del blocks
     yield held
+
+
+def _keep_freed_memory():
+    """glibc's thresholds rise when a large block is freed, so an observer could spare a job page faults."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 @contextlib.contextmanager
@@ -39,6 +48,7 @@ def _waiting():
 def serve(connection, step, steps):
     """Runs a turn for each line, and answers with its mean step time."""
     os.sched_setaffinity(0, {_CORE})
+    _keep_freed_memory()
     with connection.makefile("rw") as lines:
         while True:
             with _waiting():
