@@ -15,8 +15,7 @@ Nanos excess_in(const Step& step, const Baseline& baseline, Phase phase) {
 
 Finding find_in_phases(const Step& step, const Baseline& baseline) {
   const auto excess = [&](Phase phase) { return excess_in(step, baseline, phase); };
-  const Phase phase =
-      std::ranges::max({Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective}, {}, excess);
+  const Phase phase = std::ranges::max(kWaits, {}, excess);
   const std::string time = format_duration(time_in(step, phase));
   switch (phase) {
     case Phase::Data: return {Cause::Data, excess(phase), "waited " + time + " for the DataLoader"};

@@ -19,13 +19,16 @@ bool paused(const Step& step) {
 }
 
 template <class Samples, class Value>
-Nanos median(const Samples& samples, Value value) {
+Nanos percentile(const Samples& samples, Value value, size_t percent) {
   std::array<Nanos, Baseline::kMaxSteps> storage{};
   const std::span values(storage.begin(), std::ranges::transform(samples, storage.begin(), value).out);
-  const auto rank = values.begin() + static_cast<ptrdiff_t>((values.size() - 1) / 2);
+  const auto rank = values.begin() + static_cast<ptrdiff_t>((values.size() - 1) * percent / 100);
   std::ranges::nth_element(values, rank);
   return *rank;
 }
+
+// The spread is measured upward alone, since lengths that vary by nature have a long upper tail.
+Nanos beyond_spread(Nanos median, Nanos ninetieth) { return ninetieth + (3 * (ninetieth - median)); }
 
 }  // namespace
 
@@ -81,17 +84,36 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
   }
 }
 
-Nanos Baseline::usual(Phase phase) const {
-  return median(recent_, [phase](const Sample& sample) { return sample.phases[index(phase)]; });
+Nanos Baseline::in_phase(Phase phase, size_t percent) const {
+  return percentile(recent_, [phase](const Sample& sample) { return sample.phases[index(phase)]; }, percent);
 }
 
-Nanos Baseline::usual_device_lag() const { return median(recent_, &Sample::device_lag); }
+Nanos Baseline::usual(Phase phase) const { return in_phase(phase, 50); }
+
+Nanos Baseline::usual_device_lag() const { return percentile(recent_, &Sample::device_lag, 50); }
+
+Nanos Baseline::least_slow(double factor) const {
+  const double multiple = std::min(factor * static_cast<double>(median_), 1e18);
+  return std::max(static_cast<Nanos>(multiple), median_ + kLeastExcess);
+}
 
 Nanos Baseline::slow_after(double factor) const {
-  // The spread is measured upward alone, since lengths that vary by nature have a long upper tail.
-  const Nanos beyond_spread = ninetieth_ + (3 * (ninetieth_ - median_));
-  const double multiple = std::min(factor * static_cast<double>(median_), 1e18);
-  return std::max({static_cast<Nanos>(multiple), median_ + kLeastExcess, beyond_spread});
+  return std::max(least_slow(factor), beyond_spread(median_, ninetieth_));
+}
+
+bool Baseline::finds_slow(const Step& step, Nanos cost, double factor) const {
+  const Nanos time = step.work_time() - (2 * cost);
+  if (!ready() || time <= least_slow(factor)) {
+    return false;
+  }
+  // A wait is held to its own spread, or a few noisy steps, or computing that varies, would hide it.
+  const auto is_made_slow_by = [&](Phase wait) {
+    const Nanos waited = step.phases.times()[index(wait)];
+    const Nanos excess = waited - usual(wait);
+    return median_ + excess > least_slow(factor) && 2 * excess >= step.work_time() - median_ &&
+           waited > beyond_spread(usual(wait), in_phase(wait, 90));
+  };
+  return time > slow_after(factor) || std::ranges::any_of(kWaits, is_made_slow_by);
 }
 
 bool Baseline::usually_pauses() const {
@@ -106,7 +128,7 @@ std::optional<Verdict> Judge::judge(const Step& step, Nanos cost) {
   Baseline& baseline = entry_for(baselines_, step.name.text).second;
   // Around an evaluation or a checkpoint there is work that no hook sees, such as computing scores.
   const bool excused = paused(step) && !baseline.usually_pauses();
-  const bool slow = baseline.ready() && step.work_time() > baseline.slow_after(slow_factor_) + (2 * cost);
+  const bool slow = baseline.finds_slow(step, cost, slow_factor_);
   std::optional<Verdict> verdict;
   if (slow && !excused) {
     verdict = explain(step, baseline);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <map>
 #include <optional>
@@ -12,6 +13,9 @@
 #include "convert/units.h"
 
 namespace otelprof {
+
+// The phases that can be the cause of a slow step.
+inline constexpr std::array kWaits{Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective};
 
 // The time that each op, or each kernel, takes in a usual step.
 class UsualTimes {
@@ -50,6 +54,7 @@ class Baseline {
   // The last step's slow kernel, as far as its device ran on beyond that step's end.
   [[nodiscard]] const Finding& overhang() const { return overhang_; }
   [[nodiscard]] Nanos slow_after(double factor) const;
+  [[nodiscard]] bool finds_slow(const Step& step, Nanos cost, double factor) const;
   [[nodiscard]] bool usually_pauses() const;
 
  private:
@@ -59,6 +64,9 @@ class Baseline {
     Nanos device_lag;
     bool paused;
   };
+
+  [[nodiscard]] Nanos least_slow(double factor) const;
+  [[nodiscard]] Nanos in_phase(Phase phase, size_t percent) const;
 
   std::deque<Sample> recent_;
   // Their times, kept in order because each step needs two percentiles.

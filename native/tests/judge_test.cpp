@@ -1,4 +1,5 @@
 #include <random>
+#include <tuple>
 
 #include "tests/check.h"
 #include "tests/job.h"
@@ -148,6 +149,35 @@ TEST(lengths_that_vary_by_nature_are_seldom_slow) {
   job.steps(1000, [&] { job.op("aten::mm", static_cast<Nanos>(length(random) * kMillisecond)); });
   job.finish();
   CHECK(job.incidents.size() < 20);
+}
+
+TEST(a_few_noisy_steps_do_not_hide_a_wait) {
+  for (const auto& [cause, kind, name] :
+       {std::tuple{Cause::Data, Kind::Annotation, Job::kLoader}, std::tuple{Cause::Gc, Kind::Phase, "gc"},
+        std::tuple{Cause::Compile, Kind::Phase, "compile"},
+        std::tuple{Cause::Collective, Kind::Annotation, "gloo:barrier"}}) {
+    Job job;
+    job.steps(2);
+    job.steps(5, [&] { job.op("aten::mm", 200_ms); });
+    job.steps(23);
+    job.step([&job, kind = kind, name = name] { job.range(kind, name, 300_ms); });
+    // As long as that, but the job's computing has varied so much before.
+    job.step([&] { job.op("aten::mm", 300_ms); });
+    job.finish();
+    CHECK_EQ(job.incidents.size(), 1U);
+    CHECK_EQ(job.incidents[0].number, 30);
+    CHECK_EQ(job.incidents[0].cause, cause);
+  }
+}
+
+TEST(a_wait_that_comes_often_is_usual) {
+  Job job;
+  for (int round = 0; round < 50; ++round) {
+    job.steps(3);
+    job.step([&] { job.range(Kind::Annotation, Job::kLoader, 300_ms); });
+  }
+  job.finish();
+  CHECK(job.incidents.size() < 3);
 }
 
 TEST(slow_steps_are_all_counted_but_do_not_flood_the_backend) {
