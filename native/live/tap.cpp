@@ -223,6 +223,11 @@ void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed)
 bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
 void find_call_sites_with(void (*emit_site)()) { emit_call_site = emit_site; }
 
+bool listens_alone() {
+  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
+  return probe != nullptr && probe->listens_alone();
+}
+
 bool may_switch_callbacks() { return !forked_during_backward; }
 
 double rehearse(const OtelprofProbe& probe) {

@@ -34,6 +34,8 @@ double rehearse(const OtelprofProbe& probe);
 void set_deep(bool deep);
 bool deep();
 bool connected();
+// See `OtelprofProbe::listens_alone`.
+bool listens_alone();
 // On any thread.
 bool in_backward();
 // `emit_site` is called ahead of each deep op's description, on its thread and without the GIL.

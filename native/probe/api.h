@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 2;
+inline constexpr uint32_t kOtelprofApiVersion = 3;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -95,6 +95,9 @@ struct OtelprofProbe {
   // The calling thread's dispatcher state, and what another thread can tell from it.
   const void* (*dispatch_state)();
   bool (*is_inside_op)(const void* dispatch_state);
+  // Whether a user range on the calling thread would reach the probe's callback and nothing else, with
+  // no op being observed.
+  bool (*listens_alone)();
 
   // Only once torch has initialised CUDA.
   bool (*read_device_memory)(int device, OtelprofDeviceMemory* memory);

@@ -1,6 +1,7 @@
 // Observes torch's ranges, and attaches the probe to the core.
 #include "probe.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -106,6 +107,17 @@ bool is_inside_op(const void* state) {
   return keys.excluded().has(c10::DispatchKey::ADInplaceOrView);
 }
 
+// Tracers, dispatch modes and functorch each include a key of their own.
+bool listens_alone() {
+  if (at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION) || at::impl::torch_function_mode_enabled() ||
+      !(c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty()) {
+    return false;
+  }
+  const auto listeners = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+  return listeners && listeners->callbacks_.size() == 1 &&
+         listeners->callbacks_[0].start_ == begin_user_range;
+}
+
 }  // namespace
 }  // namespace probe
 
@@ -117,8 +129,9 @@ __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(cons
   static const OtelprofProbe table = [offered] {
     core = *offered;
     pthread_atfork(before_fork, after_fork, after_fork);
-    return OtelprofProbe{observe,      rehearse,           autograd_sequence, dispatch_state,
-                         is_inside_op, read_device_memory, current_stream,    watch_device_allocator};
+    return OtelprofProbe{
+        observe,       rehearse,           autograd_sequence, dispatch_state,        is_inside_op,
+        listens_alone, read_device_memory, current_stream,    watch_device_allocator};
   }();
   return &table;
 }

@@ -14,6 +14,7 @@ namespace py = pybind11;
 void bind_engine(py::module_& module);
 void bind_profiles(py::module_& module);
 void bind_hooks(py::module_& module);
+void bind_shortcut(py::module_& module);
 void bind_tracer(py::module_& module);
 void bind_steps(py::module_& module);
 

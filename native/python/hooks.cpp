@@ -105,6 +105,7 @@ const OtelprofProbe& absent_probe() {
                                          autograd_sequence,
                                          []() -> const void* { return nullptr; },
                                          [](const void*) { return false; },
+                                         [] { return false; },
                                          [](int, OtelprofDeviceMemory*) { return false; },
                                          [](int) -> void* { return nullptr; },
                                          [] {}};

@@ -17,6 +17,7 @@ constexpr OtelprofProbe kProbe{[](OtelprofObserve) {},
                                []() -> uint64_t { return 0; },
                                []() -> const void* { return nullptr; },
                                [](const void*) { return false; },
+                               [] { return false; },
                                [](int, OtelprofDeviceMemory* memory) { return (*memory = {1, 2, 3}, true); },
                                [](int) -> void* { return nullptr; },
                                [] {}};

@@ -3,11 +3,31 @@
 import contextlib
 
 from otelprof import log
-from otelprof.hooks import backward, checkpoint, compilation, evaluation, garbage, modules, optimizer, scaler
+from otelprof.hooks import (
+    backward,
+    checkpoint,
+    compilation,
+    evaluation,
+    garbage,
+    modules,
+    optimizer,
+    scaler,
+    shortcut,
+)
 
 
 def install(undo: contextlib.ExitStack) -> None:
     """A seam that a release of torch has moved costs its own phase and no more."""
-    for hook in (optimizer, backward, scaler, garbage, compilation, evaluation, checkpoint, modules):
+    for hook in (
+        optimizer,
+        backward,
+        scaler,
+        garbage,
+        compilation,
+        evaluation,
+        checkpoint,
+        modules,
+        shortcut,
+    ):
         with log.contained(f"the {hook.__name__.rpartition('.')[2]} hook"):
             hook.install(undo)
