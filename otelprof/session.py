@@ -70,6 +70,14 @@ class LiveSession(Session):
         )
         super().__init__(self._engine, options, settings)
         self._hooks = contextlib.ExitStack()
+        try:
+            self._install_hooks(options, without_probe)
+        except BaseException:
+            # Such as Ctrl-C. Nobody else could stop an engine whose session was never made.
+            self.stop()
+            raise
+
+    def _install_hooks(self, options: Options, without_probe: bool) -> None:
         hooks.install(self._hooks)
         if without_probe:
             stand_in = windows.Windows(options, self.take, self._engine.charge)

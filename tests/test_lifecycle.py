@@ -8,6 +8,7 @@ import sys
 import threading
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from support.jobs import eventually, free_port, targets
 from support.models import Training
 
 import otelprof
-from otelprof import log
+from otelprof import hooks, log
 
 
 def process_state():
@@ -59,6 +60,23 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
     assert targets(tmp_path / "out") == []
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+def test_an_interrupted_start_leaves_nothing_behind(record):
+    training = Training()
+    gc.collect()
+    before = process_state()
+    with (
+        mock.patch.object(hooks.modules, "install", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        otelprof.start()
+    training.run(3)
+    assert not has_callbacks()
+    eventually(lambda: process_state() == before, 10)
+    with record() as run:
+        training.run(3)
+    assert len(run.steps) == 3
 
 
 def test_a_stop_leaves_no_callback():
