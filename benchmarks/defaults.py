@@ -14,7 +14,17 @@ def _jobs():
         nowhere = f"http://127.0.0.1:{unused.getsockname()[1]}"
     off, on = {"OTELPROF": ""}, {"OTELPROF": "1"}
     down = {**on, "OTEL_EXPORTER_OTLP_ENDPOINT": nowhere, "OTEL_EXPORTER_PROMETHEUS_PORT": "0"}
-    plain = {"off": off, "off again": off, "otelprof": on, "otelprof, collector down": down}
+    plain = {
+        "off": off,
+        "off again": off,
+        "otelprof": on,
+        "otelprof, collector down": down,
+        "otelprof, without the shortcut": {
+            **on,
+            "BENCH_NO_SHORTCUT": "1",
+            "OTEL_EXPORTER_PROMETHEUS_PORT": "0",
+        },
+    }
     jobs = {name: (["-m", "benchmarks.job"], variables) for name, variables in plain.items()}
     return jobs | {name: (arguments, off) for name, arguments in peers.installed().items()}
 

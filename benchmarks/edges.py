@@ -10,23 +10,28 @@ from unittest import mock
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks
+from torch.profiler import record_function
 
 import otelprof
 from benchmarks import harness, workloads
 from otelprof import _native
+from otelprof.hooks import shortcut
 from otelprof.sources import probe
 
 
 def _compare(workload, rounds):
     plain_backward = torch.autograd._engine_run_backward
 
-    def turn(observed):
+    def turn(observed, takes_shortcut=False):
         # Two made-up steps put the callbacks back.
         for _ in range(2):
             _native.begin_phase("backward")
             _native.end_phase("backward")
             _native.optimizer_stepped(workload.optimizer)
         with contextlib.ExitStack() as off:
+            if not takes_shortcut:
+                _native.close_shortcut(record_function)
+                off.callback(shortcut.install, contextlib.ExitStack())
             if not observed:
                 probe.load().observe_nothing()
                 off.enter_context(mock.patch.dict(_global_optimizer_post_hooks, clear=True))
@@ -39,7 +44,8 @@ def _compare(workload, rounds):
         turns = {
             "off": lambda: turn(False),
             "off again": lambda: turn(False),
-            "level steps": lambda: turn(True),
+            "level steps": lambda: turn(True, takes_shortcut=True),
+            "without the shortcut": lambda: turn(True),
         }
         times = harness.take_turns(turns, rounds)
     off = times.pop("off")
@@ -54,4 +60,6 @@ def run(effort):
         _compare(workloads.launch_bound(), round(1000 * effort)),
         _compare(workloads.transformer(), round(400 * effort)),
     ]
-    harness.show("The fixed cost, in one process", ["model", "off again", "level steps"], rows)
+    harness.show(
+        "The fixed cost, in one process", ["model", "off again", "level steps", "without the shortcut"], rows
+    )

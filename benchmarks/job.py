@@ -69,6 +69,8 @@ def main(observe=lambda workload: workload.step):
 
     make_workload, steps, port = sys.argv[1:]
     torch.set_num_threads(1)
+    if os.environ.get("BENCH_NO_SHORTCUT"):
+        sys.modules["otelprof._native"].close_shortcut(torch.profiler.record_function)
     # The first optimizer's imports would fill the holes that the shuffle leaves.
     torch.optim.SGD([torch.zeros(1)])
     with heap_shuffled():
