@@ -36,9 +36,14 @@ def start(*, span_exporter: SpanExporter | None = None, **options: object) -> No
     Raises `OptionError` for a wrong option, and `ProbeError` if the probe cannot be built.
     """
     with _lock:
-        _start(LiveSession, *resolve(options, span_exporter))
-        if _session is not None:
-            _session.wake()
+        resolved = resolve(options, span_exporter)
+        try:
+            _start(LiveSession, *resolved)
+            if _session is not None:
+                _session.wake()
+        except BaseException:
+            stop()
+            raise
 
 
 def start_unattended() -> None:

@@ -68,14 +68,14 @@ class LiveSession(Session):
         self._engine = _native.Engine(
             self._probe, options, settings.limits, settings.launcher, settings.exports_traces, self._on_wake
         )
-        super().__init__(self._engine, options, settings)
-        self._hooks = contextlib.ExitStack()
-        try:
+        # After Ctrl-C, say, nobody else could stop an engine whose session was never made.
+        with contextlib.ExitStack() as unless_made:
+            unless_made.callback(self._engine.stop)
+            super().__init__(self._engine, options, settings)
+            self._hooks = contextlib.ExitStack()
+            unless_made.callback(self.stop)
             self._install_hooks(options, without_probe)
-        except BaseException:
-            # Such as Ctrl-C. Nobody else could stop an engine whose session was never made.
-            self.stop()
-            raise
+            unless_made.pop_all()
 
     def _install_hooks(self, options: Options, without_probe: bool) -> None:
         hooks.install(self._hooks)

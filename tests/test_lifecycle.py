@@ -16,7 +16,7 @@ from support.jobs import eventually, free_port, targets
 from support.models import Training
 
 import otelprof
-from otelprof import hooks, log
+from otelprof import log
 
 
 def process_state():
@@ -62,12 +62,15 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
         socket.create_connection(("127.0.0.1", port))
 
 
-def test_an_interrupted_start_leaves_nothing_behind(record):
+@pytest.mark.parametrize(
+    "during", ["session.Watcher", "hooks.modules.install", "watcher.Watcher.wait_until_exporting"]
+)
+def test_an_interrupted_start_leaves_nothing_behind(during, record):
     training = Training()
     gc.collect()
     before = process_state()
     with (
-        mock.patch.object(hooks.modules, "install", side_effect=KeyboardInterrupt),
+        mock.patch(f"otelprof.{during}", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         otelprof.start()

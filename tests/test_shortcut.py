@@ -1,7 +1,10 @@
 """torch's own ranges skip the dispatcher at level `steps`, and nobody but the clock can tell."""
 
+import bdb
 import contextlib
 import functools
+import gc
+import linecache
 import sys
 from unittest import mock
 
@@ -12,6 +15,8 @@ from torch._dynamo.utils import counters
 from torch.profiler import record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
+
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 14), reason="Python 3.14 has no shortcut")
 
 RANGES = [
     "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__",
@@ -67,6 +72,31 @@ def test_exceptions_pass_through_and_close_the_range(record):
     assert step.shape() == [(RANGES[at], []) for at in (0, 2, 1, 2)]
 
 
+def test_steps_go_on_after_a_debugger_skips_an_exit(record):
+    training, lines = Training(), []
+
+    def quit_on_the_way_out(frame, event, _):
+        if frame.f_code is not torch.optim.AdamW.step.__code__:
+            return None
+        # Python comes back to the line of a `with` just before it calls `__exit__`.
+        lines.append(frame.f_lineno)
+        if (
+            event == "line"
+            and "record_function" in linecache.getline(frame.f_code.co_filename, lines[-1])
+            and lines.count(lines[-1]) == 2
+        ):
+            raise bdb.BdbQuit
+        return quit_on_the_way_out
+
+    with record(level="steps") as run:
+        sys.settrace(quit_on_the_way_out)
+        with pytest.raises(bdb.BdbQuit):
+            training.step()
+        gc.collect()
+        training.run(3)
+    assert len(run.steps) == 4
+
+
 def test_a_users_range_is_torchs_own_whatever_its_name(record):
     class Subclass(record_function):
         pass
@@ -113,26 +143,31 @@ def mode(base):
 
 
 def cupti_monitor(work):
-    with mock.patch("torch.profiler._cupti_monitor._monitor_singleton") as monitor:
+    in_2_13 = "torch.profiler._cupti_monitor._monitor_singleton"
+    since = "torch.autograd.profiler._active_cupti_profiler_observer"
+    with mock.patch(in_2_13 if torch.__version__ < "2.14" else since) as monitor:
         work()
-    return [call.args[0] for call in monitor.push_user_annotation.call_args_list]
+    return [arguments[0] for method, arguments, _ in monitor.method_calls if method.startswith("push")]
+
+
+WRAPPED = [(record_function, "__enter__"), (torch.ops.profiler, "_record_function_enter_new")]
 
 
 @contextlib.contextmanager
-def enter_wrapped():
-    names, enter = [], record_function.__enter__
+def wrapped(owner, attribute):
+    names, enter = [], getattr(owner, attribute)
 
     @functools.wraps(enter)
-    def wrapper(self):
-        names.append(self.name)
-        return enter(self)
+    def wrapper(first, *rest):
+        names.append(getattr(first, "name", first))
+        return enter(first, *rest)
 
-    with mock.patch.object(record_function, "__enter__", wrapper):
+    with mock.patch.object(owner, attribute, wrapper):
         yield names
 
 
-def wrapper(work):
-    with enter_wrapped() as names:
+def wrapper(seam, work):
+    with wrapped(*seam) as names:
         work()
     return names
 
@@ -143,7 +178,7 @@ LISTENERS = {
     "dispatch mode": mode(TorchDispatchMode),
     "function mode": mode(torch.overrides.TorchFunctionMode),
     "CUPTI monitor": cupti_monitor,
-    "wrapper": wrapper,
+    **{f"wrapper of {seam[1]}": functools.partial(wrapper, seam) for seam in WRAPPED},
 }
 
 
@@ -157,8 +192,9 @@ def test_any_other_listener_hears_every_range(listen, record, tmp_path, monkeypa
     assert [[name for name, _ in each.shape()] for each in run.steps] == [RANGES] * 2
 
 
-def test_a_wrapper_that_came_first_hears_every_range(record):
-    with enter_wrapped() as names, record(level="steps"):
+@pytest.mark.parametrize("seam", WRAPPED)
+def test_a_wrapper_that_came_first_hears_every_range(seam, record):
+    with wrapped(*seam) as names, record(level="steps"):
         one_step(Training())
     assert names == RANGES
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <utility>
 
 #include "live/tap.h"
 #include "python/bindings.h"
@@ -24,26 +25,59 @@ std::span<PyObject*> items_of(py::handle tuple) {
   return {PySequence_Fast_ITEMS(tuple.ptr()), static_cast<size_t>(PyTuple_GET_SIZE(tuple.ptr()))};
 }
 
-// A range is a subclass of str, holding its name.
+struct Range {
+  PyObject base;
+  PyObject* name;
+  // Null unless the range is open. `name` owns it.
+  const char* text;
+};
+
+Range& range_of(PyObject* object) { return *reinterpret_cast<Range*>(object); }
+
+PyObject* make_range(PyObject* name) {
+  PyObject* range = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(shortcut->range_type.ptr()), 0);
+  if (range != nullptr) {
+    range_of(range).name = Py_NewRef(name);
+  }
+  return range;
+}
+
 PyObject* enter(PyObject* range, PyObject* /*unused*/) {
-  const char* name = PyUnicode_AsUTF8(range);
-  if (name == nullptr) {
+  const char* text = range_of(range).text = PyUnicode_AsUTF8(range_of(range).name);
+  if (text == nullptr) {
     return nullptr;
   }
-  tap::core().begin_user_range(reinterpret_cast<uintptr_t>(range), name, false);
+  tap::core().begin_user_range(reinterpret_cast<uintptr_t>(range), text, false);
   Py_RETURN_NONE;
 }
 
+void end_if_open(PyObject* range) {
+  if (const char* text = std::exchange(range_of(range).text, nullptr); text != nullptr) {
+    tap::core().end_user_range(reinterpret_cast<uintptr_t>(range), text);
+  }
+}
+
 PyObject* leave(PyObject* range, PyObject* /*exception*/) {
-  tap::core().end_user_range(reinterpret_cast<uintptr_t>(range), PyUnicode_AsUTF8(range));
+  end_if_open(range);
   Py_RETURN_NONE;
+}
+
+// A debugger's `quit` can skip `__exit__`. torch's ranges end with their object too.
+void destroy(PyObject* range) {
+  end_if_open(range);
+  Py_DECREF(range_of(range).name);
+  PyTypeObject* type = Py_TYPE(range);
+  type->tp_free(range);
+  Py_DECREF(type);
 }
 
 py::object make_range_type() {
   static std::array<PyMethodDef, 3> methods{
       {{"__enter__", enter, METH_NOARGS, nullptr}, {"__exit__", leave, METH_VARARGS, nullptr}, {}}};
-  std::array<PyType_Slot, 3> slots{{{Py_tp_base, &PyUnicode_Type}, {Py_tp_methods, methods.data()}, {}}};
-  PyType_Spec spec{"otelprof._native.Range", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
+  std::array<PyType_Slot, 3> slots{
+      {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {Py_tp_methods, methods.data()}, {}}};
+  PyType_Spec spec{"otelprof._native.Range", sizeof(Range), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
   PyObject* type = PyType_FromSpec(&spec);
   if (type == nullptr) {
     throw py::error_already_set();
@@ -75,7 +109,7 @@ bool may_take_shortcut() {
 PyObject* construct(PyObject* /*type*/, PyObject* const* arguments, size_t count, PyObject* keywords) {
   if (PyVectorcall_NARGS(count) == 1 && keywords == nullptr && PyUnicode_CheckExact(arguments[0]) &&
       may_take_shortcut()) {
-    return PyObject_CallOneArg(shortcut->range_type.ptr(), arguments[0]);
+    return make_range(arguments[0]);
   }
   return PyObject_Vectorcall(shortcut->construct_as_usual.ptr(), arguments, count, keywords);
 }

@@ -6,6 +6,7 @@ that otelprof does in a step whose ops it does not record.
 
 import contextlib
 import inspect
+import sys
 from types import FunctionType
 
 import torch
@@ -23,21 +24,26 @@ _Condition = tuple[object, str, object]
 
 
 def install(undo: contextlib.ExitStack) -> None:
-    methods = {name: getattr(record_function, name) for name in ("__init__", "__enter__", "__exit__")}
-    if not (str(torch.__version__).startswith(_KNOWN_RELEASES) and all(map(_is_torchs, methods.values()))):
+    # From 3.14, Python specialises the call of a class in a way that passes its vectorcall slot by.
+    if sys.version_info >= (3, 14) or not str(torch.__version__).startswith(_KNOWN_RELEASES):
         return
+    methods = {name: getattr(record_function, name) for name in ("__init__", "__enter__", "__exit__")}
+    op = torch.ops.profiler._record_function_enter_new
+    if type(op) is not torch._ops.OpOverloadPacket or not all(map(_is_torchs, methods.values())):
+        return
+    unwrapped: list[_Condition] = [(record_function, name, method) for name, method in methods.items()]
+    unwrapped.append((torch.ops.profiler, "_record_function_enter_new", op))
     callers = (
         torch.optim.Optimizer.profile_hook_step(lambda: None),
         inspect.unwrap(torch.optim.Optimizer.zero_grad),
         inspect.unwrap(torch.utils.data.dataloader._BaseDataLoaderIter.__next__),
     )
-    unpatched = [(record_function, name, method) for name, method in methods.items()]
+    undo.callback(_native.close_shortcut, record_function)
     _native.open_shortcut(
         record_function,
         tuple(caller.__code__ for caller in callers if _is_torchs(caller)),
-        (*unpatched, *_no_profiler_runs()),
+        (*unwrapped, *_no_profiler_runs()),
     )
-    undo.callback(_native.close_shortcut, record_function)
 
 
 def _is_torchs(function: object) -> bool:
