@@ -56,9 +56,13 @@ def test_the_trace_is_the_same_by_either_way(record):
     assert entered_through_torch(step) == RANGES
     _, short, usual = run.steps
     assert [name for name, _ in short.shape()] == RANGES
-    assert [(span.name, span.attributes.keys()) for span in short.walk()] == [
-        (span.name, span.attributes.keys()) for span in usual.walk()
-    ]
+
+    # Not every span: whether a gap between ranges gets one depends on its length.
+    def ranges(step):
+        return [(span.ancestors(), list(span.attributes)) for name in RANGES for span in step.find(name)]
+
+    assert ranges(short) == ranges(usual)
+    assert [ancestors[0] for ancestors, _ in ranges(short)] == ["data", "optimizer", "optimizer"]
 
 
 def test_exceptions_pass_through_and_close_the_range(record):
