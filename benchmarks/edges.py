@@ -1,6 +1,6 @@
 """The fixed cost of a step, with the hooks and callbacks switched off and on within one process.
 
-One heap serves both sides, so this resolves a tenth of a percent, which copies of a job cannot.
+One heap serves both sides, so its layout cannot favour either. The control shows the noise that is left.
 """
 
 import contextlib
