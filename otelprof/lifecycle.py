@@ -14,13 +14,13 @@ from typing import Any
 from opentelemetry.sdk.trace.export import SpanExporter
 from prometheus_client.registry import Collector
 
-from otelprof import _native, identity, log, processes, steps
+from otelprof import identity, log, processes, steps
 from otelprof.errors import OptionError, ProbeError
 from otelprof.export import standard
 from otelprof.export.prometheus import MetricsCollector
 from otelprof.hooks.patch import patched
 from otelprof.options import Options
-from otelprof.session import LiveSession, Session
+from otelprof.session import InheritedLock, LiveSession, Session
 
 _lock = threading.RLock()
 _session: Session | None = None
@@ -96,6 +96,8 @@ def _with_or_without_probe(options: Options, settings: standard.Settings) -> Ses
     global _probe_failed
     try:
         return LiveSession(options, settings, without_probe=_probe_failed)
+    except InheritedLock:
+        raise
     except ProbeError as error:
         # Each forked child would otherwise try the compiler again.
         _probe_failed = True
@@ -115,6 +117,7 @@ def _start(
         _adopt(make_session())
     _make_session = make_session
     _process_hooks.enter_context(patched(BaseProcess, "_bootstrap", _wrap_bootstrap))
+    _process_hooks.enter_context(patched(BaseProcess, "start", processes.noting_start))
     _flush_at_exit()
 
 
@@ -152,9 +155,12 @@ def _at_exit() -> None:
 
 
 def _start_in_child() -> None:
-    if _session is None and _make_session is not None and _native.may_switch_callbacks():
+    if _session is None and _make_session is not None:
         with log.contained("profiling"):
-            _adopt(_make_session())
+            try:
+                _adopt(_make_session())
+            except InheritedLock as error:
+                log.say_once("fork", f"{error}, so it is not recorded")
 
 
 def _before_fork() -> None:
@@ -172,7 +178,8 @@ def _after_fork() -> None:
         with log.contained("profiling"):
             _session.abandon()
         _adopt(None)
-        _start_in_child()
+        if not processes.is_starting_loader_worker():
+            _start_in_child()
 
 
 def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:

@@ -5,6 +5,8 @@ Others, such as a script that calls `torch.multiprocessing.spawn`, stay silent b
 
 import multiprocessing
 import sys
+import threading
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -15,6 +17,8 @@ _LAUNCHER_MODULES = {
     "torch.distributed.launch",
     "accelerate.commands.launch",
 }
+
+_starting = threading.local()
 
 
 def main_module() -> str | None:
@@ -38,6 +42,23 @@ def is_helper() -> bool:
 def is_loader_worker(process: BaseProcess) -> bool:
     target = getattr(process, "_target", None)
     return str(getattr(target, "__module__", "")).endswith("._utils.worker")
+
+
+def noting_start(start: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+    """Wraps `Process.start`, so that a forked child knows at once what it is for."""
+
+    def note_and_start(self: BaseProcess) -> None:
+        _starting.loader_worker = is_loader_worker(self)
+        try:
+            start(self)
+        finally:
+            _starting.loader_worker = False
+
+    return note_and_start
+
+
+def is_starting_loader_worker() -> bool:
+    return getattr(_starting, "loader_worker", False)
 
 
 def is_being_spawned() -> bool:

@@ -7,6 +7,7 @@ import torch
 from opentelemetry.trace import SpanContext
 
 from otelprof import _native, hooks, log
+from otelprof.errors import ProbeError
 from otelprof.export.standard import Settings
 from otelprof.hooks import cuda
 from otelprof.options import Options
@@ -16,6 +17,11 @@ from otelprof.watcher import Watcher
 
 # Leaves time within the promised 5 s to write the summary.
 _FLUSH_SECONDS = 4.0
+
+
+class InheritedLock(ProbeError):
+    def __init__(self) -> None:
+        super().__init__("this process was forked while another thread held a lock inside torch")
 
 
 class Session:
@@ -63,6 +69,8 @@ class LiveSession(Session):
     def __init__(self, options: Options, settings: Settings, without_probe: bool = False) -> None:
         self.is_being_traced = torch.compiler.is_dynamo_compiling
         self._probe = _native.Probe.absent() if without_probe else probe.load()
+        if not self._probe.may_observe():
+            raise InheritedLock
         # The engine borrows this reference.
         self._on_wake = self._start_watcher
         self._engine = _native.Engine(
@@ -101,7 +109,5 @@ class LiveSession(Session):
         super().stop()
 
     def abandon(self) -> None:
-        if _native.may_switch_callbacks():
-            self._probe.observe_nothing()
         self._hooks.close()
         super().abandon()

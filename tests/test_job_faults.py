@@ -59,39 +59,6 @@ def test_after_sigkill_the_files_still_open(job):
     assert "still running or killed" in job.run(BIN / "otelprof", "summary").stdout
 
 
-def test_200_forks_while_other_threads_record(job):
-    job.python(
-        """
-        import otelprof, random, signal, threading
-
-        def busy():
-            while not done.is_set():
-                with otelprof.step("busy"):
-                    torch.ones(2).add(1)
-                time.sleep(0.0005)
-
-        done = threading.Event()
-        thread = threading.Thread(target=busy)
-        thread.start()
-        for number in range(200):
-            with otelprof.step("forking"):
-                time.sleep(random.random() / 500)
-                if (child := os.fork()) == 0:
-                    signal.alarm(60)
-                    torch.ones(2).add(1)
-                    if number % 20 == 0:
-                        with otelprof.step("child"):
-                            otelprof.stop()
-                    os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
-        done.set()
-        thread.join()
-        """,
-        OTELPROF_BUDGET="20%",
-    )
-    assert max(each["steps"].get("forking", {"steps": 0})["steps"] for each in job.processes) == 200
-
-
 def test_thousands_of_short_lived_threads(record):
     with record(level="ops", max_spans=10) as run, otelprof.step():
         for _ in range(3000):

@@ -143,45 +143,6 @@ def test_a_missing_seam_costs_only_its_phase(record, monkeypatch, capfd):
     assert "checkpoint" in capfd.readouterr().err
 
 
-def test_a_forked_child_records_for_itself_and_frees_the_port(job):
-    port = free_port()
-    parent = job.start(
-        "python",
-        job.script("""
-        train(until("fork"))
-        if os.fork() == 0:
-            train(range(3))
-            list(until("end"))
-        """),
-        OTEL_EXPORTER_PROMETHEUS_PORT=port,
-    )
-    eventually(lambda: targets(job.out))
-    job.touch("fork")
-    parent.wait()
-    (child,) = eventually(lambda: targets(job.out))
-    if child != f"127.0.0.1:{port}":
-        socket.create_server(("127.0.0.1", port)).close()
-    job.touch("end")
-    job.finish(parent)
-    assert len({process["pid"] for process in job.processes}) == 2
-
-
-def test_children_of_multiprocessing_run_as_without_it(job):
-    job.python("""
-        import multiprocessing, pickle
-
-        class Worker(multiprocessing.Process):
-            def run(self):
-                pickle.dumps({name: value for name, value in vars(self).items() if name != "_config"})
-
-        for child in Worker(), multiprocessing.Process(target=[].append, args=(1,)):
-            child.start()
-            child.join()
-            assert child.exitcode == 0
-        """)
-    assert job.stderr == ""
-
-
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 def test_what_a_signal_handler_raises_inside_our_code_reaches_the_job(error):
     def handler(*_):

@@ -32,7 +32,6 @@ std::atomic<void (*)()> emit_call_site = nullptr;
 std::atomic<int> backward_passes = 0;
 // Spares most ops a look at thread-local state.
 std::atomic<int> evaluating_threads = 0;
-bool forked_during_backward = false;
 
 struct ThreadState {
   bool evaluating = false;
@@ -49,7 +48,7 @@ Connection& connection() {
     pthread_atfork(nullptr, nullptr, [] {
       connected_probe = nullptr;
       ops_until_wake = 0;
-      forked_during_backward = forked_during_backward || backward_passes.exchange(0) > 0;
+      backward_passes = 0;
       this_thread = {};
       current = new Connection;
     });
@@ -227,8 +226,6 @@ bool listens_alone() {
   const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
   return probe != nullptr && probe->listens_alone();
 }
-
-bool may_switch_callbacks() { return !forked_during_backward; }
 
 double rehearse(const OtelprofProbe& probe) {
   constexpr int kOps = 200;

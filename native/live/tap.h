@@ -24,9 +24,6 @@ void disconnect();
 std::shared_ptr<Stepper> stepper();
 void wake();
 
-// False in a child that was forked during a backward pass. Autograd takes the lock on torch's list
-// of callbacks for each node, so the child may have inherited it held.
-bool may_switch_callbacks();
 // Times an op's callbacks, in nanoseconds, and leaves the recorder empty. For use before `connect`.
 double rehearse(const OtelprofProbe& probe);
 

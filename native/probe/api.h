@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 3;
+inline constexpr uint32_t kOtelprofApiVersion = 4;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -86,6 +86,8 @@ enum OtelprofObserve : uint8_t {
 };
 
 struct OtelprofProbe {
+  // False in a forked child that inherited the lock on torch's callbacks held. Ask before observing.
+  bool (*may_observe)();
   // Safe from any thread.
   void (*observe)(OtelprofObserve what);
   // Passes empty ops through the probe's callbacks alone, for timing them.

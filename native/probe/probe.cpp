@@ -59,31 +59,72 @@ std::unordered_set<at::RecordScope> op_scopes(std::unordered_set<at::RecordScope
   return scopes;
 }
 
-// Switching takes a lock inside torch. A fork waits on this one, or its child could inherit that
-// lock held and hang at its first op.
+// Guards `observed` and the callbacks' handles.
 std::mutex switching;
+OtelprofObserve observed = kOtelprofObserveNothing;
+// Set in a forked child until `may_observe` has tried torch's lock.
+bool lock_untried = false;
+bool lock_held = false;
 
-void observe(OtelprofObserve what) {
-  const std::scoped_lock lock(switching);
+void set_callbacks(OtelprofObserve what) {
   static Callback user_ranges(
       at::RecordFunctionCallback(begin_user_range, end_user_range).scopes({at::RecordScope::USER_SCOPE}));
   static Callback ops(at::RecordFunctionCallback(begin_op, end_op).scopes(op_scopes()));
   // Registered last, so it runs after the callback that begins the range.
   static Callback inputs(at::RecordFunctionCallback(describe).needsInputs(true).scopes(
       op_scopes({at::RecordScope::USER_SCOPE})));
-  watch_allocator(what);
   user_ranges.enable(what >= kOtelprofObserveUserRanges);
   ops.enable(what >= kOtelprofObserveOps);
   inputs.enable(what >= kOtelprofObserveOpsInDepth);
 }
 
-void before_fork() {
-  switching.lock();
-  // Catch up with the last switch now, so that the child's first op needs no lock to do so.
-  at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+void observe(OtelprofObserve what) {
+  const std::scoped_lock lock(switching);
+  observed = what;
+  watch_allocator(what);
+  set_callbacks(what);
 }
 
-void after_fork() { switching.unlock(); }
+// Threads copy torch's list of callbacks under a lock. Copying a list that is not empty calls malloc, which
+// blocks for as long as a fork takes, so the child would often inherit that lock held. The list is therefore
+// empty during a fork, and the child starts with no callback to remove.
+void before_fork() {
+  switching.lock();
+  if (observed >= kOtelprofObserveUserRanges) {
+    set_callbacks(kOtelprofObserveNothing);
+    // Catch up with the switch now, so that the child's first op needs no lock to do so.
+    at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+  }
+}
+
+void after_fork_in_parent() {
+  set_callbacks(observed);
+  switching.unlock();
+}
+
+void after_fork_in_child() {
+  observed = kOtelprofObserveNothing;
+  watch_allocator(observed);
+  lock_untried = !lock_held;
+  switching.unlock();
+}
+
+// Another thread may still have held the lock for an instant. A thread that can be left behind tries it.
+bool may_observe() {
+  if (std::exchange(lock_untried, false)) {
+    const auto take_lock = [](void*) -> void* {
+      at::hasGlobalCallbacks();
+      return nullptr;
+    };
+    timespec deadline{};
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += 2;
+    pthread_t thread{};
+    lock_held = pthread_create(&thread, nullptr, take_lock, nullptr) != 0 ||
+                pthread_timedjoin_np(thread, nullptr, &deadline) != 0;
+  }
+  return !lock_held;
+}
 
 void rehearse(int ops) {
   for (int op = 0; op < ops; ++op) {
@@ -128,10 +169,10 @@ __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(cons
   }
   static const OtelprofProbe table = [offered] {
     core = *offered;
-    pthread_atfork(before_fork, after_fork, after_fork);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     return OtelprofProbe{
-        observe,       rehearse,           autograd_sequence, dispatch_state,        is_inside_op,
-        listens_alone, read_device_memory, current_stream,    watch_device_allocator};
+        may_observe,  observe,       rehearse,           autograd_sequence, dispatch_state,
+        is_inside_op, listens_alone, read_device_memory, current_stream,    watch_device_allocator};
   }();
   return &table;
 }

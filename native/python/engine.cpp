@@ -143,6 +143,7 @@ void bind_engine(py::module_& module) {
   py::class_<Probe>(module, "Probe")
       .def(py::init([](const std::string& path) { return Probe{&tap::load_probe(path.c_str())}; }))
       .def_static("absent", [] { return Probe{&absent_probe()}; })
+      .def("may_observe", [](Probe probe) { return probe.table->may_observe(); })
       .def("observe_nothing", [](Probe probe) { probe.table->observe(kOtelprofObserveNothing); });
 
   module.def("check_cupti", [] {
@@ -150,7 +151,6 @@ void bind_engine(py::module_& module) {
       throw cupti::Library::taken();
     }
   });
-  module.def("may_switch_callbacks", tap::may_switch_callbacks);
 
   py::class_<StackRequest>(module, "StackRequest")
       .def_readonly("thread", &StackRequest::python_thread)

@@ -100,7 +100,8 @@ int call_and_release(void* function) {
 }  // namespace
 
 const OtelprofProbe& absent_probe() {
-  static constexpr OtelprofProbe kAbsent{[](OtelprofObserve) {},
+  static constexpr OtelprofProbe kAbsent{[] { return true; },
+                                         [](OtelprofObserve) {},
                                          [](int) {},
                                          autograd_sequence,
                                          []() -> const void* { return nullptr; },

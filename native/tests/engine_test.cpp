@@ -12,7 +12,8 @@ extern "C" void double_launch(int kind, const char* name, int64_t nanos, int gpu
 namespace otelprof::testing {
 namespace {
 
-constexpr OtelprofProbe kProbe{[](OtelprofObserve) {},
+constexpr OtelprofProbe kProbe{[] { return true; },
+                               [](OtelprofObserve) {},
                                [](int) {},
                                []() -> uint64_t { return 0; },
                                []() -> const void* { return nullptr; },
