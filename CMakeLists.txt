@@ -29,7 +29,7 @@ endif()
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS
      native/record/*.cpp native/pace/*.cpp native/convert/*.cpp native/otlp/*.cpp native/live/*.cpp
-     native/kineto/*.cpp native/cupti/*.cpp)
+     native/channel/*.cpp native/kineto/*.cpp native/cupti/*.cpp)
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -20,6 +20,7 @@ PYBIND11_MODULE(_native, module) {
     return py::bytes(line);
   });
   python::bind_profiles(module);
+  python::bind_channel(module);
   python::bind_engine(module);
   python::bind_tracer(module);
   python::bind_hooks(module);

@@ -28,9 +28,9 @@ def when_torch_is_imported() -> None:
     global _requested
     if not _requested:
         _requested = True
-        import wrapt
+        from otelprof import imports
 
-        wrapt.register_post_import_hook(_start, "torch")
+        imports.when_imported("torch", _start)
 
 
 def _start(torch: object) -> None:

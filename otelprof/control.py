@@ -25,11 +25,13 @@ def request_capture(pid: int, steps: int) -> bool:
 
 
 class Listener:
-    def __init__(self) -> None:
+    """The exporter listens under the id of its job."""
+
+    def __init__(self, pid: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._socket.bind(_address(os.getpid()))
+        self._socket.bind(_address(pid))
 
     def captures(self) -> Iterator[int]:
         """The step counts asked for by this user, or root. The kernel says who is asking."""

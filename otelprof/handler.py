@@ -1,16 +1,16 @@
 """The way in for a job that runs torch.profiler itself."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opentelemetry import trace
-from opentelemetry.sdk.trace.export import SpanExporter
-
-from otelprof import lifecycle, log
+from otelprof import context, lifecycle, log
 from otelprof.sources import results
 
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
 
-def trace_handler(*, span_exporter: SpanExporter | None = None, **options: object) -> Callable[[Any], None]:
+
+def trace_handler(*, span_exporter: "SpanExporter | None" = None, **options: object) -> Callable[[Any], None]:
     """A function for `torch.profiler.profile(on_trace_ready=...)`, which exports a trace for each step.
 
     It takes the options of `start`. While otelprof is running already, it uses that session's instead.
@@ -21,8 +21,6 @@ def trace_handler(*, span_exporter: SpanExporter | None = None, **options: objec
     def export(profiler: Any) -> None:
         with log.contained("exporting this profile"):
             if session := lifecycle.session_for_profiles(resolved, settings):
-                session.wake()
-                parent = trace.get_current_span().get_span_context()
-                session.take(results.profile_of(profiler.profiler), parent)
+                session.take(results.profile_of(profiler.profiler), context.current())
 
     return export

@@ -1,6 +1,5 @@
 """Which run and which rank this process is."""
 
-import functools
 import hashlib
 import multiprocessing
 import os
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from otelprof import processes
+from otelprof import processes, signals
 
 # Set by torchrun, Slurm, Open MPI, and MPICH or Intel MPI.
 _RANK = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -39,11 +38,7 @@ class Identity:
 
     @classmethod
     def of_this_process(cls, run_id: str) -> "Identity":
-        return cls(
-            run_id=clean(run_id),
-            service=clean(_script_name()),
-            torch_version=str(sys.modules["torch"].__version__),
-        ).with_current_rank()
+        return cls(clean(run_id), clean(_script_name()), str(sys.modules["torch"].__version__))
 
     def with_current_rank(self) -> "Identity":
         """A process may learn its rank late. It keeps it after its process group has gone."""
@@ -68,9 +63,8 @@ def given_run_id(option: str) -> str | None:
     return option or os.environ.get("SLURM_JOB_ID") or (elastic if elastic != "none" else None)
 
 
-@functools.cache
 def launch_id() -> str:
-    """An id that the children of one launcher share, with no word between them. A fork inherits it."""
+    """An id that the children of one launcher share, with no word between them."""
     if inherited := os.environ.get(LAUNCH_VARIABLE):
         return inherited
     parent = multiprocessing.parent_process()
@@ -86,11 +80,11 @@ def process_status(pid: int) -> list[bytes]:
 
 def id_of_process(pid: int) -> str:
     """When the process started, in UTC, and a hash that no other process has."""
-    try:
-        ticks = int(process_status(pid)[19])
-    except OSError:
-        return id_of_process(os.getpid())
-    boot = int(re.findall(r"^btime (\d+)", Path("/proc/stat").read_text(), re.MULTILINE)[0])
+    # These serve if the process has gone, or this one has no descriptor to spare.
+    boot, ticks = int(time.time()), 0
+    with signals.suppress(OSError):
+        booted = re.findall(r"^btime (\d+)", Path("/proc/stat").read_text(), re.MULTILINE)
+        boot, ticks = int(booted[0]), int(process_status(pid)[19])
     started = time.gmtime(boot + ticks // os.sysconf("SC_CLK_TCK"))
     digest = hashlib.sha256(f"{socket.gethostname()} {boot} {pid} {ticks}".encode()).hexdigest()
     return f"{time.strftime('%Y%m%d-%H%M%S', started)}-{digest[:8]}"
@@ -101,26 +95,17 @@ def may_yet_join_a_group() -> bool:
     return expected and _process_group() is None
 
 
-def offer_run_id(run_id: str) -> bool:
-    """Rank 0 leaves its id in the group's store, which takes no collective. False if there is no group."""
-    distributed = _process_group()
-    if distributed is not None and distributed.get_rank() == 0:
-        distributed.distributed_c10d._get_default_store().set(_STORE_KEY, run_id)
-    return distributed is not None
+def agree_on_run_id(own: str) -> str:
+    """The id that the first rank left in the process group's store.
 
-
-def offered_run_id() -> str | None:
-    """Never waits: the job's own calls to the store would wait behind ours."""
-    distributed = _process_group()
-    if distributed is None:
-        return None
-    store = distributed.distributed_c10d._get_default_store()
-    return store.get(_STORE_KEY).decode() if store.check([_STORE_KEY]) else None
-
-
-def follows_rank_zero() -> bool:
-    distributed = _process_group()
-    return distributed is not None and bool(distributed.get_rank() > 0)
+    It takes no collective, and no waiting.
+    """
+    if (distributed := _process_group()) is not None:
+        # A store may lack this call, or have lost its server. The job will find out for itself.
+        with signals.suppress(RuntimeError):
+            store = distributed.distributed_c10d._get_default_store()
+            return clean(store.compare_set(_STORE_KEY, "", own).decode(errors="replace"))
+    return own
 
 
 def _process_group() -> Any:

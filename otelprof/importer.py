@@ -1,15 +1,17 @@
 """Exports recorded profiles as the processes that made them would have, waiting for the destination."""
 
 import dataclasses
+import json
 import time
 from collections.abc import Callable
 
 from otelprof import _native
-from otelprof.export.outputs import Outputs
-from otelprof.export.standard import Settings
+from otelprof.export.envelope import Envelope
+from otelprof.export.exporter import Exporter
 from otelprof.identity import Identity, clean
 from otelprof.options import Options
-from otelprof.report import Ledger, Report
+from otelprof.report import Job, Report
+from otelprof.settings import Settings
 from otelprof.summary import runs
 
 # Profiles that end this close together are of one job, and are shifted as one.
@@ -26,7 +28,7 @@ class DestinationGone(Exception):
 class _SoFar:
     """A process may have written several files."""
 
-    ledger: Ledger
+    ledger: bytes
     totals: _native.Frozen
     report: Report
 
@@ -48,8 +50,8 @@ class Importer:
         reports = sorted(
             (each.report for each in self._so_far.values()), key=lambda report: report.identity.rank
         )
-        service = self._settings.user_resource.attributes.get("service.name", self._author.service)
-        return [runs.content(report, str(service), finished=True) for report in reports]
+        service = Envelope(self._author).service
+        return [runs.content(report, service, finished=True) for report in reports]
 
     def shift_to_now(self, profile: _native.Profile) -> None:
         end = profile.end_unix_ns
@@ -61,32 +63,33 @@ class Importer:
     def export(self, profile: _native.Profile, progress: Callable[[float], None]) -> None:
         """Raises `DestinationGone` once a request has run out of patience."""
         who = self._identify(profile)
-        settings = self._settings
-        pipeline = _native.Pipeline(
-            self._options, settings.limits, settings.launcher, settings.exports_traces, _LABEL_ROOM
-        )
+        pipeline = _native.Pipeline(self._options, self._settings, None, _LABEL_ROOM)
+        channel = pipeline.channel()
         if earlier := self._so_far.get(who):
             pipeline.resume(earlier.totals)
-        ledger = earlier.ledger if earlier else Ledger()
-        ledger.ended_normally = True
-
-        def report() -> Report:
-            return ledger.report(who, pipeline.snapshot())
-
-        outputs = Outputs(pipeline, self._options.dir, settings, ledger, who, report, self._patience)
+            channel.save_ledger(earlier.ledger)
+        job: Job = {
+            "identity": dataclasses.asdict(who),
+            "dir": str(self._options.dir),
+            "library_path": [],
+            "oom_kills": 0,
+            "ended_normally": True,
+        }
+        pipeline.describe(json.dumps(job))
+        pipeline.start_exporter()
+        exporter = Exporter(channel, self._settings, self._patience)
         try:
             replay = pipeline.replay(profile, None)
             steps = replay.steps_left
-            while outputs.wait_for_room() and pipeline.replay_step(replay):
+            while _hand_over(pipeline, exporter) and pipeline.replay_step(replay):
                 progress(1 - replay.steps_left / steps)
-                while pipeline.next_notice(0):
-                    pass
-            pipeline.stop()
-            delivered = outputs.wait_until_sent()
+            delivered = exporter.outputs.sender.wait_until_sent()
         finally:
-            pipeline.stop()
-            outputs.close(time.monotonic() + 2)
-            self._so_far[who] = _SoFar(ledger, pipeline.freeze(), report())
+            while not channel.closed:
+                pipeline.close()
+                exporter.poll()
+            exporter.close(time.monotonic() + 2)
+            self._so_far[who] = _SoFar(channel.ledger(), pipeline.freeze(), exporter.report())
         if not delivered:
             raise DestinationGone
 
@@ -100,3 +103,13 @@ class Importer:
             host=profile.host or self._author.host,
             pid=profile.pid or 0,
         )
+
+
+def _hand_over(pipeline: _native.Pipeline, exporter: Exporter) -> bool:
+    """False if a destination has run out of patience."""
+    while exporter.outputs.sender.wait_for_room():
+        has_all = pipeline.publish()
+        exporter.poll()
+        if has_all:
+            return True
+    return False

@@ -9,28 +9,30 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opentelemetry.sdk.trace.export import SpanExporter
-from prometheus_client.registry import Collector
-
-from otelprof import identity, log, processes, steps
+from otelprof import _native, failures, identity, log, processes, steps
 from otelprof.errors import OptionError, ProbeError
-from otelprof.export import standard
-from otelprof.export.prometheus import MetricsCollector
 from otelprof.hooks.patch import patched
 from otelprof.options import Options
 from otelprof.session import InheritedLock, LiveSession, Session
+from otelprof.settings import Settings
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
+    from prometheus_client.registry import Collector
 
 _lock = threading.RLock()
 _session: Session | None = None
 # Makes a session like the running one, for a child.
-_make_session: Callable[[], Session] | None = None
+_make_session: Callable[[str], Session] | None = None
+# The run that a forked child joins.
+_inherited_run_id: str | None = None
 _process_hooks = contextlib.ExitStack()
 _probe_failed = False
 
 
-def start(*, span_exporter: SpanExporter | None = None, **options: object) -> None:
+def start(*, span_exporter: "SpanExporter | None" = None, **options: object) -> None:
     """Start recording. Options win over the environment, and replace those of an earlier start.
 
     Raises `OptionError` for a wrong option, and `ProbeError` if the probe cannot be built.
@@ -40,7 +42,7 @@ def start(*, span_exporter: SpanExporter | None = None, **options: object) -> No
         try:
             _start(LiveSession, *resolved)
             if _session is not None:
-                _session.wake()
+                _session.start_exporting()
         except BaseException:
             stop()
             raise
@@ -55,19 +57,17 @@ def start_unattended() -> None:
         log.say(f"{error}. The job runs without otelprof")
 
 
-def resolve(
-    options: dict[str, object], span_exporter: SpanExporter | None
-) -> tuple[Options, standard.Settings]:
+def resolve(options: dict[str, object], span_exporter: "SpanExporter | None") -> tuple[Options, Settings]:
     if span_exporter is not None and not callable(getattr(span_exporter, "export", None)):
         raise OptionError.of("span_exporter", span_exporter, "an OpenTelemetry SDK SpanExporter")
-    return Options.resolve(options), standard.Settings.from_environment(span_exporter)
+    return Options.resolve(options), Settings.from_environment(span_exporter)
 
 
-def session_for_profiles(options: Options, settings: standard.Settings) -> Session | None:
+def session_for_profiles(options: Options, settings: Settings) -> Session | None:
     """The running session, or a new one that records nothing itself."""
     with _lock:
         if _session is None and not settings.disabled:
-            _adopt(Session.for_profiles(options, settings))
+            _adopt(Session.for_profiles(options, settings, _run_id()))
             _flush_at_exit()
         return _session
 
@@ -78,7 +78,7 @@ def stop() -> None:
 
 
 @contextlib.contextmanager
-def profile(*, span_exporter: SpanExporter | None = None, **options: object) -> Iterator[None]:
+def profile(*, span_exporter: "SpanExporter | None" = None, **options: object) -> Iterator[None]:
     """Record a block, as between `start` and `stop`."""
     start(span_exporter=span_exporter, **options)
     try:
@@ -87,34 +87,38 @@ def profile(*, span_exporter: SpanExporter | None = None, **options: object) -> 
         _stop(sys.exc_info()[1])
 
 
-def collector() -> Collector:
+def collector() -> "Collector":
     """otelprof's metrics for the application's own registry: `REGISTRY.register(otelprof.collector())`."""
+    from otelprof.export.prometheus import MetricsCollector
+
     return MetricsCollector(lambda: session.report() if (session := _session) else None)
 
 
-def _with_or_without_probe(options: Options, settings: standard.Settings) -> Session:
+def _run_id() -> str:
+    return _inherited_run_id or identity.launch_id()
+
+
+def _with_or_without_probe(options: Options, settings: Settings, run_id: str) -> Session:
     global _probe_failed
     try:
-        return LiveSession(options, settings, without_probe=_probe_failed)
+        return LiveSession(options, settings, run_id, without_probe=_probe_failed)
     except InheritedLock:
         raise
     except ProbeError as error:
         # Each forked child would otherwise try the compiler again.
         _probe_failed = True
         log.say(f"{error}. Until then, ops come only from short, rare torch.profiler windows")
-        return LiveSession(options, settings, without_probe=True)
+        return LiveSession(options, settings, run_id, without_probe=True)
 
 
-def _start(
-    kind: Callable[[Options, standard.Settings], Session], options: Options, settings: standard.Settings
-) -> None:
+def _start(kind: Callable[[Options, Settings, str], Session], options: Options, settings: Settings) -> None:
     global _make_session
     stop()
     if settings.disabled or processes.is_helper():
         return
     make_session = functools.partial(kind, options, settings)
     if not processes.is_being_spawned():
-        _adopt(make_session())
+        _adopt(make_session(_run_id()))
     _make_session = make_session
     _process_hooks.enter_context(patched(BaseProcess, "_bootstrap", _wrap_bootstrap))
     _process_hooks.enter_context(patched(BaseProcess, "start", processes.noting_start))
@@ -143,38 +147,40 @@ def _stop(error: BaseException | None) -> None:
         _process_hooks.close()
         if session is not None:
             with log.contained("the final flush"):
-                session.ledger.ended_normally = not steps.record_failure(0, error)
-                session.stop()
-        log.forget_topics()
+                normally = False
+                try:
+                    normally = not failures.record(_native.automatic_step(), error)
+                finally:
+                    session.stop(normally)
+            log.forget_topics()
 
 
 def _at_exit() -> None:
-    # Python keeps an exception that ended the program here, and so does its interactive prompt.
-    unhandled = None if hasattr(sys, "ps1") or "pytest" in sys.modules else getattr(sys, "last_value", None)
-    _stop(unhandled or sys.exc_info()[1])
+    _stop(_unhandled_exception() or sys.exc_info()[1])
+
+
+def _unhandled_exception() -> BaseException | None:
+    """Test runners and interactive prompts leave exceptions that they have caught in the same place."""
+    stack = getattr(sys, "last_traceback", None)
+    reached_the_top = stack is not None and stack.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if reached_the_top else None
 
 
 def _start_in_child() -> None:
     if _session is None and _make_session is not None:
         with log.contained("profiling"):
             try:
-                _adopt(_make_session())
+                _adopt(_make_session(_run_id()))
             except InheritedLock as error:
                 log.say_once("fork", f"{error}, so it is not recorded")
 
 
-def _before_fork() -> None:
-    if _session is not None:
-        # The child inherits it, and so joins this run.
-        with log.contained("naming the run"):
-            identity.launch_id()
-
-
 def _after_fork() -> None:
-    global _lock
+    global _lock, _inherited_run_id
     _lock = threading.RLock()
     log.forget_topics()
     if _session is not None:
+        _inherited_run_id = _session.identity.run_id
         with log.contained("profiling"):
             _session.abandon()
         _adopt(None)
@@ -189,13 +195,13 @@ def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
         if processes.is_loader_worker(process):
             stop()
             return bootstrap(process, *args, **kwargs)
-        _start_in_child()
         run = process.run
 
         def run_then_flush() -> None:
             # The job may pickle this object, and a closure cannot be pickled.
             del process.run
             try:
+                _start_in_child()
                 run()
             finally:
                 _stop(sys.exc_info()[1])
@@ -206,4 +212,4 @@ def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
     return bootstrap_profiled
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,11 +2,29 @@
 
 import contextlib
 import os
+import select
+import sys
 from collections.abc import Callable, Iterator
 
+from otelprof import signals
+
+_WAIT_MILLISECONDS = 1000
+
+
+def _write(line: str) -> None:
+    """One unbuffered write: ranks' lines do not mix, and a fork cannot inherit a held lock."""
+    # Once stderr has been closed, a file of the job's may have its number. Python's files are not
+    # inheritable.
+    if sys.__stderr__ is not None and os.get_inheritable(2):
+        # A pipe that is full would block the write, and one that is broken would raise SIGPIPE.
+        stderr = select.poll()
+        stderr.register(2, select.POLLOUT)
+        if stderr.poll(_WAIT_MILLISECONDS) == [(2, select.POLLOUT)]:
+            os.write(2, f"{line}\n".encode())
+
+
 _said: set[str] = set()
-# One unbuffered write: ranks' lines do not mix, and a fork cannot inherit a held lock.
-_shows: list[Callable[[str], object]] = [lambda line: os.write(2, f"{line}\n".encode())]
+_shows: list[Callable[[str], object]] = [_write]
 
 
 def printable(text: str) -> str:
@@ -15,7 +33,7 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         _shows[-1](f"otelprof: {printable(message)}")
 
 
@@ -45,6 +63,8 @@ def contained(part: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if signals.came_from_handler(error):
+            raise
         say_once(part, f"internal error; {part} is off, and the job runs on ({error!r})")
         if os.environ.get("OTELPROF_STRICT") == "1":
             raise

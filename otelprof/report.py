@@ -1,15 +1,15 @@
 """All that a process knows of its run so far. Metrics and the summary are views of it."""
 
 import bisect
+import json
 import threading
 from collections import Counter
-from dataclasses import dataclass
-from typing import TypedDict
+from dataclasses import astuple, dataclass
+from typing import Any, TypedDict
 
 from otelprof._native import DURATION_BUCKETS_NS
 from otelprof.identity import Identity
 
-_MAX_WORK_UNITS = 16
 # A slow step's exemplar is not replaced by an ordinary one before it has been scraped.
 _SLOW_EXEMPLAR_NS = 120 * 10**9
 
@@ -84,6 +84,7 @@ class Totals(TypedDict):
     devices: dict[str, Device]
     device_memory: dict[str, DeviceMemory]
     out_of_memory: dict[str, int]
+    work: dict[str, float]
     last_number: int
     last_step_unix_ns: int
     last_activity_unix_ns: int
@@ -92,14 +93,44 @@ class Totals(TypedDict):
     compilations: int
     stalls: int
     overhead_ns: int
+    # Why recording ended early, if it did.
+    fault: str
 
 
-class Trace(TypedDict):
-    id: int
+class Job(TypedDict):
+    """What a process says of itself."""
+
+    # The fields of an `Identity`.
+    identity: dict[str, Any]
+    dir: str
+    library_path: list[str]
+    # Of its control group, when it started.
+    oom_kills: int
+    ended_normally: bool
+
+
+class Position(TypedDict):
+    """Where the job's own threads last were."""
+
+    step_name: str
+    number: int
+    phase: str
+    in_step: bool
+    trains: bool
+    # On the monotonic clock.
+    last_edge_ns: int
+
+
+class Chunk(TypedDict):
+    """Some of a trace's encoded spans."""
+
+    trace_id: str
     name: str
     has_parent: bool
-    # Encoded spans, and how many.
-    chunks: list[tuple[bytes, int]]
+    # It is from a recorded profile.
+    recorded: bool
+    first: bool
+    spans: int
     # The step's label, duration and end in nanoseconds, and whether it was slow.
     exemplar: tuple[str, int, int, bool] | None
 
@@ -118,38 +149,50 @@ class Report:
     totals: Totals
     exported_spans: int
     dropped: dict[tuple[str, str], int]
-    work: dict[str, float]
     # By step label and bucket.
     exemplars: dict[tuple[str, int], Exemplar]
     ended_normally: bool
 
 
 class Ledger:
-    """What is counted in Python and not by the engine. Any thread may use it."""
+    """What the exporter counts. Any thread may use it."""
 
-    def __init__(self) -> None:
-        # Reentrant, because a job may call `count` from a signal handler.
-        self._lock = threading.RLock()
-        self.ended_normally = False
-        self._exported_spans = 0
-        self._dropped: Counter[tuple[str, str]] = Counter()
-        self._work: dict[str, float] = {}
-        self._exemplars: dict[tuple[str, int], Exemplar] = {}
+    def __init__(self, saved: bytes = b"") -> None:
+        exported, pending, dropped, exemplars = json.loads(saved) if saved else (0, 0, [], [])
+        self._lock = threading.Lock()
+        self._exported_spans: int = exported
+        self._pending_spans: int = pending
+        self._dropped = Counter({(what, reason): count for what, reason, count in dropped})
+        self._exemplars = {(label, bucket): Exemplar(*each) for label, bucket, each in exemplars}
+        self.has_changed = False
 
-    def add_exported(self, spans: int) -> None:
+    def save(self) -> str:
+        """For `collector()` in the job, and for the exporter that takes over if this one dies."""
         with self._lock:
-            self._exported_spans += spans
+            self.has_changed = False
+            dropped = [(*key, count) for key, count in self._dropped.items()]
+            exemplars = [(*key, astuple(each)) for key, each in self._exemplars.items()]
+            return json.dumps([self._exported_spans, self._pending_spans, dropped, exemplars])
+
+    def add_pending(self, spans: int) -> None:
+        with self._lock:
+            self._pending_spans += spans
+            self.has_changed = True
+
+    def settle(self, exported: int, lost: int, reason: str) -> None:
+        with self._lock:
+            self._pending_spans -= exported + lost
+            self._exported_spans += exported
+            self._dropped["spans", reason] += lost
+            self.has_changed = True
+
+    def write_off_pending(self) -> None:
+        self.settle(0, self._pending_spans, "exporter_died")
 
     def add_dropped(self, what: str, reason: str, count: int = 1) -> None:
-        if count:
-            with self._lock:
-                self._dropped[what, reason] += count
-
-    def add_work(self, unit: str, amount: float) -> None:
         with self._lock:
-            if unit not in self._work and len(self._work) >= _MAX_WORK_UNITS:
-                unit = "other"
-            self._work[unit] = self._work.get(unit, 0) + amount
+            self._dropped[what, reason] += count
+            self.has_changed = True
 
     def add_exemplar(self, label: str, exemplar: Exemplar) -> None:
         key = (label, bisect.bisect_left(DURATION_BUCKETS_NS, exemplar.duration_ns))
@@ -157,16 +200,11 @@ class Ledger:
             old = self._exemplars.get(key)
             if exemplar.slow or not (old and old.slow and exemplar.unix_ns - old.unix_ns < _SLOW_EXEMPLAR_NS):
                 self._exemplars[key] = exemplar
+                self.has_changed = True
 
-    def report(self, identity: Identity, totals: Totals) -> Report:
+    def report(self, identity: Identity, totals: Totals, ended_normally: bool) -> Report:
         with self._lock:
             dropped = self._dropped + Counter({(what, why): count for what, why, count in totals["dropped"]})
             return Report(
-                identity,
-                totals,
-                self._exported_spans,
-                dict(dropped),
-                dict(self._work),
-                dict(self._exemplars),
-                self.ended_normally,
+                identity, totals, self._exported_spans, dict(dropped), dict(self._exemplars), ended_normally
             )

@@ -1,22 +1,30 @@
-"""One stretch of exporting in one process."""
+"""One stretch of recording and exporting in one process."""
 
 import contextlib
+import dataclasses
+import json
+import os
 import time
+from typing import TYPE_CHECKING
 
 import torch
-from opentelemetry.trace import SpanContext
 
-from otelprof import _native, hooks, log
+from otelprof import _native, cgroup, hooks, identity, launch, log
+from otelprof.context import SpanContext
 from otelprof.errors import ProbeError
-from otelprof.export.standard import Settings
 from otelprof.hooks import cuda
+from otelprof.identity import Identity
 from otelprof.options import Options
-from otelprof.report import Ledger, Report
+from otelprof.report import Job, Ledger, Report
+from otelprof.settings import Settings
 from otelprof.sources import probe, windows
-from otelprof.watcher import Watcher
 
-# Leaves time within the promised 5 s to write the summary.
-_FLUSH_SECONDS = 4.0
+if TYPE_CHECKING:
+    from otelprof.export.exporter import ExporterThread
+
+# The manual promises 5 s.
+_LONGEST_WAIT_SECONDS = 4.8
+_POLL_SECONDS = 0.005
 
 
 class InheritedLock(ProbeError):
@@ -25,88 +33,129 @@ class InheritedLock(ProbeError):
 
 
 class Session:
-    def __init__(self, pipeline: _native.Pipeline, options: Options, settings: Settings) -> None:
+    def __init__(self, pipeline: _native.Pipeline, options: Options, settings: Settings, run_id: str) -> None:
+        """`run_id` serves unless the user, the scheduler or another rank has named the run."""
+        self.pipeline = pipeline
         self.settings = settings
-        self.ledger = Ledger()
-        self._pipeline = pipeline
-        self._watcher = Watcher(pipeline, options, settings, self.ledger)
+        given = identity.given_run_id(options.run_id)
+        self.identity = Identity.of_this_process(given or run_id)
+        self._run_is_named = bool(given)
+        self._job: Job = {
+            "identity": {},
+            "dir": str(options.dir),
+            "library_path": launch.library_path(),
+            "oom_kills": cgroup.oom_kills(),
+            "ended_normally": False,
+        }
+        self._thread: ExporterThread | None = None
+        self.identify()
 
     @classmethod
-    def for_profiles(cls, options: Options, settings: Settings) -> "Session":
+    def for_profiles(cls, options: Options, settings: Settings, run_id: str) -> "Session":
         """Records nothing itself."""
-        pipeline = _native.Pipeline(options, settings.limits, settings.launcher, settings.exports_traces, 1)
-        session = cls(pipeline, options, settings)
-        session._watcher.start()
+        command = launch.exporter_command(settings)
+        session = cls(_native.Pipeline(options, settings, command, 1), options, settings, run_id)
+        if command is None:
+            session._export_on_a_thread()
         return session
 
-    def wake(self) -> None:
-        self._watcher.wait_until_exporting()
+    def identify(self) -> None:
+        """The process may have learnt its rank."""
+        self.identity = self.identity.with_current_rank()
+        if not self._run_is_named and self.identity.world_size > 1 and not identity.may_yet_join_a_group():
+            self._run_is_named = True
+            run_id = identity.agree_on_run_id(self.identity.run_id)
+            self.identity = dataclasses.replace(self.identity, run_id=run_id)
+        self._describe()
+
+    def _describe(self) -> None:
+        self._job["identity"] = dataclasses.asdict(self.identity)
+        self.pipeline.describe(json.dumps(self._job))
+
+    def _export_on_a_thread(self) -> None:
+        # Imported on the job's thread, so that no import is half done on ours when the job forks.
+        from otelprof.export.exporter import ExporterThread
+
+        self._thread = ExporterThread(self.pipeline.channel(), self.settings)
+        self._thread.start()
+
+    def start_exporting(self) -> None:
+        """Returns once the port is open.
+
+        It is named for the rank, so it waits for a step if that is unknown.
+        """
+        self.pipeline.wake()
+        if not identity.may_yet_join_a_group():
+            self.pipeline.start_exporter()
+            channel, deadline = self.pipeline.channel(), time.monotonic() + _LONGEST_WAIT_SECONDS
+            while channel.stage.value < _native.Stage.SERVING.value and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
 
     def take(self, profile: _native.Profile, parent: SpanContext | None) -> None:
-        replay = self._pipeline.replay(profile, parent)
-        while self._pipeline.replay_step(replay):
+        self.pipeline.wake()
+        replay = self.pipeline.replay(profile, parent)
+        while self.pipeline.replay_step(replay):
             pass
 
-    def report(self) -> Report | None:
-        return self._watcher.report()
+    def report(self) -> Report:
+        ledger = Ledger(self.pipeline.channel().ledger())
+        return ledger.report(self.identity, json.loads(self.pipeline.snapshot()), ended_normally=False)
 
-    def stop(self) -> None:
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        self._pipeline.stop()
-        self._watcher.stop(deadline)
+    def stop(self, normally: bool = False) -> None:
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        self.pipeline.stop()
+        self._job["ended_normally"] = normally
+        self._describe()
+        while not self.pipeline.close() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if self._thread is not None:
+            self._thread.stop(deadline)
 
     def abandon(self) -> None:
         """In a forked child: let go of what is the parent's, touching none of its locks."""
-        self._watcher.abandon()
+        if self._thread is not None:
+            self._thread.abandon()
 
 
 class LiveSession(Session):
-    """Records from the moment it is made, but has no thread, port or file until it wakes.
+    """Records from the moment it is made, but has no thread until the process shows that it runs a model."""
 
-    The engine wakes it when the process shows that it runs a model.
-    """
-
-    def __init__(self, options: Options, settings: Settings, without_probe: bool = False) -> None:
+    def __init__(
+        self, options: Options, settings: Settings, run_id: str, without_probe: bool = False
+    ) -> None:
         self.is_being_traced = torch.compiler.is_dynamo_compiling
-        self._probe = _native.Probe.absent() if without_probe else probe.load()
-        if not self._probe.may_observe():
+        loaded = _native.Probe.absent() if without_probe else probe.load()
+        if not loaded.may_observe():
             raise InheritedLock
-        # The engine borrows this reference.
-        self._on_wake = self._start_watcher
-        self._engine = _native.Engine(
-            self._probe, options, settings.limits, settings.launcher, settings.exports_traces, self._on_wake
+        command = launch.exporter_command(settings)
+        interpreter = _native.Interpreter(
+            [os.path.dirname(each) + os.sep for each in (os.__file__, __file__)]
         )
+        self._engine = _native.Engine(loaded, options, settings, command, interpreter)
         # After Ctrl-C, say, nobody else could stop an engine whose session was never made.
         with contextlib.ExitStack() as unless_made:
             unless_made.callback(self._engine.stop)
-            super().__init__(self._engine, options, settings)
+            super().__init__(self._engine, options, settings, run_id)
             self._hooks = contextlib.ExitStack()
             unless_made.callback(self.stop)
-            self._install_hooks(options, without_probe)
+            self._install_hooks(options, interpreter, without_probe)
+            if command is None:
+                self._export_on_a_thread()
             unless_made.pop_all()
 
-    def _install_hooks(self, options: Options, without_probe: bool) -> None:
-        hooks.install(self._hooks)
+    def _install_hooks(self, options: Options, interpreter: _native.Interpreter, without_probe: bool) -> None:
+        hooks.install(self._hooks, hooks.Target(self._engine, interpreter, self.identify))
         if without_probe:
-            stand_in = windows.Windows(options, self.take, self._engine.charge)
-            self._watcher.on_tick, self._watcher.on_capture = stand_in.tick, stand_in.request
-            stand_in.install(self._hooks)
+            windows.Windows(options, self._engine, self.take).install(self._hooks)
         else:
-            self._watcher.on_capture = self._engine.capture
             with log.contained("recording the GPU"):
                 cuda.install(self._hooks, self._engine)
 
-    def _start_watcher(self) -> None:
-        with log.contained("exporting"):
-            self._watcher.start()
-
-    def wake(self) -> None:
-        self._engine.wake()
-        super().wake()
-
-    def stop(self) -> None:
-        self._hooks.close()
-        super().stop()
+    def stop(self, normally: bool = False) -> None:
+        try:
+            self._hooks.close()
+        finally:
+            super().stop(normally)
 
     def abandon(self) -> None:
         self._hooks.close()

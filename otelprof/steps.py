@@ -3,17 +3,14 @@
 import contextvars
 import functools
 import inspect
-import math
 import numbers
 import sys
-import traceback
 import types
+import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from opentelemetry import trace
-
-from otelprof import _native, log
+from otelprof import _native, context, failures, log, signals
 
 if TYPE_CHECKING:
     from otelprof.session import LiveSession
@@ -21,7 +18,13 @@ if TYPE_CHECKING:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 session: "LiveSession | None" = None
-_innermost: "contextvars.ContextVar[_Open | None]" = contextvars.ContextVar("otelprof.step", default=None)
+# The steps that this thread or task is inside, innermost last. A step that has been dropped must be free to
+# end.
+_inside: "contextvars.ContextVar[tuple[weakref.ref[_Open], ...]]" = contextvars.ContextVar(
+    "otelprof.step", default=()
+)
+# Sums of such amounts stay finite.
+_MAX_AMOUNT = 1e200
 
 
 def _recording() -> "LiveSession | None":
@@ -30,34 +33,47 @@ def _recording() -> "LiveSession | None":
     return None if current is None or current.is_being_traced() else current
 
 
-class _Open:
-    """One run of a marked step. Its id means something only to the session that gave it."""
+def _open_steps() -> "list[_Open]":
+    return [each for reference in _inside.get() if (each := reference()) is not None and each.native.id]
 
-    def __init__(self, owner: "LiveSession", name: str, attributes: Mapping[str, object]) -> None:
-        self.owner = owner
-        self.id = _native.begin_step(name, trace.get_current_span().get_span_context())
-        self.outer = _innermost.get()
-        _innermost.set(self)
-        for key, value in attributes.items():
-            if not _native.add_attribute(
-                self.id, key, value, owner.settings.limits.max_span_attribute_length
-            ):
-                allowed = "text, a number, a bool or a short list of those"
-                _refuse(owner, "attributes", f"attribute {key!r} of step {name!r} is dropped: use {allowed}")
+
+class _Open:
+    """One run of a marked step."""
+
+    def __init__(self, owner: "LiveSession", name: str, attributes: Any) -> None:
+        self.native = _native.MarkedStep(name, context.current())
+        self._note_running(True)
+        if attributes is not None:
+            _add_attributes(owner, self.native.id, name, attributes)
+
+    def _note_running(self, running: bool) -> None:
+        others = [each for each in _open_steps() if each is not self]
+        _inside.set(tuple(map(weakref.ref, [*others, self] if running else others)))
 
     def switch(self, running: bool) -> None:
-        if running:
-            self.outer = _innermost.get()
-        _innermost.set(self if running else self.outer)
-        if self.owner is session:
-            _native.switch_step(self.id, running)
+        self._note_running(running)
+        self.native.set_running(running)
 
     def end(self, error: BaseException | None) -> None:
-        if _innermost.get() is self:
-            _innermost.set(self.outer)
-        if self.owner is session and self.id:
-            record_failure(self.id, error)
-            _native.end_step(self.id)
+        try:
+            if error is not None and self.native.id:
+                failures.record(self.native.id, error)
+        finally:
+            self.native.end()
+
+
+def _add_attributes(owner: "LiveSession", step_id: int, name: str, attributes: Any) -> None:
+    pairs = None
+    with signals.suppress(Exception):
+        pairs = list(dict(attributes).items())
+    if pairs is None:
+        _refuse(owner, "attributes", f"the attributes of step {name!r} are dropped: use a dict")
+    for key, value in pairs or ():
+        if not _native.add_attribute(step_id, key, value, owner.settings.limits.value_characters):
+            allowed = "text, a number, a bool or a short list of those"
+            _refuse(
+                owner, "attributes", f"attribute {_shown(key)} of step {name!r} is dropped: use {allowed}"
+            )
 
 
 class step:
@@ -74,8 +90,12 @@ class step:
         if not isinstance(name, str) or not name:
             raise TypeError(f'a step needs a name, as in otelprof.step("generate"), and got {name!r}')
         self._name = name
-        self._attributes = attributes or {}
+        self._attributes = attributes
         self._entered: list[_Open | None] = []
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy is not inside the runs that this object has open."""
+        return {**vars(self), "_entered": []}
 
     def _begin(self) -> _Open | None:
         owner = _recording()
@@ -86,10 +106,9 @@ class step:
 
     def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
         # Threads and tasks may share this object, and each ends its own run.
-        if self._entered[-1] is not None and (own := _innermost.get()) in self._entered:
-            self._entered.remove(own)
-        else:
-            own = self._entered.pop()
+        inside = _open_steps() if self._entered[-1] is not None else []
+        own = next((each for each in reversed(inside) if each in self._entered), self._entered[-1])
+        self._entered.remove(own)
         if own is not None:
             own.end(error)
 
@@ -182,42 +201,55 @@ def _in_turns(own: _Open | None, resumable: Any) -> Generator[Any, Any, Any]:
 def set_step(number: int) -> None:
     """Give the open step this number, so that it matches the job's logs. Later steps count on from it."""
     if owner := _recording():
-        if not isinstance(number, numbers.Integral) or not 0 <= number < 2**62:
-            _refuse(owner, "step_numbers", f"set_step({number!r}) is ignored: use a whole number from 0")
+        whole = -1
+        with signals.suppress(Exception):
+            whole = int(number) if isinstance(number, numbers.Integral) else -1
+        if 0 <= whole < 2**62:
+            inside = _open_steps()
+            _native.number_step(inside[-1].native.id if inside else 0, whole)
         else:
-            own = _innermost.get()
-            _native.number_step(own.id if own and own.owner is owner else 0, int(number))
+            _refuse(
+                owner, "step_numbers", f"set_step({_shown(number)}) is ignored: use a whole number from 0"
+            )
 
 
 def count(unit: str, amount: float = 1) -> None:
     """Add to the work done, for throughput: `otelprof.count("tokens", batch.numel())`."""
     if owner := _recording():
-        # Reading a tensor on a GPU would make the job wait for it.
-        if isinstance(amount, sys.modules["torch"].Tensor) and amount.is_cpu and amount.numel() == 1:
-            amount = amount.item()
-        if isinstance(unit, str) and isinstance(amount, numbers.Real) and 0 <= amount < math.inf:
-            owner.ledger.add_work(unit[:128].encode(errors="replace").decode(), float(amount))
+        value = _as_float(amount)
+        if isinstance(unit, str) and 0 <= value < _MAX_AMOUNT:
+            _native.count_work(unit, value)
         else:
-            given = amount if isinstance(amount, numbers.Real) else type(amount)
-            _refuse(owner, "counts", f"count({unit!r}, {given}) is ignored: use a name and a number from 0")
+            given = f"{_shown(unit)}, {_shown(amount)}"
+            _refuse(owner, "counts", f"count({given}) is ignored: use a name and a number from 0")
 
 
-def record_failure(step_id: int, error: BaseException | None) -> bool:
-    """Attach the exception to a step; id 0 is the automatic one. False for leaving on purpose."""
-    # `torch.multiprocessing.spawn` reports a child's exception and then calls `sys.exit(1)`.
-    if isinstance(error, SystemExit) and error.code:
-        error = error.__context__
-    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
-        with log.contained("reporting failures"):
-            described = traceback.TracebackException.from_exception(error)
-            kind = type(error)
-            name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-            _native.fail_step(step_id, name, str(described), "".join(described.format()))
-        return True
-    return False
+def _as_float(amount: Any) -> float:
+    """Negative if it cannot be used."""
+    if type(amount) is float or (type(amount) is int and abs(amount) < _MAX_AMOUNT):
+        return float(amount)
+    torch = sys.modules["torch"]
+    with signals.suppress(Exception):
+        # Reading a tensor would make the job wait for its GPU, or put a constant into a graph being traced.
+        if (
+            type(amount) is torch.Tensor
+            and amount.is_cpu
+            and not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+        ):
+            amount = amount.item()
+        if isinstance(amount, numbers.Real):
+            return float(amount)
+    return -1
+
+
+def _shown(value: object) -> str:
+    """Any other value's `repr` could raise, or print a tensor's data."""
+    if type(value) in (str, float, bool) or (type(value) is int and abs(value) < 2**64):
+        return repr(value)[:100]
+    return f"<{type(value).__name__}>"
 
 
 def _refuse(owner: "LiveSession", what: str, message: str) -> None:
     """Raising would make a job fail only when it is profiled."""
-    owner.ledger.add_dropped(what, "invalid")
+    owner.pipeline.count_invalid(what)
     log.say_once(what, message)

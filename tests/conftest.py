@@ -40,7 +40,7 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def record(tmp_path_factory):
+def record(tmp_path_factory, exporter_on_a_thread):
     """`with record(level="ops") as run: ...`, and then `run.steps`. Every step is kept whole."""
     return lambda **options: Recording(tmp_path_factory.mktemp("run"), **options)
 
@@ -56,6 +56,12 @@ def no_garbage_collection():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def exporter_on_a_thread(monkeypatch):
+    """It starts sooner than a process, and a test can change its limits. `job` always has the process."""
+    monkeypatch.setattr("otelprof.launch.exporter_command", lambda settings: None)
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 
@@ -9,6 +10,7 @@ from support.models import Training
 
 import otelprof
 from otelprof.cli import main
+from otelprof.summary import analysis
 
 
 def invoke(*arguments):
@@ -48,7 +50,32 @@ def test_run_passes_on_signals_and_dies_as_the_job_did(job):
     process = job.start("otelprof", "run", "python", job.script("train(until('never'))"), OTELPROF=None)
     eventually(lambda: targets(job.out))
     process.terminate()
-    job.finish(process, status=-signal.SIGTERM)
+    assert "The process died in step" in job.finish(process, status=-signal.SIGTERM).stderr
+
+
+COUNTS_SIGNALS = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, {15})
+print(flush=True)
+signal.sigwait({15})
+sys.exit(2 if signal.sigtimedwait({15}, 1) else 1)
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_run_delivers_a_signal_once(send, job):
+    process = job.start("otelprof", "run", "python", "-c", COUNTS_SIGNALS, OTELPROF=None)
+    process.stdout.readline()
+    send(process.pid, signal.SIGTERM)
+    job.finish(process, status=1)
+
+
+@pytest.mark.parametrize(
+    "shell", ["exec {} 2>&-", "exec {} 2>/dev/full", "trap '' CHLD; exec {}", "exec 2> >(true); exec {}"]
+)
+def test_run_passes_on_the_status_whatever_has_become_of_its_stderr_or_signals(shell, job):
+    command = f"otelprof run python {job.script('train(range(2)); sys.exit(7)')}"
+    job.run("bash", "-c", shell.format(command), status=7, OTELPROF=None)
 
 
 def test_run_does_not_show_an_earlier_run(job):
@@ -149,3 +176,10 @@ def test_capture_keeps_the_next_steps_of_a_launchers_children(job):
 def test_capture_of_a_process_that_is_not_recording_fails(job):
     result = invoke("capture", job.start("sleep", "60").pid)
     assert (result.exit_code, "OTELPROF=1" in result.output) == (1, True)
+
+
+def test_the_verdict_says_that_recording_ended_early(record):
+    with record() as run:
+        Training().run(2)
+    verdict = analysis.analyse([{**run.summary, "fault": "odd"}])["verdict"]
+    assert verdict.startswith("Recording ended early, after an internal error (odd).")

@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry, generate_latest
-from support.jobs import eventually, fetch, free_port, program, scrape, targets, total
+from support.jobs import eventually, fetch, free_port, installed, program, scrape, targets, total
 from support.models import Training
 from support.receivers import HttpReceiver, Reply
 from support.spans import attributes_of, steps_in
@@ -204,7 +204,7 @@ def test_pushed_metrics_equal_scraped_ones(job, receiver):
             assert point.as_double == total(scraped, name, **attributes_of(point.attributes))
 
 
-def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch):
+def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch, exporter_on_a_thread):
     monkeypatch.setattr(files, "_FILE_BYTES", 100)
     for number in range(11):
         with otelprof.profile(), otelprof.step(f"step {number}"):
@@ -241,7 +241,7 @@ def test_a_collector_that_is_away_starves_no_other_exporter_and_then_catches_up(
 
 
 @pytest.fixture
-def printed(monkeypatch):
+def printed(monkeypatch, exporter_on_a_thread):
     """What a second exporter has been given."""
     spans = []
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp,console")
@@ -260,13 +260,14 @@ def mark_steps(count):
 def test_the_backlog_of_a_collector_that_is_away_is_bounded(record, monkeypatch, printed):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     with record(max_spans=1) as run:
-        mark_steps(5)
-        eventually(lambda: len(printed) == 5)
+        for count in range(1, 6):
+            mark_steps(1)
+            eventually(lambda count=count: len(printed) == count)
     assert run.dropped == {("spans", "queue_full"): 3, ("spans", "unreachable"): 2}
 
 
 def test_a_blip_at_one_of_two_exporters_loses_nothing(record, http_receiver, printed, monkeypatch):
-    monkeypatch.setattr(destination, "_AWAY_AFTER_SECONDS", 60)
+    monkeypatch.setattr(destination, "_BACKLOG_BYTES", 2**20)
     http_receiver.replies.append(Reply(503))
     with record(max_spans=1) as run:
         mark_steps(5)
@@ -285,7 +286,7 @@ def test_at_a_stop_one_exporter_is_not_held_up_by_another(reply, reason, record,
     assert (len(printed), run.dropped, http_receiver.attempts) == (3, {("spans", reason): 3}, 1)
 
 
-def test_a_send_that_fails_after_the_stop_says_nothing(record, monkeypatch, capfd):
+def test_a_send_that_fails_after_the_stop_says_nothing(record, monkeypatch, capfd, exporter_on_a_thread):
     before = set(threading.enumerate())
     with HttpReceiver() as receiver:
         receiver.usual = Reply(hang=True)
@@ -295,3 +296,21 @@ def test_a_send_that_fails_after_the_stop_says_nothing(record, monkeypatch, capf
         assert "1 spans are lost" in capfd.readouterr().err
     eventually(lambda: set(threading.enumerate()) <= before)
     assert capfd.readouterr().err == ""
+
+
+def test_it_exports_beside_the_oldest_sdk_and_protobuf(job, receiver):
+    body = """
+        import google.protobuf, otelprof
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.version import __version__
+
+        print(__version__, google.protobuf.__version__[0])
+        with TracerProvider().get_tracer("app").start_as_current_span("request"), otelprof.step():
+            train(range(2))
+        """
+    python = installed("oldest-sdk") / "bin/python"
+    job.run(python, job.script(body), OTEL_METRICS_EXPORTER="otlp", **receiver.variables)
+    (step,) = receiver.steps
+    assert (job.stdout, step.resource["telemetry.sdk.version"]) == ("1.27.0 4\n", "1.27.0")
+    assert step.proto.parent_span_id
+    assert receiver.metrics

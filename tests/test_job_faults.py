@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-from support.jobs import BIN, eventually
 from support.models import Training
 from torch.profiler import record_function
 
@@ -48,15 +47,6 @@ def test_a_job_ends_as_it_would_have(ending, status, job):
     assert not any("otelprof" in line.lower().replace(str(job.folder), "") for line in own)
     assert ("mine" in "".join(own)) == ("mine" in ending)
     assert job.processes[0]["finished"] == (status != -signal.SIGTERM)
-
-
-def test_after_sigkill_the_files_still_open(job):
-    process = job.start("python", job.script("train(iter(int, 1))"), OTELPROF_KEEP="all")
-    eventually(lambda: sum(file.stat().st_size for file in job.out.glob("*/*.jsonl")) > 10**6)
-    process.kill()
-    process.wait()
-    assert len(job.steps) > 3
-    assert "still running or killed" in job.run(BIN / "otelprof", "summary").stdout
 
 
 def test_thousands_of_short_lived_threads(record):

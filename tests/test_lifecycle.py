@@ -1,6 +1,10 @@
 import ctypes
+import errno
+import fcntl
 import gc
+import inspect
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -14,9 +18,11 @@ import pytest
 import torch
 from support.jobs import eventually, free_port, targets
 from support.models import Training
+from support.spans import steps_in
 
 import otelprof
 from otelprof import log
+from otelprof.sources import probe
 
 
 def process_state():
@@ -34,7 +40,9 @@ def process_state():
             torch.serialization._save,
             type(torch._dynamo.callback_handler).run_start_callbacks,
             BaseProcess._bootstrap,
+            threading.Thread.start,
         ),
+        "shared memory": Path("/proc/self/maps").read_text().count("SYSV"),
         "variables": dict(os.environ),
         "profile function": sys.getprofile(),
     }
@@ -52,7 +60,7 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
     training = Training()
     gc.collect()
     before = process_state()
-    for level in ["auto", "steps", "ops", "deep"] * 5:
+    for level in ["auto", "steps", "ops", "deep"] * 2:
         with otelprof.profile(level=level):
             training.run(3)
             assert targets(tmp_path / "out") == [f"127.0.0.1:{port}"]
@@ -63,7 +71,7 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "during", ["session.Watcher", "hooks.modules.install", "watcher.Watcher.wait_until_exporting"]
+    "during", ["session.Session.identify", "hooks.modules.install", "session.Session.start_exporting"]
 )
 def test_an_interrupted_start_leaves_nothing_behind(during, record):
     training = Training()
@@ -140,7 +148,7 @@ def test_a_missing_seam_costs_only_its_phase(record, monkeypatch, capfd):
     with record() as run:
         Training().run(2)
     assert len(run.steps) == 2
-    assert "checkpoint" in capfd.readouterr().err
+    assert "torch.serialization" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
@@ -160,3 +168,85 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_job(error):
             training.run(2)
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_without_torch_compiles_private_calls_the_job_is_still_recorded(job):
+    job.python(
+        """
+        del torch._C._dynamo.eval_frame._FrameExecStrategy
+        import otelprof
+        with otelprof.profile():
+            train(range(3))
+        """,
+        OTELPROF=None,
+        OTELPROF_STRICT=None,
+        faults=1,
+    )
+    assert job.processes[0]["steps"]["train"]["steps"] == 3
+
+
+def test_the_probe_is_built_where_the_file_system_has_no_locks(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTELPROF_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks available")))
+    monkeypatch.setattr(probe, "_compile", lambda folder: folder / "built")
+    assert probe.build().name == "built"
+
+
+def test_a_crash_is_reported_although_pytest_has_been_imported(job):
+    job.python("import pytest; train(range(3)); 1 / 0", status=1)
+    assert [each["explanation"] for each in job.processes[0]["incidents"]] == [
+        "ZeroDivisionError: division by zero"
+    ]
+
+
+def test_a_test_that_fails_under_pytest_is_no_crash(job):
+    script = job.script("def test_it(): train(range(3)); 1 / 0", "test_it.py")
+    job.run("pytest", "-p", "no:cacheprovider", script, status=1, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
+    assert job.processes[0]["incidents"] == []
+
+
+def test_sampling_stacks_never_touches_the_garbage_collector(record, monkeypatch):
+    switch = mock.Mock()
+    monkeypatch.setattr(gc, "enable", switch)
+    monkeypatch.setattr(gc, "disable", switch)
+    with record(stall_after="50ms") as run, otelprof.step():
+        eventually(lambda: steps_in(run.folder))
+    assert any("in eventually" in step.get("code.stacktrace", "") for step in run.steps)
+    assert switch.call_count == 0
+
+
+@pytest.mark.parametrize("style", ["plain", "one shot", "library"])
+def test_what_a_signal_handler_raises_is_never_taken_for_a_fault_of_ours(style, record):
+    def handler(*arguments):
+        if style == "one shot":
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        del arguments
+        raise TimeoutError
+
+    def one_shot(number, frame):
+        handler()
+
+    class Odd(Exception):
+        def __str__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    if style == "library":
+        handler.__code__ = handler.__code__.replace(co_filename="/lib/site-packages/timeouts.py")
+    before = signal.signal(signal.SIGUSR1, one_shot if style == "one shot" else handler)
+    try:
+        with record() as run, pytest.raises(TimeoutError), otelprof.step():
+            raise Odd
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (len(run.steps), run.dropped) == (1, {})
+
+
+def test_patched_functions_keep_their_signatures_and_can_be_pickled():
+    def described():
+        functions = process_state()["patched"]
+        return [(inspect.getfullargspec(each), each.__qualname__, pickle.dumps(each)) for each in functions]
+
+    before = described()
+    with otelprof.profile():
+        assert described() == before

@@ -1,5 +1,9 @@
 import asyncio
+import copy
+import gc
+import pickle
 import threading
+from fractions import Fraction
 
 import pytest
 import torch
@@ -199,3 +203,66 @@ def test_a_step_that_outlives_its_session_does_not_end_one_of_the_next(record):
         OPS["eye"]()
     assert first.dropped == {("steps", "still_open"): 1}
     assert top_ops(second.steps[0]) == ["eye"]
+
+
+def test_a_step_object_can_be_copied_and_pickled_while_it_is_open(record):
+    marker = otelprof.step("kept", {"size": 1})
+    with record() as run, marker:
+        for twin in (copy.copy(marker), copy.deepcopy(marker), pickle.loads(pickle.dumps(marker))):
+            with twin:
+                pass
+    assert [(step.name, step["size"]) for step in run.steps] == [("kept", 1)] * 4
+
+
+def test_steps_that_overlap_on_one_thread_keep_none_alive(record):
+    def stream():
+        with otelprof.step("stream"):
+            yield
+
+    with record(keep="auto"):
+        previous = stream()
+        next(previous)
+        for _ in range(500):
+            current = stream()
+            next(current)
+            list(previous)
+            previous = current
+        assert sum(type(each).__name__ == "_Open" for each in gc.get_objects()) == 1
+
+
+class Hostile:
+    def __repr__(self):
+        raise ValueError
+
+    __float__ = __iter__ = __index__ = __repr__
+
+
+def test_no_value_makes_the_api_raise(record):
+    values = [
+        Hostile(),
+        10**5000,
+        Fraction(10**400),
+        None,
+        b"x",
+        torch.ones(1, device="meta"),
+        torch.tensor(1j),
+    ]
+    with record() as run:
+        for value in values:
+            with otelprof.step("odd", {"value": value, Hostile(): 1}), otelprof.step("odd", value):
+                otelprof.count("tokens", value)
+                otelprof.count(value, 1)
+                otelprof.set_step(value)
+        torch.vmap(lambda x: (otelprof.count("tokens", x), x)[1])(torch.ones(3))
+        with otelprof.step("pairs", [("size", 1)]):
+            pass
+    assert (run.dropped["counts", "invalid"], run.dropped["step_numbers", "invalid"]) == (15, 7)
+    assert run.steps[-1]["size"] == 1
+
+
+def test_a_file_name_of_any_length_is_cut(record):
+    with record(level="deep") as run:
+        for _ in range(2):
+            with otelprof.step():
+                exec(compile("torch.ones(1)", "f" * 17_000, "exec"))
+    assert [step.find("aten::ones")[0]["code.file.path"] for step in run.steps] == ["f" * 1024] * 2

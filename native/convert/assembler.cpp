@@ -5,11 +5,13 @@
 
 #include "convert/device.h"
 #include "otlp/utf8.h"
+#include "pace/planner.h"
 
 namespace otelprof {
 namespace {
 
-constexpr Nanos kHold = 250 * kMillisecond;
+constexpr size_t kMaxWorkUnits = 16;
+constexpr Nanos kHold = 150 * kMillisecond;
 constexpr Nanos kProvisionalHold = 10 * kSecond;
 
 // Which phase has the time between a step's last marked phase and its end.
@@ -221,7 +223,7 @@ void Assembler::switch_automatic(Step& next) {
     --ended->begin.number;
     held_ = std::move(ended);
   }
-  held_until_ = time + (next.begin.provisional || held_->begin.first ? kProvisionalHold : kHold);
+  held_until_ = time + (next.begin.provisional ? kProvisionalHold : kHold);
   if (held_->begin.origin == Origin::Window) {
     release_held();
   }
@@ -316,6 +318,10 @@ void Assembler::on(const Stamp& stamp, const Evaluation& evaluation) {
   }
 }
 
+void Assembler::on(const Stamp& stamp, const Work& work) {
+  entry_for(work_, stamp.text, kMaxWorkUnits).second += work.amount;
+}
+
 void Assembler::on(const Stamp& stamp, const Gap& /*gap*/) {
   ranges_.abandon(stamp);
   for (const auto& [id, step] : open_) {
@@ -391,7 +397,10 @@ void Assembler::on(const Stamp& stamp, const DeviceWork& work, const Metadata& m
 }
 
 void Assembler::advance(Nanos now) {
-  if (now >= held_until_) {
+  // An optimizer that is under way may yet extend the last step.
+  const bool stepping = automatic_ != nullptr && !automatic_->phases.saw_backward() &&
+                        now < held_until_ + kProvisionalHold && automatic_->phases.inside(Phase::Optimizer);
+  if (now >= held_until_ && !stepping) {
     release_held();
   }
   completion_.release(now, oldest_unheld());

@@ -36,6 +36,7 @@ class Assembler {
   void on(const Stamp& stamp, const StepFailure& failure);
   void on(const Stamp& stamp, const OptimizerBuilt& built);
   void on(const Stamp& stamp, const Evaluation& evaluation);
+  void on(const Stamp& stamp, const Work& work);
   void on(const Stamp& stamp, const Gap& gap);
   void on(const Stamp& stamp, const ThreadExit& exit);
 
@@ -84,6 +85,7 @@ class Assembler {
   // The job has shown that it trains.
   [[nodiscard]] bool trains() const { return trains_; }
   [[nodiscard]] const Memory& memory() const { return memory_; }
+  [[nodiscard]] const WorkByUnit& work() const { return work_; }
   [[nodiscard]] Nanos last_activity() const { return last_activity_; }
 
  private:
@@ -116,6 +118,7 @@ class Assembler {
   bool capturing_ = false;
   std::unordered_map<ThreadId, Marks> marks_;
   std::optional<uint64_t> collecting_garbage_;
+  WorkByUnit work_;
   bool trains_ = false;
   Nanos last_activity_ = 0;
   Nanos names_forgotten_up_to_ = 0;

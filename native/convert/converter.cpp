@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxNotices = 256;
 constexpr Nanos kNegligibleShare = 100;
 // A profile gives all its steps at once, and already takes more memory than they do.
-constexpr size_t kReplayedDiscount = 16;
+constexpr size_t kReplayedDiscount = 32;
 constexpr Nanos kIncidentPeriod = 10 * kSecond;
 constexpr Nanos kIncidentBurst = 20;
 
@@ -138,6 +138,8 @@ Keep Converter::choose(const Step& step, Keep incident) {
 }
 
 void Converter::publish(Step& step, Keep incident, const std::string* histogram_label) {
+  const bool only_loaded = step.begin.first && step.begin.origin == Origin::Window && !step.ran_a_model();
+  has_results_ = has_results_ || !only_loaded;
   const Keep keep = choose(step, incident);
   const Nanos unix_end = step.root().end + offset_of(step);
   if (keep == Keep::Slow && step.begin.plan.keep != Keep::AfterSlow) {
@@ -186,6 +188,7 @@ TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> e
   Trace trace{.id = context.trace,
               .name = step.name.text,
               .has_parent = has_parent,
+              .recorded = step.replayed,
               .chunks = encode_spans(step, fold(step, options_.max_spans, negligible), context, writer_),
               .exemplar = std::move(exemplar)};
   size_t bytes = sizeof trace;
@@ -202,6 +205,7 @@ TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> e
 }
 
 void Converter::notify(Notice notice) {
+  has_results_ = has_results_ || !std::holds_alternative<Remark>(notice);
   losses_.add("notices", "queue_full", notices_.push(std::move(notice), 1).size());
 }
 

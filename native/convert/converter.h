@@ -1,5 +1,4 @@
-// From events to totals and encoded traces. One thread at a time uses a converter; its two mailboxes
-// are read from others.
+// From events to totals and encoded traces. One thread at a time uses a converter.
 #pragma once
 
 #include <optional>
@@ -24,7 +23,7 @@ struct ConvertOptions {
   bool traces = true;
   size_t max_spans = 2000;
   double slow_factor = 2;
-  size_t queue_bytes = size_t{16} << 20U;
+  size_t queue_bytes = size_t{8} << 20U;
   // Multiplies the limits on op and kernel labels.
   size_t label_room = 1;
   Capacity capacity;
@@ -44,18 +43,13 @@ struct Trace {
   TraceId id;
   std::string name;
   bool has_parent = false;
+  // It is from a recorded profile, which gives all its steps at once.
+  bool recorded = false;
   std::vector<Chunk> chunks;
   std::optional<Exemplar> exemplar;
 };
 
-// Asks for the Python stack of an overdue step's thread, or for every thread's if it has stalled.
-struct StackRequest {
-  StepId step = 0;
-  uint64_t python_thread = 0;
-  bool stalled = false;
-};
-
-// Recording has stopped because of a bug of ours.
+// A bug of ours.
 struct Fault {
   std::string message;
 };
@@ -65,7 +59,7 @@ struct Remark {
   std::string text;
 };
 
-using Notice = std::variant<Incident, StackRequest, Fault, Remark>;
+using Notice = std::variant<Incident, Fault, Remark>;
 
 // What a recorded profile adds to the totals. A live job has counted its own steps already.
 enum class Counting : uint8_t { Everything, SamplesOnly, Nothing };
@@ -83,6 +77,8 @@ class Converter {
   void report_stall(const Step& step, Nanos now, const std::string& site, const std::string& stacks);
   void notify(Notice notice);
 
+  // There is something to export. Loading a model is not enough.
+  [[nodiscard]] bool has_results() const { return has_results_; }
   Mailbox<Trace>& traces() { return traces_; }
   Mailbox<Notice>& notices() { return notices_; }
   Totals& totals() { return totals_; }
@@ -120,6 +116,7 @@ class Converter {
   // Our own generator: the job's must not notice us.
   std::mt19937_64 random_;
   Nanos unix_offset_ = 0;
+  bool has_results_ = false;
   Mailbox<Trace> traces_;
   Mailbox<Notice> notices_;
 };

@@ -30,6 +30,8 @@ struct OpTotal {
   }
 };
 
+using WorkByUnit = std::map<std::string, double, std::less<>>;
+
 struct DeviceUse {
   const char* type = nullptr;
   std::vector<Interval> compute;
@@ -150,6 +152,9 @@ struct Step {
 
   // It takes details.
   [[nodiscard]] bool is_deep() const { return (begin.plan.level == Level::Deep && records_ops) || replayed; }
+
+  // Loading a model runs ops too, but no matrix product and no backward pass.
+  [[nodiscard]] bool ran_a_model() const { return model_ops != 0 || phases.saw_backward(); }
 
   // Its op totals cover all of it.
   [[nodiscard]] bool fully_recorded() const { return begin.plan.level != Level::Steps && !has_gaps; }

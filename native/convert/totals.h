@@ -92,6 +92,7 @@ struct Totals {
   std::map<std::string, StepTotals, std::less<>> steps;
   std::deque<Incident> incidents;
   DeviceTotals gpu;
+  WorkByUnit work;
   size_t label_room = 1;
   size_t op_labels = 0;
   size_t kernel_labels = 0;

@@ -1,14 +1,9 @@
-// One recording session. The drain thread holds `mutex_` for each pass over the rings, and never
-// takes the GIL while it does. Python's own threads take the mutex to read totals or hand in stacks.
-// The job's threads never take it: they reach only the recorder, the stepper and the planner.
+// One recording session. The drain thread holds the pipeline's lock for each pass over the rings. In a step,
+// the job's threads reach only the recorder, the stepper and the planner.
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <string>
-#include <thread>
 
 #include "live/gpu.h"
 #include "live/pipeline.h"
@@ -25,23 +20,25 @@ struct EngineOptions {
   Nanos stall_after = 60 * kSecond;
   bool gpu = true;
   Counting of_profiles = Counting::Nothing;
+  ExporterCommand exporter;
+  ReadStacks read_stacks;
 };
 
 class Engine final : public Pipeline {
  public:
-  // Starts recording. `on_wake` runs on the drain thread, before its first pass.
-  Engine(const OtelprofProbe& probe, const EngineOptions& options, std::function<void()> on_wake);
+  // Starts recording.
+  Engine(const OtelprofProbe& probe, const EngineOptions& options);
   ~Engine() override { Engine::stop(); }
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  // Stops recording, converts what is left and closes the mailboxes.
+  void wake() override;
+  // Stops recording, and converts what is left.
   void stop() override;
 
   Gpu& gpu() { return *pacing_->gpu; }
-  Snapshot snapshot() override;
-  void add_sighting(StepId id, const std::string& site, const std::string& stack);
-  void report_stall(StepId id, const std::string& site, const std::string& stacks);
+  // Calls `ring` on the drain thread at that time, unless another alarm replaces it.
+  void set_alarm(Nanos time, std::function<void()> ring);
 
  private:
   // A job thread may still be inside the stepper after a stop, so it shares in owning this.
@@ -52,25 +49,22 @@ class Engine final : public Pipeline {
     Stepper stepper;
   };
 
-  Engine(const OtelprofProbe& probe, const EngineOptions& options, std::function<void()> on_wake,
-         const std::shared_ptr<Pacing>& pacing);
+  Engine(const OtelprofProbe& probe, const EngineOptions& options, const std::shared_ptr<Pacing>& pacing);
+  void work(bool last) override;
+  void catch_up() override { drain(); }
+  void give_up() override { pacing_->stepper.stop(); }
   int64_t number_for(std::string_view name) override;
   void set_level(StepId id, Level level);
-  void start_draining();
-  void drain_until_stopped();
   Nanos drain();
   void take(Gpu::News news);
 
-  const OtelprofProbe& probe_;
-  std::function<void()> on_wake_;
   std::shared_ptr<Pacing> pacing_;
   Watchdog watchdog_;
   TickScale scale_;
   TickHistory history_;
-  std::condition_variable stop_requested_;
-  bool stopping_ = false;
   bool stopped_ = false;
-  std::thread drainer_;
+  Nanos alarm_time_ = 0;
+  std::function<void()> alarm_;
 };
 
 }  // namespace otelprof

@@ -1,6 +1,5 @@
 #include "live/gpu.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -8,6 +7,7 @@
 #include <utility>
 
 #include "record/recorder.h"
+#include "record/threads.h"
 
 namespace otelprof {
 namespace {
@@ -252,7 +252,6 @@ void Gpu::apply_and_flush(bool last) {
 }
 
 void Gpu::work() {
-  pthread_setname_np(pthread_self(), "otelprof-gpu");
   if (driver_) {
     uint32_t mode = cupti::kRelaxedCapture;
     driver_->cuThreadExchangeStreamCaptureMode(&mode);
@@ -283,7 +282,7 @@ void Gpu::work() {
 // Under `mutex_`.
 void Gpu::start_worker_once() {
   if (!stopping_ && !worker_.joinable()) {
-    worker_ = std::thread([self = shared_from_this()] { self->work(); });
+    worker_ = start_thread("otelprof-gpu", [self = shared_from_this()] { self->work(); });
   }
 }
 

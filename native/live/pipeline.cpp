@@ -2,23 +2,120 @@
 
 #include <utility>
 
+#include "otlp/utf8.h"
+#include "record/clock.h"
+#include "record/threads.h"
+
 namespace otelprof {
 
-Pipeline::Pipeline(const ConvertOptions& options, std::shared_ptr<Planner> planner,
+namespace {
+
+constexpr std::chrono::milliseconds kPeriod{10};
+// A fault that lasts for this many passes, which is 3 s, will not go away.
+constexpr int kMaxFaultsInARow = 300;
+
+}  // namespace
+
+Pipeline::Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
                    double rehearsed_nanos_per_op, Counting counting)
     : counting_(counting),
       planner_(std::move(planner)),
-      converter_(options, *planner_, rehearsed_nanos_per_op) {}
+      converter_(options, *planner_, rehearsed_nanos_per_op),
+      publisher_(converter_, std::move(exporter), [this] { return take_snapshot(); }) {}
+
+std::shared_ptr<Channel> Pipeline::channel() {
+  const std::scoped_lock lock(mutex_);
+  return publisher_.channel();
+}
+
+void Pipeline::describe(std::string job) {
+  const std::scoped_lock lock(mutex_);
+  publisher_.describe(std::move(job));
+}
+
+void Pipeline::start_exporter() {
+  const std::scoped_lock lock(mutex_);
+  publisher_.start_exporter();
+}
+
+bool Pipeline::publish() {
+  const std::scoped_lock lock(mutex_);
+  return publisher_.publish(monotonic_now());
+}
+
+bool Pipeline::close() {
+  const std::scoped_lock lock(mutex_);
+  return publisher_.close(monotonic_now());
+}
+
+void Pipeline::wake() {
+  const std::scoped_lock lock(mutex_);
+  if (!thread_.joinable() && !stopping_) {
+    thread_ = start_thread("otelprof-drain", [this] { run(); });
+  }
+}
+
+// A fault costs the event or the step that met it.
+template <class Action>
+void Pipeline::contained(Action action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    try {
+      converter_.losses().add("events", "internal_error");
+      if (++faults_in_a_row_ == kMaxFaultsInARow) {
+        give_up();
+        fatal_fault_ = valid_utf8(error.what());
+        converter_.notify(Fault{"recording is off, and the job runs on (" + fatal_fault_ + ")"});
+      } else if (!std::exchange(has_warned_, true)) {
+        converter_.notify(
+            Fault{"an event or step is lost, and recording goes on (" + valid_utf8(error.what()) + ")"});
+      }
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // The next pass reports it, if there is memory by then.
+    }
+  }
+}
+
+void Pipeline::run() {
+  std::unique_lock lock(mutex_);
+  for (bool last = false; !last;) {
+    last = stop_requested_.wait_for(lock, kPeriod, [this] { return stopping_; });
+    const int faults = faults_in_a_row_;
+    if (fatal_fault_.empty()) {
+      contained([&] { work(last); });
+    }
+    if (!last) {
+      contained([&] { publisher_.publish(monotonic_now()); });
+    }
+    faults_in_a_row_ = faults_in_a_row_ == faults ? 0 : faults_in_a_row_;
+  }
+}
 
 void Pipeline::stop() {
-  traces().close();
-  notices().close();
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  stop_requested_.notify_one();
+  if (thread.joinable()) {
+    thread.join();
+  }
 }
 
 Snapshot Pipeline::snapshot() {
   const std::scoped_lock lock(mutex_);
+  if (thread_.joinable() && fatal_fault_.empty()) {
+    contained([&] { catch_up(); });
+  }
+  return take_snapshot();
+}
+
+Snapshot Pipeline::take_snapshot() {
   const Assembler& assembler = converter_.assembler();
   Snapshot snapshot{converter_.totals(), converter_.losses(), assembler.memory().exhaustions()};
+  snapshot.totals.work = assembler.work();
+  snapshot.fault = fatal_fault_;
   for (const auto& [device, count] : replayed_exhaustions_) {
     snapshot.out_of_memory[device] += count;
   }
@@ -43,9 +140,14 @@ void Pipeline::resume(const Snapshot& earlier) {
 }
 
 void Pipeline::charge(Nanos cost) {
-  planner().charge(cost);
+  planner_->charge(cost);
   const std::scoped_lock lock(mutex_);
   converter_.totals().overhead += cost;
+}
+
+void Pipeline::count_loss(std::string_view what, std::string_view reason) {
+  const std::scoped_lock lock(mutex_);
+  converter_.losses().add(what, reason);
 }
 
 std::unique_ptr<kineto::Replay> Pipeline::replay(std::shared_ptr<const kineto::Profile> profile,
@@ -56,16 +158,14 @@ std::unique_ptr<kineto::Replay> Pipeline::replay(std::shared_ptr<const kineto::P
   });
 }
 
-int64_t Pipeline::number_for(std::string_view name) {
-  const std::scoped_lock lock(mutex_);
-  return replayed_steps_[std::string(name)]++;
-}
-
 bool Pipeline::replay_step(kineto::Replay& replay) {
   if (replay.steps_left() == 0) {
     return false;
   }
-  replay.next_step([this](std::string_view name) { return number_for(name); });
+  replay.next_step([this](std::string_view name) {
+    const std::scoped_lock lock(mutex_);
+    return number_for(name);
+  });
   if (replay.steps_left() == 0) {
     const std::scoped_lock lock(mutex_);
     converter_.losses().add(replay.losses());

@@ -1,43 +1,47 @@
-// A converter that several threads use, with what they need to read its results. It takes recorded
-// profiles; an `Engine` adds the live job.
+// A converter, the thread that publishes its results, and the lock that guards both. It takes recorded
+// profiles; an `Engine` adds the live job. Nothing that holds the lock takes the GIL or waits for the
+// exporter.
 #pragma once
 
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "convert/converter.h"
 #include "kineto/replay.h"
+#include "live/publisher.h"
 #include "pace/planner.h"
 
 namespace otelprof {
 
-struct Snapshot {
-  Totals totals;
-  Losses losses;
-  std::map<std::string, uint64_t> out_of_memory;
-  Nanos last_unix_activity = 0;
-  // Evaluation, checkpoint or compilation, if an open step is in one.
-  Phase pause = Phase::Other;
-  bool stalled = false;
-};
-
 class Pipeline {
  public:
-  Pipeline(const ConvertOptions& options, std::shared_ptr<Planner> planner, double rehearsed_nanos_per_op,
-           Counting counting);
-  virtual ~Pipeline() = default;
+  Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
+           double rehearsed_nanos_per_op, Counting counting);
+  virtual ~Pipeline() { Pipeline::stop(); }
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
 
-  // Closes the mailboxes.
+  // Each of these is as in `Publisher`.
+  std::shared_ptr<Channel> channel();
+  void describe(std::string job);
+  void start_exporter();
+  bool publish();
+  // After `stop`.
+  bool close();
+
+  // Starts the thread, unless it runs already.
+  virtual void wake();
   virtual void stop();
-  virtual Snapshot snapshot();
+  Snapshot snapshot();
   // Counts on from where another pipeline stopped.
   void resume(const Snapshot& earlier);
-  // Time for which our Python threads kept the GIL from the job.
+  // For what Python's part of otelprof costs the job, and loses. The labels are literals.
   void charge(Nanos cost);
+  void count_loss(std::string_view what, std::string_view reason);
 
   // The replay must not outlive the pipeline. One thread at a time calls `replay_step`.
   std::unique_ptr<kineto::Replay> replay(std::shared_ptr<const kineto::Profile> profile,
@@ -45,22 +49,34 @@ class Pipeline {
   // False once there is none left.
   bool replay_step(kineto::Replay& replay);
 
-  Mailbox<Trace>& traces() { return converter_.traces(); }
-  Mailbox<Notice>& notices() { return converter_.notices(); }
-  Planner& planner() { return *planner_; }
-
  protected:
+  // These four run under the lock. The thread calls `work` every 10 ms, and once more at the stop.
+  virtual void work(bool /*last*/) {}
+  virtual void catch_up() {}
+  virtual void give_up() {}
   // For a replayed step that its profiler did not number.
-  virtual int64_t number_for(std::string_view name);
+  virtual int64_t number_for(std::string_view name) { return replayed_steps_[std::string(name)]++; }
 
   const Counting counting_;
   std::shared_ptr<Planner> planner_;
   std::mutex mutex_;
   Converter converter_;
+  Publisher publisher_;
 
  private:
+  void run();
+  template <class Action>
+  void contained(Action action);
+  Snapshot take_snapshot();
+
   std::map<std::string, uint64_t> replayed_exhaustions_;
   std::map<std::string, int64_t, std::less<>> replayed_steps_;
+  std::condition_variable stop_requested_;
+  bool stopping_ = false;
+  int faults_in_a_row_ = 0;
+  bool has_warned_ = false;
+  std::string fatal_fault_;
+  std::thread thread_;
 };
 
 }  // namespace otelprof

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "convert/names.h"
 #include "record/recorder.h"
 
 namespace otelprof::tap {
@@ -64,12 +65,32 @@ void emit_if_connected(const T& event, std::string_view text = {}) {
   }
 }
 
+// User ranges come without the GIL, so only here could an allocation failure reach torch.
+template <class... Arguments>
+void tell_stepper(void (Stepper::*event)(Arguments...), Arguments... arguments) noexcept {
+  try {
+    if (const std::shared_ptr<Stepper> current = stepper()) {
+      (*current.*event)(arguments...);
+    }
+  } catch (const std::exception&) {
+    Recorder::emit(Gap{1});
+  }
+}
+
+void note_phase_of_range(std::string_view name, bool begins) {
+  if (const Phase phase = names_collective(name) ? Phase::Collective : phase_marked_by(name);
+      phase != Phase::Other) {
+    tell_stepper(&Stepper::phase_changed, phase, begins);
+  }
+}
+
 // Says whether that is a change.
 bool mark_evaluating(bool evaluating) {
   if (std::exchange(this_thread.evaluating, evaluating) == evaluating) {
     return false;
   }
   evaluating_threads += evaluating ? 1 : -1;
+  tell_stepper(&Stepper::phase_changed, Phase::Eval, evaluating);
   return true;
 }
 
@@ -78,17 +99,6 @@ void confirm_evaluation() {
   mark_evaluating(probe != nullptr && probe->autograd_sequence() == this_thread.sequence_at_evaluation);
   this_thread.last_confirmed = ticks_now();
   Recorder::emit(Evaluation{this_thread.evaluating ? Evaluation::Edge::Continues : Evaluation::Edge::Ended});
-}
-
-// User ranges come without the GIL, so only here could an allocation failure reach torch.
-void tell_stepper(void (Stepper::*event)()) noexcept {
-  try {
-    if (const std::shared_ptr<Stepper> current = stepper()) {
-      (*current.*event)();
-    }
-  } catch (const std::exception&) {
-    Recorder::emit(Gap{1});
-  }
 }
 
 void begin_op(uint64_t token, const char* name, bool async) {
@@ -116,6 +126,7 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
   }
   const std::string_view text = name;
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
+  note_phase_of_range(text, true);
   if (in_backward()) {
     tell_stepper(&Stepper::range_began_in_backward);
   }
@@ -129,6 +140,7 @@ void end_user_range(uint64_t token, const char* name) {
     return;
   }
   Recorder::emit(RangeEnd{token, false});
+  note_phase_of_range(name, false);
   if (std::string_view(name).starts_with(kOptimizerStepPrefix)) {
     tell_stepper(&Stepper::optimizer_range_ended);
   }
@@ -211,8 +223,13 @@ void wake() {
   asleep = false;
   ops_until_wake = 0;
   const std::scoped_lock lock(connection().mutex);
-  if (const auto first_time = std::exchange(connection().wake, nullptr)) {
-    first_time();
+  try {
+    if (connection().wake) {
+      connection().wake();
+    }
+  } catch (const std::exception&) {
+    // The process may be short of threads or memory for now, so the next edge tries again.
+    asleep = true;
   }
 }
 
@@ -252,6 +269,9 @@ void begin_phase(Phase phase) {
   }
   ++this_thread.depth[index(phase)];
   Recorder::emit(RangeBegin{token_of(phase), Kind::Phase, false}, kPhaseLabels[index(phase)]);
+  if (phase != Phase::Gc) {
+    tell_stepper(&Stepper::phase_changed, phase, true);
+  }
   if (phase == Phase::Backward) {
     ++backward_passes;
     wake();
@@ -266,6 +286,9 @@ void end_phase(Phase phase) {
   }
   Recorder::emit(RangeEnd{token_of(phase), false});
   --this_thread.depth[index(phase)];
+  if (phase != Phase::Gc) {
+    tell_stepper(&Stepper::phase_changed, phase, false);
+  }
   if (phase == Phase::Backward) {
     --backward_passes;
     tell_stepper(&Stepper::backward_ended);

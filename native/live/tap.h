@@ -17,7 +17,7 @@ const OtelprofProbe& load_probe(const char* path);
 const OtelprofCore& core();
 
 // Until the process shows that it runs a model, it records with no thread, port or file. Then `wake`
-// is called, once, on whichever thread showed it.
+// is called on whichever thread showed it, and again later if it throws.
 void connect(const OtelprofProbe& probe, std::shared_ptr<Stepper> stepper, std::function<void()> wake);
 void disconnect();
 // Null when disconnected.

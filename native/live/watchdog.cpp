@@ -62,13 +62,20 @@ void Watchdog::watch_overdue(Step& step, Nanos now) {
   }
   if (now >= step.watch.next_sample) {
     step.watch.next_sample = now + std::max(kSamplePeriod, late / kSampleBackoff);
-    converter_.notify(StackRequest{.step = step.begin.id, .python_thread = step.begin.python_thread});
+    sample(step, now);
   }
 }
 
-void Watchdog::add_sighting(Step& step, Sighting sighting, Nanos now) {
+void Watchdog::sample(Step& step, Nanos now) {
   const Nanos time = now - std::exchange(step.watch.last_sample, now);
-  sighting.phase = step.phases.current();
+  const ThreadStack stack = controls_.read_stacks(step.begin.python_thread, false).front();
+  if (stack.frames.empty()) {
+    return;
+  }
+  Sighting sighting{.site = site_of(stack),
+                    .stack = format_stack(stack),
+                    .phase = step.phases.current(),
+                    .inside_op = controls_.is_inside_op(step.root().thread)};
   auto known = std::ranges::find_if(step.sightings, [&](const Sighting& other) {
     return other.site == sighting.site && other.phase == sighting.phase &&
            other.inside_op == sighting.inside_op;
@@ -103,8 +110,8 @@ void Watchdog::watch_silence(Step& step, Nanos now) {
   const Nanos patience = pausing(step) ? std::max(stall_after_, kLongestPause) : stall_after_;
   if (now - step.last_activity >= patience && step.watch.stalled_at < step.last_activity) {
     step.watch.stalled_at = now;
-    converter_.notify(
-        StackRequest{.step = step.begin.id, .python_thread = step.begin.python_thread, .stalled = true});
+    const std::vector<ThreadStack> stacks = controls_.read_stacks(step.begin.python_thread, true);
+    converter_.report_stall(step, now, site_of(stacks.front()), format_stacks(stacks));
   }
 }
 
@@ -112,7 +119,8 @@ void Watchdog::watch_window(Step& step, Nanos now) {
   const Nanos age = now - step.root().start;
   const bool worked = step.first_work != 0;
   if (step.begin.first) {
-    if (worked && age >= (step.model_ops >= kInferenceOps ? kWindowLength : kLongestStartUp)) {
+    const bool ran = step.model_ops >= kInferenceOps || step.phases.saw_backward();
+    if (worked && age >= (ran ? kWindowLength : kLongestStartUp)) {
       controls_.cut_window(step.begin.id, true);
     }
     return;

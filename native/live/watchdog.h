@@ -4,14 +4,17 @@
 #include <string>
 
 #include "convert/converter.h"
+#include "live/stacks.h"
 #include "pace/planner.h"
 
 namespace otelprof {
 
-// How the watchdog acts on the job. The stepper does both.
+// How the watchdog looks at the job and acts on it.
 struct StepControls {
   std::function<void(StepId, Level)> set_level;
   std::function<void(StepId, bool had_work)> cut_window;
+  ReadStacks read_stacks;
+  std::function<bool(ThreadId)> is_inside_op;
 };
 
 // Looks after the steps that are still open: the overdue, the silent, the stuck and the windows. It
@@ -22,10 +25,8 @@ class Watchdog {
 
   void patrol(Nanos now);
 
-  // The answer to a `StackRequest` for an overdue step.
-  void add_sighting(Step& step, Sighting sighting, Nanos now);
-
  private:
+  void sample(Step& step, Nanos now);
   void watch_overdue(Step& step, Nanos now);
   void watch_budget(Step& step, Nanos now);
   void watch_silence(Step& step, Nanos now);

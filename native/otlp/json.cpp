@@ -2,10 +2,10 @@
 
 #include <array>
 #include <bit>
-#include <charconv>
 #include <cmath>
 #include <vector>
 
+#include "otlp/json_writer.h"
 #include "otlp/proto.h"
 
 namespace otelprof {
@@ -142,8 +142,7 @@ class JsonWriter {
 
   template <class T>
   void number(T value) {
-    std::array<char, 32> digits{};
-    out_.append(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
+    append_number(out_, value);
   }
 
   void real(double value) {
@@ -156,36 +155,12 @@ class JsonWriter {
     }
   }
 
-  void hex(char byte) {
-    constexpr std::string_view kDigits = "0123456789abcdef";
-    out_ += kDigits[static_cast<uint8_t>(byte) >> 4U];
-    out_ += kDigits[static_cast<uint8_t>(byte) & 0xFU];
-  }
-
   void id(std::string_view bytes) {
-    out_ += '"';
-    for (const char byte : bytes) {
-      hex(byte);
-    }
+    append_hex(out_ += '"', bytes);
     out_ += '"';
   }
 
-  void string(std::string_view text) {
-    out_ += '"';
-    size_t copied = 0;
-    for (size_t at = 0; at < text.size(); ++at) {
-      const char byte = text[at];
-      if (byte == '"' || byte == '\\') {
-        out_.append(text.substr(copied, at - copied)) += '\\';
-        copied = at;
-      } else if (static_cast<uint8_t>(byte) < 0x20) {
-        out_.append(text.substr(copied, at - copied)) += "\\u00";
-        hex(byte);
-        copied = at + 1;
-      }
-    }
-    out_.append(text.substr(copied)) += '"';
-  }
+  void string(std::string_view text) { append_json_string(out_, text); }
 
   std::string out_;
 };

@@ -38,11 +38,28 @@ void Stepper::stop() {
   observe_(kOtelprofObserveNothing);
 }
 
+void Stepper::share_position(std::shared_ptr<Channel> channel) {
+  const std::scoped_lock lock(mutex_);
+  position_.share_through(std::move(channel));
+}
+
+void Stepper::phase_changed(Phase phase, bool begins) {
+  const std::scoped_lock lock(mutex_);
+  position_.in_phase(phase, begins);
+}
+
+void Stepper::note_newest_step() {
+  if (!open_.empty()) {
+    position_.at_step(open_.rbegin()->second.name, open_.rbegin()->second.number);
+  }
+}
+
 void Stepper::optimizer_built() {
   const std::scoped_lock lock(mutex_);
   if (mode_ == Origin::Window) {
     begin_automatic({.origin = Origin::Train, .first = true}, 0);
   }
+  position_.trains();
   Recorder::emit(OptimizerBuilt{});
 }
 
@@ -167,7 +184,7 @@ void Stepper::begin_automatic(StepBegin begin, int64_t advance) {
   automatic_level_ = begin.plan.level;
   edge_(automatic_, last_id_ + 1);
   close(automatic_);
-  automatic_ = open(begin, name, counter);
+  automatic_ = open(begin, name, name, counter);
 }
 
 StepId Stepper::begin_marked(std::string_view name, const SpanContext& parent) {
@@ -180,10 +197,10 @@ StepId Stepper::begin_marked(std::string_view name, const SpanContext& parent) {
     ++refused_;
     return 0;
   }
-  Counter& counter = entry_for(marked_counters_, name).second;
+  auto& [label, counter] = entry_for(marked_counters_, name);
   const Plan plan = planner_.plan(name, Origin::Marked, counter.ordinal, counter.number);
   edge_(0, last_id_ + 1);
-  const StepId id = open({.plan = plan, .origin = Origin::Marked, .parent = parent}, name, counter);
+  const StepId id = open({.plan = plan, .origin = Origin::Marked, .parent = parent}, name, label, counter);
   ++counter.ordinal;
   ++counter.number;
   return id;
@@ -194,14 +211,19 @@ void Stepper::end_marked(StepId id) {
   edge_(id, 0);
   Recorder::emit(StepEnd{id});
   close(id);
+  note_newest_step();
+  position_.at_edge(!open_.empty());
   apply_level();
 }
 
-StepId Stepper::open(StepBegin begin, std::string_view name, Counter& counter) {
+StepId Stepper::open(StepBegin begin, std::string_view name, std::string_view label, Counter& counter) {
   begin.id = ++last_id_;
   begin.number = counter.number;
   begin.python_thread = static_cast<uint64_t>(pthread_self());
-  open_.emplace(begin.id, OpenStep{begin.plan.level, &counter});
+  open_.emplace(begin.id, OpenStep{begin.plan.level, &counter, label, begin.number});
+  note_newest_step();
+  // A window is open even while the process is idle.
+  position_.at_edge(begin.origin != Origin::Window);
   ++open_by_level_[index(begin.plan.level)];
   Recorder::emit(begin, name);
   apply_level();
@@ -244,6 +266,8 @@ void Stepper::set_number(StepId marked, int64_t number) {
   if (step != open_.end()) {
     // A marked step's counter already stands at the next step.
     step->second.counter->number = number + (marked != 0 ? 1 : 0);
+    step->second.number = number;
+    note_newest_step();
     Recorder::emit(StepNumber{step->first, number});
   }
 }
@@ -262,9 +286,9 @@ int64_t Stepper::training_number() {
   return training_.number;
 }
 
-uint64_t Stepper::refused() {
+uint64_t Stepper::take_refused() {
   const std::scoped_lock lock(mutex_);
-  return refused_;
+  return std::exchange(refused_, 0);
 }
 
 StepId Stepper::automatic_step() {

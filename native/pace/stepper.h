@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "pace/planner.h"
+#include "pace/position.h"
 #include "record/events.h"
 
 namespace otelprof {
@@ -29,6 +30,8 @@ class Stepper {
 
   void start();
   void stop();
+  void share_position(std::shared_ptr<Channel> channel);
+  void phase_changed(Phase phase, bool begins);
 
   // Automatic steps. `optimizer` is any number that tells optimizers apart.
   void optimizer_built();
@@ -53,7 +56,7 @@ class Stepper {
   // 0 once the user marks steps.
   StepId automatic_step();
   int64_t training_number();
-  uint64_t refused();
+  uint64_t take_refused();
   // The level that the caller's thread is about to need, asked while it still holds the GIL. Empty
   // in a backward pass, whose hooks may run on autograd's threads.
   std::optional<Level> coming_level();
@@ -66,21 +69,26 @@ class Stepper {
   struct OpenStep {
     Level level;
     Counter* counter;
+    // It is a literal, or a key of `marked_counters_`.
+    std::string_view name;
+    int64_t number;
   };
 
   [[nodiscard]] bool extends_last_step(uint64_t optimizer) const;
   Plan training_plan(int64_t advance);
   void end_training_step(uint64_t optimizer);
   void begin_automatic(StepBegin begin, int64_t advance);
-  StepId open(StepBegin begin, std::string_view name, Counter& counter);
+  StepId open(StepBegin begin, std::string_view name, std::string_view label, Counter& counter);
   void close(StepId id);
   [[nodiscard]] bool may_skip_backward() const;
   void apply_level();
+  void note_newest_step();
 
   Planner& planner_;
   Observe observe_;
   Edge edge_;
   std::mutex mutex_;
+  PositionTracker position_;
 
   StepId last_id_ = 0;
   std::map<StepId, OpenStep> open_;

@@ -11,16 +11,13 @@ namespace otelprof::python {
 
 namespace py = pybind11;
 
+void bind_channel(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_profiles(py::module_& module);
 void bind_hooks(py::module_& module);
 void bind_shortcut(py::module_& module);
 void bind_tracer(py::module_& module);
 void bind_steps(py::module_& module);
-
-py::dict to_python(const Snapshot& snapshot);
-py::dict to_python(const Incident& incident);
-py::dict to_python(const Trace& trace);
 
 // Stands in for the probe where that cannot be built. It is called only from Python's hooks.
 const OtelprofProbe& absent_probe();
@@ -35,7 +32,7 @@ inline std::string utf8_of(py::handle text) {
   return bytes;
 }
 
-// `context` is None, or an OpenTelemetry `SpanContext`.
+// `context` is None, or an `otelprof.context.SpanContext`.
 SpanContext span_context_of(py::handle context);
 
 }  // namespace otelprof::python

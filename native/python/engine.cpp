@@ -7,12 +7,12 @@
 
 #include "live/tap.h"
 #include "python/bindings.h"
+#include "python/interpreter.h"
 #include "python/tracer.h"
 
 namespace otelprof::python {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 struct Probe {
@@ -37,8 +37,15 @@ T field(py::handle object, const char* name) {
   return object.attr(name).cast<T>();
 }
 
-EngineOptions options_of(py::handle options, py::handle limits, py::handle launcher, bool traces) {
+// `exporter` is None where it runs in this process.
+EngineOptions options_of(py::handle options, py::handle settings, py::handle exporter) {
+  const py::object limits = settings.attr("limits");
   EngineOptions converted;
+  if (!exporter.is_none()) {
+    converted.exporter = {field<std::vector<std::string>>(exporter, "arguments"),
+                          field<std::vector<std::string>>(exporter, "environment"),
+                          field<bool>(exporter, "shares_stdout")};
+  }
   const auto* level = std::ranges::find(kLevelLabels, field<std::string>(options, "level"));
   if (level != kLevelLabels.end()) {
     converted.pace.level = static_cast<Level>(level - kLevelLabels.begin());
@@ -47,25 +54,25 @@ EngineOptions options_of(py::handle options, py::handle limits, py::handle launc
   converted.pace.keep_all = field<std::string>(options, "keep") == "all";
   converted.stall_after = static_cast<Nanos>(field<double>(options, "stall_after") * kSecond);
   converted.gpu = field<std::string>(options, "gpu") != "off";
-  converted.convert.traces = traces;
+  converted.convert.traces = field<bool>(settings, "exports_traces");
   converted.convert.max_spans = field<size_t>(options, "max_spans");
   converted.convert.slow_factor = field<double>(options, "slow_factor");
-  converted.convert.launcher = span_context_of(launcher);
+  converted.convert.launcher = span_context_of(settings.attr("launcher"));
   const auto limit = [&](const char* name) {
     return field<std::optional<size_t>>(limits, name).value_or(SIZE_MAX);
   };
-  converted.convert.limits = {.attributes = limit("max_span_attributes"),
-                              .events = limit("max_events"),
-                              .value_characters = limit("max_span_attribute_length")};
+  converted.convert.limits = {.attributes = limit("attributes"),
+                              .events = limit("events"),
+                              .value_characters = limit("value_characters")};
   return converted;
 }
 
-Holder<Pipeline> make_pipeline(py::handle options, py::handle limits, py::handle launcher, bool traces,
+Holder<Pipeline> make_pipeline(py::handle options, py::handle settings, py::handle exporter,
                                size_t label_room) {
-  EngineOptions converted = options_of(options, limits, launcher, traces);
+  EngineOptions converted = options_of(options, settings, exporter);
   converted.convert.label_room = label_room;
-  return Holder<Pipeline>(
-      new Pipeline(converted.convert, std::make_shared<Planner>(converted.pace), 0, Counting::Everything));
+  return Holder<Pipeline>(new Pipeline(converted.convert, converted.exporter,
+                                       std::make_shared<Planner>(converted.pace), 0, Counting::Everything));
 }
 
 std::unique_ptr<kineto::Replay> replay(Pipeline& pipeline, const std::shared_ptr<kineto::Profile>& profile,
@@ -75,65 +82,39 @@ std::unique_ptr<kineto::Replay> replay(Pipeline& pipeline, const std::shared_ptr
   return pipeline.replay(profile, context);
 }
 
-Holder<Engine> make_engine(Probe probe, py::handle options, py::handle limits, py::handle launcher,
-                           bool traces, py::handle on_wake) {
-  // The caller keeps `on_wake` alive until it has stopped the engine.
-  const auto wake = [on_wake] {
-    const py::gil_scoped_acquire locked;
-    try {
-      on_wake();
-    } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("otelprof");
-    }
-  };
-  EngineOptions converted = options_of(options, limits, launcher, traces);
+Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings, py::handle exporter,
+                           const std::shared_ptr<Interpreter>& interpreter) {
+  EngineOptions converted = options_of(options, settings, exporter);
+  converted.read_stacks = std::bind_front(&Interpreter::read, interpreter);
   if (probe.table == &absent_probe()) {
     converted.pace.level = Level::Steps;
     converted.of_profiles = Counting::SamplesOnly;
   }
-  return Holder<Engine>(new Engine(*probe.table, converted, wake));
+  return Holder<Engine>(new Engine(*probe.table, converted));
 }
 
-template <class T>
-std::optional<T> wait_for(Mailbox<T>& mailbox, double timeout) {
+std::string snapshot(Pipeline& pipeline) { return to_json(pipeline.snapshot()); }
+
+// Python runs these on its main thread, between two instructions.
+int call_pending(void* function) {
+  return py::reinterpret_steal<py::object>(PyObject_CallNoArgs(static_cast<PyObject*>(function))) ? 0 : -1;
+}
+
+void call_on_main_thread(Engine& engine, py::handle function, double delay) {
   const py::gil_scoped_release unlocked;
-  return mailbox.pop(Seconds(timeout));
-}
-
-py::object next_notice(Pipeline& pipeline, double timeout) {
-  const std::optional<Notice> notice = wait_for(pipeline.notices(), timeout);
-  if (!notice) {
-    return py::none();
-  }
-  if (const auto* incident = std::get_if<Incident>(&*notice)) {
-    return to_python(*incident);
-  }
-  if (const auto* request = std::get_if<StackRequest>(&*notice)) {
-    return py::cast(*request);
-  }
-  if (const auto* remark = std::get_if<Remark>(&*notice)) {
-    return py::str(remark->text);
-  }
-  return py::handle(PyExc_RuntimeError)(std::get<Fault>(*notice).message);
-}
-
-py::dict snapshot(Pipeline& pipeline) {
-  Snapshot taken;
-  {
-    const py::gil_scoped_release unlocked;
-    taken = pipeline.snapshot();
-  }
-  return to_python(taken);
-}
-
-void answer(Engine& engine, const StackRequest& request, py::handle site, py::handle stacks) {
-  const std::string site_text = utf8_of(site);
-  const std::string stacks_text = utf8_of(stacks);
-  const py::gil_scoped_release unlocked;
-  if (request.stalled) {
-    engine.report_stall(request.step, site_text, stacks_text);
+  if (delay == 0) {
+    Py_AddPendingCall(call_pending, function.ptr());
   } else {
-    engine.add_sighting(request.step, site_text, stacks_text);
+    engine.set_alarm(monotonic_now() + static_cast<Nanos>(delay * kSecond),
+                     [function] { Py_AddPendingCall(call_pending, function.ptr()); });
+  }
+}
+
+void count_invalid(Pipeline& pipeline, std::string_view what) {
+  for (const std::string_view label : {"attributes", "counts", "step_numbers"}) {
+    if (label == what) {
+      pipeline.count_loss(label, "invalid");
+    }
   }
 }
 
@@ -152,32 +133,29 @@ void bind_engine(py::module_& module) {
     }
   });
 
-  py::class_<StackRequest>(module, "StackRequest")
-      .def_readonly("thread", &StackRequest::python_thread)
-      .def_readonly("stalled", &StackRequest::stalled);
+  py::class_<Interpreter, std::shared_ptr<Interpreter>>(module, "Interpreter")
+      .def(py::init<std::vector<std::string>>())
+      .def("is_users", [](const Interpreter& self, py::handle path) { return self.is_users(utf8_of(path)); })
+      .def("name_thread", [](Interpreter& self, uint64_t thread,
+                             py::handle name) { self.name_thread(thread, utf8_of(name)); })
+      .def("own_stack",
+           [](Interpreter& self) { return format_stack(self.read(pthread_self(), false).front()); });
 
   const py::class_<Snapshot> frozen(module, "Frozen");
 
   py::class_<Pipeline, Holder<Pipeline>>(module, "Pipeline")
       .def(py::init(&make_pipeline))
       .def("stop", &Pipeline::stop, Unlocked())
-      .def("snapshot", snapshot)
+      .def("snapshot", snapshot, Unlocked())
+      .def("channel", &Pipeline::channel, Unlocked())
+      .def("describe", &Pipeline::describe, Unlocked())
+      .def("wake", &Pipeline::wake, Unlocked())
+      .def("start_exporter", &Pipeline::start_exporter, Unlocked())
+      .def("publish", &Pipeline::publish, Unlocked())
+      .def("close", &Pipeline::close, Unlocked())
+      .def("count_invalid", count_invalid, Unlocked())
       .def("freeze", &Pipeline::snapshot, Unlocked())
       .def("resume", &Pipeline::resume, Unlocked())
-      .def("next_trace",
-           [](Pipeline& pipeline, double timeout) -> py::object {
-             const std::optional<Trace> trace = wait_for(pipeline.traces(), timeout);
-             return trace ? py::object(to_python(*trace)) : py::none();
-           })
-      .def("traces_exhausted", [](Pipeline& pipeline) { return pipeline.traces().exhausted(); })
-      .def(
-          "wait_until_taken",
-          [](Pipeline& pipeline, double timeout) {
-            return pipeline.traces().wait_until_empty(Seconds(timeout));
-          },
-          Unlocked())
-      .def("next_notice", next_notice)
-      .def("notices_exhausted", [](Pipeline& pipeline) { return pipeline.notices().exhausted(); })
       .def("charge", &Pipeline::charge, Unlocked())
       .def("replay", replay, py::keep_alive<0, 1>())
       .def("replay_step", &Pipeline::replay_step, Unlocked());
@@ -195,8 +173,7 @@ void bind_engine(py::module_& module) {
           "give_way", [](Engine& engine) { engine.gpu().give_way(); }, Unlocked())
       .def(
           "rival_stopped", [](Engine& engine) { engine.gpu().rival_stopped(); }, Unlocked())
-      .def("answer", answer)
-      .def("capture", [](Engine& engine, int64_t steps) { engine.planner().request_deep_steps(steps); });
+      .def("call_on_main_thread", call_on_main_thread);
 }
 
 }  // namespace otelprof::python

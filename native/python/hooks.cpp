@@ -86,17 +86,6 @@ uint64_t autograd_sequence() {
   }
 }
 
-// Python runs these on its main thread, between two instructions.
-int call_and_release(void* function) {
-  try {
-    py::reinterpret_steal<py::object>(static_cast<PyObject*>(function))();
-    return 0;
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return -1;
-  }
-}
-
 }  // namespace
 
 const OtelprofProbe& absent_probe() {
@@ -140,11 +129,6 @@ void bind_hooks(py::module_& module) {
   });
   module.def("disturb_step", [] { Recorder::emit(Disturbance{}); });
   module.def("in_backward", tap::in_backward);
-  module.def("call_on_main_thread", [](py::handle function) {
-    if (Py_AddPendingCall(call_and_release, function.ptr()) == 0) {
-      function.inc_ref();
-    }
-  });
   module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
   module.def("set_evaluating", [](bool evaluating) {
     tap::set_evaluating(evaluating);

@@ -12,6 +12,7 @@
 namespace otelprof::python {
 namespace {
 
+constexpr size_t kMaxUnitCharacters = 128;
 // Together these fit one record.
 constexpr size_t kMaxKeyBytes = 256;
 constexpr size_t kMaxValueBytes = 8192;
@@ -72,10 +73,6 @@ bool add_attribute(StepId id, py::handle key, py::handle value, std::optional<si
 }
 
 void fail_step(StepId id, py::handle type, py::handle message, py::handle stack) {
-  const std::shared_ptr<Stepper> stepper = tap::stepper();
-  if (!stepper) {
-    return;
-  }
   const std::string type_text(first_bytes(utf8_of(type), kMaxKeyBytes));
   const std::string message_text(first_bytes(utf8_of(message), kMaxMessageBytes));
   // A traceback ends with what matters most.
@@ -83,52 +80,91 @@ void fail_step(StepId id, py::handle type, py::handle message, py::handle stack)
   stack_text.erase(
       0, first_bytes(stack_text, stack_text.size() - std::min(stack_text.size(), kMaxStackBytes)).size());
   Recorder::emit(
-      StepFailure{id != 0 ? id : stepper->automatic_step(), static_cast<uint32_t>(type_text.size()),
-                  static_cast<uint32_t>(message_text.size())},
+      StepFailure{id, static_cast<uint32_t>(type_text.size()), static_cast<uint32_t>(message_text.size())},
       type_text + message_text + stack_text);
 }
 
-StepId begin_step(py::handle name, py::handle parent) {
-  const std::shared_ptr<Stepper> stepper = tap::stepper();
-  if (!stepper) {
-    return 0;
+// One run of a marked step. It ends with its last reference at the latest, because a signal handler's
+// exception can skip any Python that would have ended it.
+class MarkedStep {
+ public:
+  MarkedStep(py::handle name, py::handle parent) {
+    if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
+      tap::wake();
+      stepper_ = stepper;
+      id_ = stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
+      tap::share_dispatch_state();
+      tracer::follow_level();
+    }
   }
-  tap::wake();
-  const StepId id =
-      stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
-  tap::share_dispatch_state();
-  tracer::follow_level();
-  return id;
-}
+
+  ~MarkedStep() {
+    if (const std::shared_ptr<Stepper> current = stepper()) {
+      current->end_marked(id_);
+    }
+  }
+
+  MarkedStep(const MarkedStep&) = delete;
+  MarkedStep& operator=(const MarkedStep&) = delete;
+
+  // Null once the step or its session has ended, and in a forked child.
+  [[nodiscard]] std::shared_ptr<Stepper> stepper() const {
+    const std::shared_ptr<Stepper> current = id_ != 0 ? tap::stepper() : nullptr;
+    return current == stepper_.lock() ? current : nullptr;
+  }
+
+  // 0 where `stepper` is null.
+  [[nodiscard]] StepId id() const { return stepper() ? id_ : 0; }
+
+  void end() {
+    if (const std::shared_ptr<Stepper> current = stepper()) {
+      tracer::measure_footprint();
+      current->end_marked(std::exchange(id_, 0));
+      tracer::follow_level();
+    }
+  }
+
+  void set_running(bool running) const {
+    if (id() != 0) {
+      Recorder::emit(StepSwitch{id_, running});
+      if (running) {
+        tracer::follow_level();
+      }
+    }
+  }
+
+ private:
+  std::weak_ptr<Stepper> stepper_;
+  StepId id_ = 0;
+};
 
 }  // namespace
 
 SpanContext span_context_of(py::handle context) {
-  if (context.is_none() || !context.attr("is_valid").cast<bool>()) {
+  if (context.is_none()) {
     return {};
   }
   const py::object trace = context.attr("trace_id");
   return {.trace = {.high = (trace >> py::int_(64)).cast<uint64_t>(),
                     .low = PyLong_AsUnsignedLongLongMask(trace.ptr())},
           .span = context.attr("span_id").cast<uint64_t>(),
-          .sampled = (context.attr("trace_flags").cast<unsigned>() & 1U) != 0,
-          .remote = context.attr("is_remote").cast<bool>()};
+          .sampled = context.attr("sampled").cast<bool>(),
+          .remote = context.attr("remote").cast<bool>()};
 }
 
 void bind_steps(py::module_& module) {
-  module.def("begin_step", begin_step);
-  module.def("end_step", [](StepId id) {
-    if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
-      tracer::measure_footprint();
-      stepper->end_marked(id);
-      tracer::follow_level();
-    }
+  py::class_<MarkedStep>(module, "MarkedStep")
+      .def(py::init<py::handle, py::handle>())
+      .def_property_readonly("id", &MarkedStep::id)
+      .def("end", &MarkedStep::end)
+      .def("set_running", &MarkedStep::set_running);
+  module.def("automatic_step", [] {
+    const std::shared_ptr<Stepper> stepper = tap::stepper();
+    return stepper ? stepper->automatic_step() : 0;
   });
-  module.def("switch_step", [](StepId id, bool running) {
-    Recorder::emit(StepSwitch{id, running});
-    if (running) {
-      tracer::follow_level();
-    }
+  module.def("count_work", [](py::handle unit, double amount) {
+    tap::wake();
+    Recorder::emit(Work{amount}, first_characters(utf8_of(unit), kMaxUnitCharacters));
   });
   module.def("number_step", [](StepId id, int64_t number) {
     if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "live/tap.h"
+#include "otlp/utf8.h"
 #include "python/bindings.h"
 #include "record/recorder.h"
 
@@ -80,7 +81,8 @@ const std::shared_ptr<const Code>& describe(const py::object& code) {
     return known->second.second;
   }
   const py::object file = code.attr("co_filename");
-  const std::string path = utf8_of(file);
+  // File and function must fit one record together.
+  const std::string path(first_bytes(utf8_of(file), Names::kMaxBytes));
   auto described =
       std::make_shared<Code>(Code{helper_method("is_users")(file).cast<bool>(),
                                   static_cast<uint32_t>(path.size()), path + utf8_of(code.attr("co_name"))});

@@ -240,6 +240,11 @@ struct Footprint {
   uint64_t optimizer_state = 0;
 };
 
+// Text: the unit.
+struct Work {
+  double amount = 0;
+};
+
 // The ring was full, and this many of the thread's records are missing here.
 struct Gap {
   uint64_t records = 0;
@@ -252,10 +257,11 @@ struct ThreadSeen {
 
 struct ThreadExit {};
 
-using Event = std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber,
-                           StepAttribute, StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit,
-                           OpDescription, CollectiveDescription, ModuleClass, CallSite, Allocation, Free,
-                           OutOfMemory, Footprint, DeviceMemory, Disturbance, DeviceCapture, DeviceMark>;
+using Event =
+    std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber, StepAttribute,
+                 StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit, OpDescription,
+                 CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
+                 DeviceMemory, Disturbance, DeviceCapture, DeviceMark, Work>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -56,10 +56,12 @@ class Recorder {
       }
       for (const RecordHeader* record = lane->ring.peek(); record != nullptr && record->ticks <= until;
            record = lane->ring.peek()) {
+        // Popped first, so that a record on which the sink throws is not read again. It stays valid until the
+        // next `peek`.
+        lane->ring.pop(*record);
         decode(*record, [&](const auto& event, std::string_view text) {
           sink.on(Stamp{scale.time_of(record->ticks), lane->thread, text}, event);
         });
-        lane->ring.pop(*record);
       }
     }
   }

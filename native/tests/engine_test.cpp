@@ -37,16 +37,51 @@ void serve(int requests) {
   }
 }
 
+class Faulty final : public Pipeline {
+ public:
+  explicit Faulty(int faults)
+      : Pipeline({}, {}, std::make_shared<Planner>(PaceOptions{}), 0, Counting::Nothing), faults_(faults) {}
+  std::atomic<bool> has_worked = false;
+  std::atomic<bool> has_given_up = false;
+
+ private:
+  void work(bool /*last*/) override {
+    if (faults_-- > 0) {
+      throw std::runtime_error("odd");
+    }
+    has_worked = true;
+  }
+  void give_up() override { has_given_up = true; }
+
+  int faults_;
+};
+
+TEST(a_passing_fault_is_counted_and_a_lasting_one_ends_recording) {
+  for (const int faults : {3, 1000}) {
+    Faulty pipeline(faults);
+    pipeline.wake();
+    while (!pipeline.has_worked && !pipeline.has_given_up) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    pipeline.stop();
+    CHECK_EQ(pipeline.snapshot().fault, faults == 3 ? "" : "odd");
+    CHECK_EQ(pipeline.snapshot().losses.counts().at({"events", "internal_error"}), faults == 3 ? 3U : 300U);
+  }
+}
+
 TEST(requests_on_many_threads_are_all_counted_while_a_rival_comes_and_goes) {
   for (int session = 0; session < 2; ++session) {
-    Engine engine(kProbe, {.pace = {.level = Level::Ops, .keep_all = true}}, [] {});
+    Engine engine(kProbe, {.pace = {.level = Level::Ops, .keep_all = true},
+                           .read_stacks = [](uint64_t, bool) { return std::vector<ThreadStack>(1); }});
     tap::wake();
     engine.gpu().attach();
     {
       const std::jthread reader([&](const std::stop_token& stop) {
         for (int round = 1; !stop.stop_requested(); ++round) {
           engine.snapshot();
-          engine.traces().pop(std::chrono::milliseconds(1));
+          while (engine.channel()->pop()) {
+          }
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
           if (round % 100 == 0) {
             engine.gpu().give_way();
             engine.gpu().rival_stopped();

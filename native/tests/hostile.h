@@ -27,14 +27,17 @@ inline size_t import_any(std::string_view bytes, size_t piece = 1U << 20U) {
   } catch (const kineto::Unreadable&) {
     return 0;
   }
-  Pipeline pipeline({.max_spans = text.size() % 2 == 0 ? size_t{0} : 5},
+  Pipeline pipeline({.max_spans = text.size() % 2 == 0 ? size_t{0} : 5}, {},
                     std::make_shared<Planner>(PaceOptions{}), 0, Counting::Everything);
   const auto replay = pipeline.replay(profile, {});
   size_t spans = 0;
   while (pipeline.replay_step(*replay)) {
-    while (const std::optional<Trace> trace = pipeline.traces().pop({})) {
-      for (const Chunk& chunk : trace->chunks) {
-        spans += chunk.count;
+    for (bool has_all = false; !has_all;) {
+      has_all = pipeline.publish();
+      while (const std::optional<Channel::Message> message = pipeline.channel()->pop()) {
+        for (ProtoReader reader(message->payload); !reader.done(); reader.next()) {
+          ++spans;
+        }
       }
     }
   }

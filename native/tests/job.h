@@ -24,7 +24,10 @@ class Job {
       : planner(pace),
         converter(options, planner, kRehearsed),
         watchdog(converter, planner,
-                 {.set_level = [this](StepId, Level to) { level = to; }, .cut_window = [](StepId, bool) {}},
+                 {.set_level = [this](StepId, Level to) { level = to; },
+                  .cut_window = [](StepId, bool) {},
+                  .read_stacks = [this](uint64_t, bool) { return std::vector{stack_}; },
+                  .is_inside_op = [this](ThreadId) { return inside_op_; }},
                  60 * kSecond) {
     emit(OptimizerBuilt{});
     begin_step();
@@ -35,15 +38,21 @@ class Job {
     converter.assembler().on(Stamp{now, thread, text}, event);
   }
 
-  // Time passes at this line, while the drain thread and Python's watcher do their rounds.
+  // Time passes at this line, while the drain thread does its rounds.
   void spend(Nanos time, const std::string& site = "train.py:1", bool inside_op = false) {
+    const size_t colon = site.find(':');
+    stack_.frames = library_frames;
+    stack_.frames.push_back(
+        {std::make_shared<PythonFunction>(PythonFunction{site.substr(0, colon), "main", true}),
+         std::stoi(site.substr(colon + 1))});
+    inside_op_ = inside_op;
     for (const Nanos end = now + time; now < end;) {
       now = std::min(end, next_patrol_);
       if (now == next_patrol_) {
         next_patrol_ += 10_ms;
         converter.assembler().advance(now);
         watchdog.patrol(now);
-        answer_notices(site, inside_op);
+        take_notices();
       }
     }
   }
@@ -95,7 +104,7 @@ class Job {
 
   const StepTotals& finish() {
     converter.assembler().finish(now);
-    answer_notices("", false);
+    take_notices();
     return converter.totals().steps.at("train");
   }
 
@@ -106,7 +115,8 @@ class Job {
   ThreadId thread = 1;
   int64_t number = 0;
   Level level = Level::Steps;
-  std::string sampled_stack;
+  // What the sampled line is calling.
+  std::vector<PythonFrame> library_frames;
   std::vector<Plan> plans;
   std::vector<Incident> incidents;
 
@@ -117,22 +127,14 @@ class Job {
     emit(StepBegin{.id = ++token_, .number = number, .plan = plans.back(), .first = number == 0}, "train");
   }
 
-  void answer_notices(const std::string& site, bool inside_op) {
-    while (const std::optional<Notice> notice = converter.notices().pop({})) {
-      if (const auto* incident = std::get_if<Incident>(&*notice)) {
-        incidents.push_back(*incident);
-        continue;
-      }
-      const auto& request = std::get<StackRequest>(*notice);
-      Step& step = *converter.assembler().find(request.step);
-      if (request.stalled) {
-        converter.report_stall(step, now, site, "stacks");
-      } else {
-        watchdog.add_sighting(step, {.site = site, .stack = sampled_stack, .inside_op = inside_op}, now);
-      }
+  void take_notices() {
+    while (const std::optional<Notice> notice = converter.notices().pop()) {
+      incidents.push_back(std::get<Incident>(*notice));
     }
   }
 
+  ThreadStack stack_;
+  bool inside_op_ = false;
   uint64_t token_ = 0;
   Nanos next_patrol_ = now + 5_ms;
 };

@@ -39,7 +39,7 @@ TEST(each_fault_in_400_steps_gets_its_cause_at_every_level) {
     for (size_t at = 0; at < faults.size(); ++at) {
       CHECK_EQ(job.incidents[at].cause, faults[at].first);
     }
-    CHECK(job.incidents.back().explanation.ends_with("at train.py:42"));
+    CHECK(job.incidents.back().explanation.ends_with("at train.py:42 in main"));
   }
 }
 
@@ -58,7 +58,7 @@ TEST(a_recorded_op_is_named) {
 TEST(unrecorded_time_is_not_blamed_on_the_ops_that_follow) {
   Job job({.budget = 1e-9});
   const Incident incident = slow_step(job, [&] { job.op("aten::sort", 500_ms); });
-  CHECK(incident.explanation.ends_with("in an op called at model.py:7"));
+  CHECK(incident.explanation.ends_with("in an op called at model.py:7 in main"));
 }
 
 TEST(an_overdue_step_records_its_remaining_ops) {
@@ -91,7 +91,7 @@ TEST(only_torchs_own_synchronize_is_a_wait_for_the_gpu) {
   for (const auto& [file, cause] :
        {std::pair{"/lib/torch/cuda/__init__.py", Cause::Gpu}, std::pair{"/job/locks.py", Cause::Code}}) {
     Job job;
-    job.sampled_stack = std::string("  File \"") + file + "\", line 9, in synchronize\n";
+    job.library_frames = {{std::make_shared<PythonFunction>(PythonFunction{file, "synchronize"}), 9}};
     CHECK_EQ(slow_step(job, [&] { job.spend(300_ms, "train.py:2"); }).cause, cause);
   }
 }
@@ -248,7 +248,7 @@ TEST(a_stall_is_reported_once_while_it_lasts) {
     job.spend(600 * kSecond, "io.py:3");
     CHECK_EQ(job.incidents.size(), 1U);
   });
-  CHECK_EQ(job.incidents[0].explanation, "no activity for 60 s in load at io.py:3");
+  CHECK_EQ(job.incidents[0].explanation, "no activity for 60 s in load at io.py:3 in main");
   CHECK_EQ(job.converter.totals().stalls, 1U);
 }
 

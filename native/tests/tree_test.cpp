@@ -108,7 +108,7 @@ TEST(ops_past_the_node_limit_are_still_counted) {
   job.end_step();
   CHECK_EQ(job.finish().ops.at("aten::add").calls, 5000U);
   CHECK_EQ(job.finish().ops.at("aten::add").self, 5_ms);
-  CHECK_EQ(job.converter.traces().pop({})->chunks.at(0).count, 101U);
+  CHECK_EQ(job.converter.traces().pop()->chunks.at(0).count, 101U);
 }
 
 TEST(a_lost_end_does_not_spoil_later_steps) {
@@ -147,7 +147,7 @@ TEST(a_full_queue_drops_its_oldest_traces_and_counts_them) {
   job.steps(100);
   job.finish();
   uint64_t spans = job.converter.losses().counts().at({"spans", "queue_full"});
-  while (const std::optional<Trace> trace = job.converter.traces().pop({})) {
+  while (const std::optional<Trace> trace = job.converter.traces().pop()) {
     spans += trace->chunks.at(0).count;
   }
   CHECK_EQ(spans, 300U);

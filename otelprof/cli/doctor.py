@@ -6,7 +6,6 @@ import site
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -14,10 +13,7 @@ from otelprof import _native, log
 from otelprof.cli.build import build_and_load
 from otelprof.errors import OptionError, ProbeError
 from otelprof.options import Options
-
-if TYPE_CHECKING:
-    from otelprof.export.standard import Settings
-    from otelprof.export.transport import Endpoint
+from otelprof.settings import Endpoint, Settings
 
 
 class _Broken(Exception):
@@ -116,9 +112,7 @@ def _folder() -> str:
 
 
 @functools.cache
-def _settings() -> "Settings":
-    from otelprof.export.standard import Settings
-
+def _settings() -> Settings:
     settings = Settings.from_environment()
     if settings.disabled:
         raise _Caution("OTEL_SDK_DISABLED is true, so otelprof stays off")
@@ -152,15 +146,15 @@ def _metrics() -> str:
     return "; ".join(found) or "off"
 
 
-def _reach(endpoint: "Endpoint") -> str:
+def _reach(endpoint: Endpoint) -> str:
     """Sends an empty request, which tries the address, TLS and headers and stores nothing."""
-    from otelprof.export.transport import Undelivered
+    from otelprof.export.transport import Undelivered, connect
 
     try:
-        endpoint.connect().send(b"")
+        connect(endpoint).send(b"")
     except (Undelivered, OSError) as failure:
         raise _Broken(
-            f"{endpoint.url} did not take a request ({failure}). Check that the collector runs, and "
+            f"{endpoint.shown} did not take a request ({failure}). Check that the collector runs, and "
             "OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL (gRPC is usually on 4317, HTTP on 4318) and _HEADERS"
         ) from None
-    return f"{endpoint.url} answers"
+    return f"{endpoint.shown} answers"

@@ -12,6 +12,7 @@ from otelprof import _native, identity, log
 from otelprof.cli.flags import option_flags
 from otelprof.errors import OptionError
 from otelprof.options import Options
+from otelprof.settings import Settings
 from otelprof.sources import files
 from otelprof.summary import analysis, screen
 
@@ -77,7 +78,6 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
 
 
 def _importer(flags: dict[str, str | None], first: Path, wait: float) -> "Importer":
-    from otelprof.export.standard import Settings
     from otelprof.importer import Importer
 
     try:

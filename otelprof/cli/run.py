@@ -1,21 +1,19 @@
 import contextlib
 import os
-import signal
-import subprocess
 import sys
 import time
-from typing import NoReturn
+from pathlib import Path
 
 import click
 
-from otelprof import identity, log
+from otelprof import identity, launch, log
+from otelprof.cli import supervise
 from otelprof.cli.flags import option_flags
 from otelprof.errors import OptionError
 from otelprof.options import OPTIONS, Options
 from otelprof.summary import analysis, runs, screen
 
-_PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_SENT_BY_KERNEL = 0x80
+_EXPORTER_SECONDS = 10
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -33,38 +31,41 @@ def run(command: tuple[str, ...], **flags: str | None) -> None:
     variables = {option.variable: value for option in OPTIONS if (value := flags[option.name]) is not None}
     variables["OTELPROF"] = "1"
     variables["OTELPROF_DIR"] = str(options.dir)
-    variables[identity.LAUNCH_VARIABLE] = launch = identity.id_of_process(os.getpid())
+    variables[identity.LAUNCH_VARIABLE] = launch_id = identity.id_of_process(os.getpid())
     started = time.time_ns()
-    status = _run(command, {**os.environ, **variables})
-    with log.contained("the summary"):
-        _summarise(options, launch, started)
-    _exit_like(status)
-
-
-def _run(command: tuple[str, ...], environment: dict[str, str]) -> int:
-    awaited = _PASSED_ON | {signal.SIGCHLD}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
-        job = subprocess.Popen(
-            command,
-            env=environment,
-            close_fds=False,
-            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, before),
-        )
+        status = supervise.run(command, {**os.environ, **variables})
     except OSError as error:
         log.say(f"cannot run {command[0]!r}: {error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-    while job.poll() is None:
-        received = signal.sigwaitinfo(awaited)
-        # The terminal sends Ctrl-C to the job as well, which must not get it twice.
-        if received.si_signo != signal.SIGCHLD and received.si_code != _SENT_BY_KERNEL:
-            job.send_signal(received.si_signo)
-    return job.returncode
+    try:
+        with log.contained("the summary"):
+            _wait_for_exporters(launch_id)
+            _summarise(options, launch_id, started)
+    finally:
+        supervise.exit_like(status)
 
 
-def _summarise(options: Options, launch: str, started_unix_ns: int) -> None:
+def _wait_for_exporters(launch_id: str) -> None:
+    """Those of a job that was killed are still writing."""
+    marks = {"cmdline": launch.PROCESS_NAME, "environ": f"{identity.LAUNCH_VARIABLE}={launch_id}"}
+
+    def is_ours(process: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return all(
+                os.fsencode(mark) in (process / file).read_bytes().split(b"\0")
+                for file, mark in marks.items()
+            )
+        return False
+
+    exporters, deadline = list(Path("/proc").glob("[0-9]*")), time.monotonic() + _EXPORTER_SECONDS
+    while (exporters := list(filter(is_ours, exporters))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _summarise(options: Options, launch_id: str, started_unix_ns: int) -> None:
     # The run has another name if torchrun gave it one, or if its rank 0 is on another host.
-    for run_id in (identity.given_run_id(options.run_id) or launch, None):
+    for run_id in (identity.given_run_id(options.run_id) or launch_id, None):
         with contextlib.suppress(runs.NoRun):
             processes = runs.latest(options.dir, run_id, started_unix_ns)
             screen.show(analysis.analyse(processes), stderr=True)
@@ -73,12 +74,3 @@ def _summarise(options: Options, launch: str, started_unix_ns: int) -> None:
         f"no summary: nothing was recorded in {options.dir}. The command must run a PyTorch model, "
         "in an environment that has otelprof installed"
     )
-
-
-def _exit_like(status: int) -> NoReturn:
-    if status < 0:
-        with contextlib.suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
-        signal.raise_signal(-status)
-    sys.exit(status if status >= 0 else 128 - status)

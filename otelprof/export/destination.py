@@ -8,18 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from otelprof import log
-from otelprof.cost import Charge, Meter
-from otelprof.export.transport import Sink, Undelivered, stay_out_of_traces
+from otelprof.export.transport import Sink, Undelivered, out_of_traces
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 5
-_AWAY_AFTER_SECONDS = 2
+_LAST_PAUSE_SECONDS = 0.5
 _BACKLOG_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
 class Request:
     payload: bytes
+    # What it counts for in a backlog, in bytes.
+    weight: int
     spans: int
     # Each destination calls it once, with how many of the spans it lost, and why.
     settle: Callable[[int, str], None]
@@ -28,9 +29,7 @@ class Request:
 class Destination:
     """`changed` guards the requests. Whoever takes one away settles it, outside the lock."""
 
-    def __init__(
-        self, name: str, sink: Sink, patience: float, charge: Charge, changed: threading.Condition
-    ) -> None:
+    def __init__(self, name: str, sink: Sink, patience: float, changed: threading.Condition) -> None:
         self._name = name
         self._sink = sink
         self._patience = patience
@@ -38,13 +37,13 @@ class Destination:
         self._backlog: deque[Request] = deque()
         self._backlog_bytes = 0
         self._sending: Request | None = None
-        self._sending_since = 0.0
         # The reason why the last attempt failed, if it did.
         self._trouble = ""
         self._ran_out_of_patience = False
         self._stopping = threading.Event()
         self._deadline = math.inf
-        self._thread = threading.Thread(target=self._run, args=(charge,), name="otelprof-send", daemon=True)
+        self._persists = False
+        self._thread = threading.Thread(target=self._run, name="otelprof-send", daemon=True)
         self._thread.start()
 
     @property
@@ -52,9 +51,8 @@ class Destination:
         return self._sending is None and not self._backlog
 
     @property
-    def is_away(self) -> bool:
-        slow = self._sending is not None and time.monotonic() - self._sending_since > _AWAY_AFTER_SECONDS
-        return slow or not self._thread.is_alive()
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
 
     @property
     def has_given_up(self) -> bool:
@@ -63,7 +61,7 @@ class Destination:
     def add(self, request: Request) -> None:
         with self._changed:
             self._backlog.append(request)
-            self._backlog_bytes += len(request.payload)
+            self._backlog_bytes += request.weight
             self._changed.notify_all()
 
     def trim(self) -> None:
@@ -75,10 +73,13 @@ class Destination:
         for request in evicted:
             request.settle(request.spans, "queue_full")
 
-    def hurry(self, deadline: float) -> None:
-        """After the last `add`. Each request gets one more try, or more if the collector asks for that."""
+    def hurry(self, deadline: float, persist: bool) -> None:
+        """After the last `add`.
+
+        Each request gets one more try, or more with `persist` or if the collector asks.
+        """
         with self._changed:
-            self._deadline = deadline
+            self._deadline, self._persists = deadline, persist
             self._stopping.set()
             self._changed.notify_all()
 
@@ -96,22 +97,18 @@ class Destination:
             log.say(f"{spans:,} spans are lost: {self._name} did not take them in time for the stop")
 
     def _take_oldest(self) -> Request:
-        self._backlog_bytes -= len(self._backlog[0].payload)
+        self._backlog_bytes -= self._backlog[0].weight
         return self._backlog.popleft()
 
-    def _run(self, charge: Charge) -> None:
-        with log.contained("exporting traces"):
-            stay_out_of_traces()
+    def _run(self) -> None:
+        with log.contained("exporting traces"), out_of_traces():
             try:
-                meter = Meter(charge)
                 while (request := self._next()) and (outcome := self._deliver(request)):
                     with self._changed:
                         still_ours, self._sending = self._sending is not None, None
                         self._changed.notify_all()
                     if still_ours:
                         request.settle(*outcome)
-                    if not self._stopping.is_set():
-                        meter.settle()
             finally:
                 self._sink.close()
 
@@ -119,7 +116,8 @@ class Destination:
         with self._changed:
             self._changed.wait_for(lambda: self._backlog or self._stopping.is_set())
             if self._backlog:
-                self._sending, self._sending_since = self._take_oldest(), time.monotonic()
+                self._sending = self._take_oldest()
+                self._changed.notify_all()
             return self._sending
 
     def _deliver(self, request: Request) -> tuple[int, str] | None:
@@ -136,6 +134,8 @@ class Destination:
                     break
                 self._trouble, asked = failure.reason, failure.retry_after
                 warn_undelivered(self._name, failure)
+            if last_try and self._persists and asked == 0:
+                asked = _LAST_PAUSE_SECONDS
             if asked is None or (last_try and not asked):
                 return request.spans, self._trouble
             not_before = time.monotonic() + asked
@@ -151,7 +151,13 @@ class Destination:
         return None
 
     def _attempt(self, request: Request) -> int:
-        rejected = min(self._sink.send(request.payload), request.spans)
+        try:
+            rejected = min(self._sink.send(request.payload), request.spans)
+        except Undelivered:
+            raise
+        except Exception as error:
+            # One odd request must not end the thread that sends all the others.
+            raise Undelivered("refused", type(error).__name__) from None
         self._trouble = ""
         if rejected:
             log.say_once("rejected", f"{self._name} rejected some spans; otelprof_dropped_total counts them")

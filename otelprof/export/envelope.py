@@ -1,11 +1,10 @@
 """The resource and scope that go around the engine's encoded spans."""
 
-from opentelemetry.exporter.otlp.proto.common._internal import _encode_resource
-from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, InstrumentationScope, KeyValue
+from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-from otelprof.export.standard import Settings
 from otelprof.identity import Identity, clean
 from otelprof.version import __version__
 
@@ -13,7 +12,13 @@ SCOPE = InstrumentationScope(name="otelprof", version=__version__)
 
 
 class Envelope:
-    def __init__(self, identity: Identity, settings: Settings) -> None:
+    def __init__(self, identity: Identity) -> None:
+        self._defaults = Resource.create()
+        self._users = OTELResourceDetector().detect()
+        self._scope_field = ScopeSpans(scope=SCOPE).SerializeToString()
+        self.identify(identity)
+
+    def identify(self, identity: Identity) -> None:
         known: dict[str, str | int | None] = {
             "service.name": identity.service,
             "service.instance.id": f"{identity.host}:{identity.pid}",
@@ -26,17 +31,29 @@ class Envelope:
             "otelprof.run.id": identity.run_id,
         }
         ours = Resource({key: value for key, value in known.items() if value is not None and value != ""})
-        merged = settings.sdk_resource.merge(ours).merge(settings.user_resource).attributes
-        attributes = {clean(k): clean(v) if isinstance(v, str) else v for k, v in merged.items()}
-        self.service = str(attributes["service.name"])
-        self.resource = _encode_resource(Resource(attributes))
+        merged = self._defaults.merge(ours).merge(self._users).attributes
+        self.service = clean(str(merged["service.name"]))
+        attributes = [KeyValue(key=clean(key), value=_encoded(value)) for key, value in merged.items()]
+        self.resource = resource_pb2.Resource(attributes=attributes)
         self._resource_field = ResourceSpans(resource=self.resource).SerializeToString()
-        self._scope_field = ScopeSpans(scope=SCOPE).SerializeToString()
 
     def request(self, spans: list[bytes]) -> bytes:
         """An `ExportTraceServiceRequest`, put together without parsing the spans."""
         scope_spans = _field(2, [self._scope_field, *spans])
         return b"".join(_field(1, [self._resource_field, *scope_spans]))
+
+
+def _encoded(value: object) -> AnyValue:
+    match value:
+        case bool():
+            return AnyValue(bool_value=value)
+        case int():
+            return AnyValue(int_value=value)
+        case float():
+            return AnyValue(double_value=value)
+        case list() | tuple():
+            return AnyValue(array_value=ArrayValue(values=map(_encoded, value)))
+    return AnyValue(string_value=clean(str(value)))
 
 
 def _field(number: int, parts: list[bytes]) -> list[bytes]:

@@ -5,6 +5,9 @@ import glob
 import json
 import os
 import re
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from otelprof import _native, log
@@ -16,6 +19,8 @@ from otelprof.summary import runs
 # With the summary, these stay within 256 MiB.
 _FILE_BYTES = 31 * 2**20
 _FILES = 8
+_SUMMARY_SECONDS = 5
+_FIRST_WRITE_SECONDS = 1
 
 
 class RunFolder:
@@ -61,15 +66,64 @@ class RunFolder:
             self.warn(error)
 
 
+class SummaryWriter:
+    """Keeps the summary and the scrape target current.
+
+    It has a thread of its own, since the disk may hang.
+    """
+
+    def __init__(
+        self, folder: RunFolder, report: Callable[[], Report], service: str, address: str | None
+    ) -> None:
+        self._folder = folder
+        self._report = report
+        self._service = service
+        self._finished = False
+        self._closing = False
+        self._asked = threading.Event()
+        self._listed = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(address,), name="otelprof-files", daemon=True)
+        self._thread.start()
+        self._listed.wait(_FIRST_WRITE_SECONDS)
+
+    def write_soon(self, finished: bool = False) -> None:
+        self._finished = finished
+        self._asked.set()
+
+    def close(self, deadline: float) -> None:
+        self._closing = True
+        self._asked.set()
+        self._thread.join(deadline - time.monotonic())
+
+    def _run(self, address: str | None) -> None:
+        if address:
+            self._folder.list_target(address, self._service)
+        while True:
+            self._asked.clear()
+            last = self._closing
+            with log.contained("this write of the summary"):
+                self._folder.write_summary(self._report(), self._service, self._finished)
+            self._listed.set()
+            if last:
+                break
+            self._asked.wait(_SUMMARY_SECONDS)
+        # The target of a job that died stays listed, so that Prometheus sees it go down.
+        if self._finished:
+            self._folder.unlist_target()
+
+
 class FileSink:
     """Traces in the OTLP file format. When the last file is full, the oldest is deleted."""
 
     def __init__(self, folder: RunFolder, ledger: Ledger) -> None:
         self._folder = folder
         self._ledger = ledger
-        # An earlier session of this process may have left some.
-        earlier = glob.glob(glob.escape(str(folder.path / folder.stem)) + "-[0-9]*.jsonl")
-        self._number = max((int(re.findall(r"\d+", name)[-1]) for name in earlier), default=0)
+        self._number = -1
+
+    def _last_number(self) -> int:
+        """An earlier session of this process may have left some files."""
+        earlier = glob.glob(glob.escape(str(self._folder.path / self._folder.stem)) + "-[0-9]*.jsonl")
+        return max((int(re.findall(r"\d+", name)[-1]) for name in earlier), default=0)
 
     def _path(self, number: int) -> Path:
         return self._folder.path / f"{self._folder.stem}-{number:04}.jsonl"
@@ -86,8 +140,10 @@ class FileSink:
         return 0
 
     def _make_room(self, size: int) -> None:
+        is_first = self._number < 0
+        self._number = self._last_number() if is_first else self._number
         path = self._path(self._number)
-        if path.exists() and path.stat().st_size + size > _FILE_BYTES:
+        if path.exists() and (path.stat().st_size + size > _FILE_BYTES or (is_first and _is_cut_short(path))):
             self._number += 1
             if (oldest := self._path(self._number - _FILES)).exists():
                 oldest.unlink()
@@ -107,3 +163,10 @@ class FileSink:
 
     def close(self) -> None:
         pass
+
+
+def _is_cut_short(path: Path) -> bool:
+    """An exporter that was killed may have left half a line, which would spoil the next."""
+    with open(path, "rb") as file:
+        file.seek(max(path.stat().st_size - 1, 0))
+        return file.read() not in (b"", b"\n")

@@ -127,7 +127,7 @@ METRICS = (
         "counter",
         ("unit",),
         "Work done, from otelprof.count().",
-        lambda report: [((unit,), amount) for unit, amount in report.work.items()],
+        lambda report: [((unit,), amount) for unit, amount in report.totals["work"].items()],
     ),
     Metric(
         "otelprof_compilations_total",

@@ -1,12 +1,14 @@
-"""OTLP over gRPC: single attempts on the stock exporter's channel, for the reasons in `otlp_http`."""
+"""OTLP over gRPC, through a stub that takes encoded bytes."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import grpc
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
-from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter
-from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
-from otelprof.export.transport import Signal, Undelivered, headers_kept_secret, rejected_in
+from otelprof.export.transport import Undelivered, headers_of, provided_credentials, rejected_in
+from otelprof.settings import Endpoint
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -23,20 +25,22 @@ _CHANNEL = (("grpc.max_reconnect_backoff_ms", 2000),)
 
 
 class Transport:
-    def __init__(self, signal: Signal, timeout: float, compression: str) -> None:
-        stock = OTLPSpanExporter if signal == "traces" else OTLPMetricExporter
-        with headers_kept_secret():
-            self._stock = stock(
-                timeout=timeout,
-                compression=_COMPRESSIONS[compression],
-                channel_options=_CHANNEL,  # type: ignore[arg-type]
-            )
-        self._export = self._stock._channel.unary_unary(_METHODS[signal])  # type: ignore[attr-defined]
-        self._timeout = timeout
+    def __init__(self, endpoint: Endpoint) -> None:
+        url = urlsplit(endpoint.url)
+        target = url.netloc if url.scheme in ("http", "https") else endpoint.url
+        compression = _COMPRESSIONS[endpoint.compression]
+        insecure = endpoint.setting("INSECURE").lower() or ("true" if url.scheme == "http" else "false")
+        if insecure == "true" and url.scheme != "https":
+            self._channel = grpc.insecure_channel(target, _CHANNEL, compression)
+        else:
+            self._channel = grpc.secure_channel(target, _credentials(endpoint), _CHANNEL, compression)
+        self._export = self._channel.unary_unary(_METHODS[endpoint.signal])
+        self._headers = tuple(headers_of(endpoint).items())
+        self._timeout = endpoint.timeout
 
     def send(self, request: bytes) -> int:
         try:
-            return rejected_in(self._export(request, metadata=self._stock._headers, timeout=self._timeout))
+            return rejected_in(self._export(request, metadata=self._headers, timeout=self._timeout))
         except grpc.RpcError as error:
             code, delay = error.code().name, _retry_delay(dict(error.trailing_metadata() or ()))
             if delay is not None and (code in _RETRYABLE or code == "RESOURCE_EXHAUSTED"):
@@ -48,7 +52,14 @@ class Transport:
             raise Undelivered("refused", "a header is not valid in gRPC") from None
 
     def close(self) -> None:
-        self._stock.shutdown()
+        self._channel.close()
+
+
+def _credentials(endpoint: Endpoint) -> grpc.ChannelCredentials:
+    files = map(endpoint.setting, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
+    return provided_credentials(endpoint) or grpc.ssl_channel_credentials(
+        *(Path(file).read_bytes() if file else None for file in files)
+    )
 
 
 def _retry_delay(trailers: dict[str, bytes]) -> float | None:

@@ -1,40 +1,65 @@
-"""OTLP over HTTP.
+"""OTLP over HTTP. The SDK's exporters have no public call that takes encoded bytes."""
 
-The stock exporter reads the standard variables and holds the connection. It has no public call that
-takes bytes, and its retries draw from the job's own `random`, so we make single attempts through its
-client. A contract test guards these private names.
-"""
+import contextlib
+import email.utils
+import gzip
+import time
+import zlib
 
-# The stock exporter would import it later, on our thread.
-import requests  # noqa: F401
-from opentelemetry.exporter.otlp.common import http
-from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+import requests
 
-from otelprof.export.transport import Signal, Undelivered, headers_kept_secret, rejected_in
+from otelprof.export.transport import Undelivered, headers_of, provided_credentials, rejected_in
+from otelprof.settings import Endpoint
+from otelprof.version import __version__
 
 _RETRYABLE = (429, 502, 503, 504)
+_COMPRESSORS = {"none": bytes, "gzip": lambda body: gzip.compress(body, 6), "deflate": zlib.compress}
 
 
 class Transport:
-    def __init__(self, signal: Signal, timeout: float, compression: str) -> None:
-        stock = OTLPSpanExporter if signal == "traces" else OTLPMetricExporter
-        with headers_kept_secret():
-            self._client = stock(timeout=timeout, compression=http.Compression(compression))._client
-        self._timeout = timeout
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._session: requests.Session = provided_credentials(endpoint) or requests.Session()
+        self._session.headers.update({"User-Agent": f"otelprof/{__version__}", **headers_of(endpoint)})
+        self._session.headers["Content-Type"] = "application/x-protobuf"
+        if endpoint.compression != "none":
+            self._session.headers["Content-Encoding"] = endpoint.compression
+        if certificate := endpoint.setting("CLIENT_CERTIFICATE"):
+            key = endpoint.setting("CLIENT_KEY")
+            self._session.cert = (certificate, key) if key else certificate
 
     def send(self, request: bytes) -> int:
-        result = self._client._submit(self._client._compress(request), self._timeout)
-        status = result.status_code
-        if status is None:
+        try:
+            response = self._session.post(
+                self._endpoint.url,
+                _COMPRESSORS[self._endpoint.compression](request),
+                timeout=self._endpoint.timeout,
+                # Given here, it wins over REQUESTS_CA_BUNDLE.
+                verify=self._endpoint.setting("CERTIFICATE") or None,
+                allow_redirects=False,
+            )
+        except (OSError, ValueError) as error:
             # Only the type: the message of a bad header holds its value.
-            lost = self._client._transport.is_connection_error(result.error)
-            raise Undelivered("unreachable", type(result.error).__name__, 0 if lost else None)
+            lost = isinstance(
+                error, requests.ConnectionError | requests.Timeout | requests.exceptions.ChunkedEncodingError
+            )
+            raise Undelivered("unreachable", type(error).__name__, 0 if lost else None) from None
+        status = response.status_code
         if status in _RETRYABLE:
-            raise Undelivered("throttled", f"HTTP {status}", http._extract_retry_after(result) or 0)
+            raise Undelivered(
+                "throttled", f"HTTP {status}", _seconds(response.headers.get("Retry-After", ""))
+            )
         if not 200 <= status < 300:
             raise Undelivered("refused", f"HTTP {status}")
-        return rejected_in(result.content())
+        return rejected_in(response.content)
 
     def close(self) -> None:
-        self._client.shutdown()
+        self._session.close()
+
+
+def _seconds(retry_after: str) -> float:
+    if retry_after.strip().isdecimal():
+        return int(retry_after[:12])
+    with contextlib.suppress(ValueError):
+        return max(email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    return 0

@@ -1,63 +1,69 @@
 """Opens and closes everything through which a process's traces and metrics leave it."""
 
+import time
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from pathlib import Path
 
-from otelprof import _native, log
-from otelprof.cost import Charge
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider, sampling
+
+from otelprof import log
+from otelprof.export import transport
 from otelprof.export.envelope import Envelope
-from otelprof.export.files import FileSink, RunFolder
+from otelprof.export.files import FileSink, RunFolder, SummaryWriter
 from otelprof.export.prometheus import MetricsCollector
 from otelprof.export.push import Pusher
 from otelprof.export.scrape import ScrapeServer
 from otelprof.export.sdk import SdkSink
 from otelprof.export.sender import Sender
-from otelprof.export.standard import Settings
-from otelprof.export.transport import Sink
 from otelprof.identity import Identity
-from otelprof.report import Ledger, Report
+from otelprof.report import Chunk, Ledger, Report
+from otelprof.settings import Settings
 
 # The last push counts the last spans, so it comes after them and needs time of its own.
-_LAST_PUSH_SECONDS = 0.5
+_LAST_PUSH_SHARE = 0.25
+_SUMMARY_SECONDS = 0.5
 
 
 class Outputs:
     def __init__(
         self,
-        pipeline: _native.Pipeline,
         root: Path,
         settings: Settings,
         ledger: Ledger,
         identity: Identity,
-        report: Callable[[], Report | None],
+        report: Callable[[], Report],
         patience: float | None = None,
     ) -> None:
         self._settings = settings
         self._report = report
         self._folder = RunFolder(root, identity)
-        self._envelope = Envelope(identity, settings)
+        self._envelope = Envelope(identity)
+        self._sampler = TracerProvider(resource=Resource({}), shutdown_on_exit=False).sampler
+        self._is_sampled = True
         self._server: ScrapeServer | None = None
         self._pusher: Pusher | None = None
         sinks = self._open_sinks(ledger)
         metrics = []
         if settings.prometheus:
-            metrics.append(self._serve(*settings.prometheus, identity.local_rank or 0, pipeline.charge))
+            metrics.append(self._serve(*settings.prometheus, identity))
         if endpoint := settings.otlp_metrics:
             try:
-                self._pusher = Pusher(
-                    endpoint, settings.push_seconds, report, self._envelope, ledger, pipeline.charge
-                )
-                metrics.append(f"to {endpoint.url}")
+                self._pusher = Pusher(endpoint, settings.push_seconds, report, self._envelope, ledger)
+                metrics.append(f"to {endpoint.shown}")
             except Exception as error:
                 metrics.append(f"not pushed ({error})")
         rank = f"rank {identity.rank}: " if identity.world_size > 1 and patience is None else ""
         traces = f"to {' and '.join(sinks)}" if sinks else "off"
         log.say_once("outputs", f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}")
-        self._sender = Sender(pipeline, sinks, self._envelope, settings, ledger, patience) if sinks else None
+        self.sender = Sender(sinks, self._envelope, ledger, patience)
+        address = self._server.address if self._server else None
+        self._summary = SummaryWriter(self._folder, report, self._envelope.service, address)
 
-    def _open_sinks(self, ledger: Ledger) -> dict[str, Sink]:
+    def _open_sinks(self, ledger: Ledger) -> dict[str, transport.Sink]:
         settings = self._settings
-        sinks: dict[str, Sink] = {}
+        sinks: dict[str, transport.Sink] = {}
         if settings.to_files:
             sinks[str(self._folder.path)] = FileSink(self._folder, ledger)
         if settings.span_exporter is not None:
@@ -65,49 +71,57 @@ class Outputs:
         # These read files and variables of the user's, and may raise anything.
         try:
             if settings.otlp_traces:
-                sinks[settings.otlp_traces.url] = settings.otlp_traces.connect()
-            for name, make in settings.named_exporters.items():
+                sinks[settings.otlp_traces.shown] = transport.connect(settings.otlp_traces)
+            for name in settings.named_exporters:
+                make = entry_points(group="opentelemetry_traces_exporter")[name].load()
                 sinks[name] = SdkSink(make(), owned=True)
         except Exception as error:
             log.say(f"a trace exporter could not be set up ({error}). Check its OTEL_EXPORTER variables")
         return sinks
 
-    def _serve(self, host: str, base_port: int, local_rank: int, charge: Charge) -> str:
-        port = base_port + local_rank if base_port else 0
+    def _serve(self, host: str, base_port: int, identity: Identity) -> str:
+        port = base_port + (identity.local_rank or 0) if base_port else 0
         try:
-            self._server = ScrapeServer(host, port, MetricsCollector(self._report, with_process=True), charge)
+            self._server = ScrapeServer(host, port, MetricsCollector(self._report, with_process=True))
         except OSError as error:
             return f"not served (OTEL_EXPORTER_PROMETHEUS_HOST={host!r}: {error.strerror})"
-        self._folder.list_target(self._server.address, self._envelope.service)
         moved = f" (port {port} is busy)" if port not in (0, self._server.port) else ""
         return f"at http://{self._server.address}/metrics{moved}"
 
     def identify(self, identity: Identity) -> None:
         """The process has learnt its rank."""
-        self._envelope = Envelope(identity, self._settings)
-        for exporter in (self._sender, self._pusher):
-            if exporter:
-                exporter.envelope = self._envelope
+        self._envelope.identify(identity)
 
-    def wait_for_room(self) -> bool:
-        return self._sender is None or self._sender.wait_for_room()
+    def samples(self, trace_id: str, name: str, has_parent: bool) -> bool:
+        """The application has decided already for a step under its span."""
+        if has_parent:
+            return True
+        decision = self._sampler.should_sample(None, int(trace_id, 16), name).decision
+        return decision is sampling.Decision.RECORD_AND_SAMPLE
 
-    def wait_until_sent(self) -> bool:
-        return self._sender is None or self._sender.wait_until_sent()
+    def add(self, chunk: Chunk, spans: bytes) -> None:
+        if chunk["first"]:
+            self._is_sampled = self.samples(chunk["trace_id"], chunk["name"], chunk["has_parent"])
+        if self._is_sampled:
+            self.sender.add(chunk, spans)
 
-    def write_summary(self, finished: bool = False) -> None:
-        if report := self._report():
-            self._folder.write_summary(report, self._envelope.service, finished)
+    def send_what_is_due(self) -> None:
+        self.sender.send_what_is_due()
 
-    def close(self, deadline: float) -> None:
-        if self._sender:
-            self._sender.close(deadline - (_LAST_PUSH_SECONDS if self._pusher else 0))
-        if self._pusher:
-            self._pusher.close(deadline)
+    def write_summary_soon(self) -> None:
+        self._summary.write_soon()
+
+    def close(self, deadline: float, finished: bool, persist: bool) -> None:
+        """With `persist`, whatever fails is tried again until the deadline."""
+        # The job may be started again at once, and want the same port.
         if self._server:
             self._server.close()
-            self._folder.unlist_target()
-        self.write_summary(finished=True)
+        self._summary.write_soon(finished)
+        kept_back = _LAST_PUSH_SHARE * (deadline - time.monotonic()) if self._pusher else 0
+        self.sender.close(deadline - kept_back, persist)
+        if self._pusher:
+            self._pusher.close(deadline, persist)
+        self._summary.close(max(deadline, time.monotonic()) + _SUMMARY_SECONDS)
 
     def abandon(self) -> None:
         if self._server:

@@ -1,7 +1,7 @@
 """The metrics as prometheus-client sees them."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -20,7 +20,7 @@ class MetricsCollector(Collector):
 
     def __init__(self, report: Callable[[], Report | None], with_process: bool = False) -> None:
         self._report = report
-        self._process = ProcessCollector(registry=None) if with_process else None
+        self._with_process = with_process
 
     def collect(self) -> Iterator[Metric]:
         report = self._report()
@@ -34,9 +34,14 @@ class MetricsCollector(Collector):
             for labels, value in metric.samples(report):
                 family.add_metric((rank, *labels), value)
             yield family
-        for standard in self._process.collect() if self._process else ():
+        for standard in process_metrics(report) if self._with_process else ():
             standard.samples = [sample._replace(labels={"rank": rank}) for sample in standard.samples]
             yield standard
+
+
+def process_metrics(report: Report) -> Iterable[Metric]:
+    """Of the job, and not of its exporter. There are none once it has gone."""
+    return ProcessCollector(pid=lambda: report.identity.pid, registry=None).collect()
 
 
 def _step_durations(report: Report, rank: str) -> Metric:

@@ -1,5 +1,7 @@
 """The same metrics pushed over OTLP, under the same names, so that one set of rules serves both."""
 
+import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -7,69 +9,91 @@ from collections.abc import Callable, Iterable
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.metrics.v1 import metrics_pb2 as otlp
-from prometheus_client import ProcessCollector
 
 from otelprof import log
-from otelprof.cost import Charge, Meter
 from otelprof.export import metrics
 from otelprof.export.destination import warn_undelivered
 from otelprof.export.envelope import SCOPE, Envelope
-from otelprof.export.transport import Endpoint, Undelivered, stay_out_of_traces
+from otelprof.export.prometheus import process_metrics
+from otelprof.export.transport import Undelivered, connect, out_of_traces
 from otelprof.report import Ledger, Report
+from otelprof.settings import Endpoint
 
 _CUMULATIVE = otlp.AGGREGATION_TEMPORALITY_CUMULATIVE
+_RETRY_SECONDS = 0.25
+# A job that is stopping waits for these.
+_TRIES_AT_A_STOP = 3
 
 
 class Pusher:
-    """Totals are cumulative, so a push that fails is not repeated: the next one makes up for it."""
+    """Totals are cumulative, so only the last push is repeated if it fails."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         seconds: float,
-        report: Callable[[], Report | None],
+        report: Callable[[], Report],
         envelope: Envelope,
         ledger: Ledger,
-        charge: Charge,
     ) -> None:
-        self.envelope = envelope
-        self._url = endpoint.url
-        self._sink = endpoint.connect()
+        self._envelope = envelope
+        self._url = endpoint.shown
+        self._sink = connect(endpoint)
         self._seconds = seconds
         self._report = report
         self._ledger = ledger
-        self._charge = charge
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otelprof-push", daemon=True)
         self._thread.start()
 
-    def close(self, deadline: float) -> None:
+    def close(self, deadline: float, persist: bool) -> None:
+        """The last push has its own thread, because an earlier one may still be waiting for an answer."""
         self._stopping.set()
-        self._thread.join(deadline - time.monotonic())
+        self._thread.join(_RETRY_SECONDS)
+        last = threading.Thread(
+            target=self._push_last, args=(deadline, persist), name="otelprof-push", daemon=True
+        )
+        last.start()
+        last.join(deadline - time.monotonic())
 
     def _run(self) -> None:
-        with log.contained("pushing metrics"):
-            stay_out_of_traces()
-            last, meter = False, Meter(self._charge)
-            while not last:
-                last = self._stopping.wait(self._seconds)
-                if report := self._report():
-                    self._push(report)
-                if not self._stopping.is_set():
-                    meter.settle()
-            self._sink.close()
+        while not self._stopping.wait(self._seconds):
+            with log.contained("this push of metrics"):
+                self._count(self._push(self._report()))
 
-    def _push(self, report: Report) -> None:
-        scope = otlp.ScopeMetrics(scope=SCOPE, metrics=_Encoder(report).metrics())
-        resource = otlp.ResourceMetrics(resource=self.envelope.resource, scope_metrics=[scope])
-        try:
-            rejected = self._sink.send(
-                ExportMetricsServiceRequest(resource_metrics=[resource]).SerializeToString()
-            )
-            self._ledger.add_dropped("metric_points", "rejected", rejected)
-        except Undelivered as failure:
+    def _push_last(self, deadline: float, persist: bool) -> None:
+        with log.contained("this push of metrics"), contextlib.closing(self._sink):
+            for tries in itertools.count(1):
+                failure = self._push(self._report())
+                if (
+                    failure is None
+                    or failure.retry_after is None
+                    or (tries == _TRIES_AT_A_STOP and not persist)
+                ):
+                    break
+                pause = max(failure.retry_after, _RETRY_SECONDS)
+                if time.monotonic() + 2 * pause > deadline:
+                    break
+                time.sleep(pause)
+            self._count(failure)
+
+    def _count(self, failure: Undelivered | None) -> None:
+        if failure:
             self._ledger.add_dropped("metric_pushes", failure.reason)
             warn_undelivered(self._url, failure)
+
+    def _push(self, report: Report) -> Undelivered | None:
+        scope = otlp.ScopeMetrics(scope=SCOPE, metrics=_Encoder(report).metrics())
+        resource = otlp.ResourceMetrics(resource=self._envelope.resource, scope_metrics=[scope])
+        try:
+            with out_of_traces():
+                rejected = self._sink.send(
+                    ExportMetricsServiceRequest(resource_metrics=[resource]).SerializeToString()
+                )
+        except Undelivered as failure:
+            return failure
+        self._ledger.add_dropped("metric_points", "rejected", rejected)
+        return None
 
 
 class _Encoder:
@@ -85,7 +109,7 @@ class _Encoder:
                 (zip(metric.labels, labels, strict=True), v) for labels, v in metric.samples(self._report)
             ]
             found.append(self._numbers(metric.name, metric.help, metric.kind, samples))
-        for family in ProcessCollector(registry=None).collect():
+        for family in process_metrics(self._report):
             (sample,) = family.samples
             found.append(self._numbers(sample.name, family.documentation, family.type, [((), sample.value)]))
         return [metric for metric in found if metric is not None]

@@ -11,7 +11,6 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from otelprof import log
-from otelprof.cost import Charge, Meter
 
 _MAX_CONNECTIONS = 8
 _CLIENT_SECONDS = 10
@@ -24,11 +23,10 @@ def listen(host: str, port: int) -> socket.socket:
 class ScrapeServer:
     """The client library's own server takes half a second to stop, and any number of connections."""
 
-    def __init__(self, host: str, port: int, collector: Collector, charge: Charge) -> None:
+    def __init__(self, host: str, port: int, collector: Collector) -> None:
         """Takes a free port if `port` is busy. Raises `OSError` if it cannot listen on `host` at all."""
         self.registry = CollectorRegistry()
         self.registry.register(collector)
-        self._charge = charge
         try:
             self._socket = listen(host, port)
         except (OSError, OverflowError):
@@ -73,10 +71,8 @@ class ScrapeServer:
 
     def _answer(self, connection: socket.socket, peer: Any) -> None:
         try:
-            meter = Meter(self._charge)
             with log.contained("a scrape"), connection, contextlib.suppress(OSError):
                 _Handler(connection, peer, self)  # type: ignore[arg-type]
-            meter.settle()
         finally:
             del self._connections[connection]
 

@@ -28,11 +28,7 @@ class SdkSink:
         resource = Resource(_attributes(resource_spans.resource.attributes))
         scope = InstrumentationScope(scope_spans.scope.name, scope_spans.scope.version)
         spans = [_readable(span, resource, scope) for span in scope_spans.spans]
-        try:
-            result = self._exporter.export(spans)
-        except Exception as error:
-            raise Undelivered("refused", type(error).__name__) from None
-        if result is SpanExportResult.FAILURE:
+        if self._exporter.export(spans) is SpanExportResult.FAILURE:
             raise Undelivered("refused", "it reported a failure")
         return 0
 

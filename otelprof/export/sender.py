@@ -1,30 +1,30 @@
-"""The thread that makes requests of the traces in the pipeline's bounded queue, for each destination."""
+"""Gathers spans into requests, and gives each request to every destination."""
 
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from otelprof import _native, log
-from otelprof.cost import Charge, Meter
 from otelprof.export.destination import Destination, Request
 from otelprof.export.envelope import Envelope
-from otelprof.export.standard import Settings
 from otelprof.export.transport import Sink
-from otelprof.report import Exemplar, Ledger, Trace
+from otelprof.report import Chunk, Exemplar, Ledger
 
 _REQUEST_BYTES = 2**20
 _LINGER_SECONDS = 0.2
-_LONGEST_WAIT_SECONDS = 60
 _POLL_SECONDS = 0.5
 # Backends do not find spans that arrive much later than this.
 _PATIENCE_SECONDS = 300
+# A recorded profile gives all its steps at once, so they count for less in a backlog.
+_RECORDED_DISCOUNT = 16
 
 
 @dataclass
 class _Batch:
     chunks: list[bytes] = field(default_factory=list)
     size: int = 0
+    weight: int = 0
     spans: int = 0
     exemplars: list[tuple[str, Exemplar]] = field(default_factory=list)
     send_at: float = math.inf
@@ -46,8 +46,7 @@ class _Tally:
             self._awaited -= 1
             if self._awaited:
                 return
-        self._ledger.add_exported(self._spans - lost)
-        self._ledger.add_dropped("spans", reason, lost)
+        self._ledger.settle(self._spans - lost, lost, reason)
         if not lost:
             for label, exemplar in self._exemplars:
                 self._ledger.add_exemplar(label, exemplar)
@@ -55,104 +54,71 @@ class _Tally:
 
 class Sender:
     def __init__(
-        self,
-        pipeline: _native.Pipeline,
-        sinks: dict[str, Sink],
-        envelope: Envelope,
-        settings: Settings,
-        ledger: Ledger,
-        patience: float | None = None,
+        self, sinks: dict[str, Sink], envelope: Envelope, ledger: Ledger, patience: float | None = None
     ) -> None:
-        """A caller that can wait for the destinations says for how many seconds. It has no job to charge."""
-        self.envelope = envelope
+        """A caller that can wait for the destinations says for how many seconds."""
+        self._envelope = envelope
+        self._ledger = ledger
         self._caller_waits = patience is not None
-        self._charge: Charge = (lambda _: None) if self._caller_waits else pipeline.charge
         self._changed = threading.Condition()
         patience = _PATIENCE_SECONDS if patience is None else patience
         self._destinations = [
-            Destination(name, sink, patience, self._charge, self._changed) for name, sink in sinks.items()
+            Destination(name, sink, patience, self._changed) for name, sink in sinks.items()
         ]
-        self._pipeline = pipeline
-        self._settings = settings
-        self._ledger = ledger
         self._batch = _Batch()
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="otelprof-batch", daemon=True)
-        self._thread.start()
 
-    def wait_for_room(self) -> bool:
-        """False if waiting has not helped."""
-        while self._has_hope() and not self._pipeline.wait_until_taken(0.1) and self._thread.is_alive():
-            pass
-        return self._has_hope() and self._thread.is_alive()
-
-    def wait_until_sent(self) -> bool:
-        """The pipeline has stopped. False if waiting has not helped."""
-        while self._has_hope() and self._thread.is_alive():
-            self._thread.join(0.1)
-        with self._changed:
-            while self._has_hope() and not all(each.is_idle for each in self._destinations):
-                self._changed.wait(_POLL_SECONDS)
-        return self._has_hope()
-
-    def close(self, deadline: float) -> None:
-        """The pipeline has stopped. What cannot be sent by the deadline is counted as dropped."""
-        with self._changed:
-            self._stopping = True
-            self._changed.notify_all()
-        self._thread.join(max(deadline - time.monotonic(), 0.2))
-        for each in self._destinations:
-            each.hurry(deadline)
-        for each in self._destinations:
-            each.close()
-
-    def _has_hope(self) -> bool:
-        return not any(each.has_given_up for each in self._destinations)
-
-    def _may_take_more(self) -> bool:
-        """Traces wait in the pipeline's queue, unless that would let one that is away starve the others."""
-        idle = [each.is_idle for each in self._destinations]
-        if self._stopping or all(idle):
-            return True
-        excused = (each.is_idle or each.is_away for each in self._destinations)
-        return not self._caller_waits and any(idle) and all(excused)
-
-    def _run(self) -> None:
-        with log.contained("exporting traces"):
-            meter = Meter(self._charge)
-            while not self._pipeline.traces_exhausted():
-                with self._changed:
-                    while not self._may_take_more():
-                        self._changed.wait(_POLL_SECONDS)
-                linger = min(self._batch.send_at - time.monotonic(), _LONGEST_WAIT_SECONDS)
-                trace = self._pipeline.next_trace(max(linger, 0))
-                if trace and self._settings.samples(trace["id"], trace["name"], trace["has_parent"]):
-                    self._gather(trace)
-                if time.monotonic() >= self._batch.send_at:
-                    self._dispatch()
-                    if not self._stopping:
-                        meter.settle()
-            self._dispatch()
-
-    def _gather(self, trace: Trace) -> None:
-        if not self._stopping:
+    def add(self, chunk: Chunk, spans: bytes) -> None:
+        if not self._destinations:
+            self._ledger.add_dropped("spans", "refused", chunk["spans"])
+            return
+        if chunk["first"] and not self._caller_waits:
             for each in self._destinations:
                 each.trim()
-        for chunk, spans in trace["chunks"]:
-            if self._batch.size + len(chunk) > _REQUEST_BYTES:
-                self._dispatch()
-            self._batch.send_at = min(self._batch.send_at, time.monotonic() + _LINGER_SECONDS)
-            self._batch.chunks.append(chunk)
-            self._batch.size += len(chunk)
-            self._batch.spans += spans
-        if trace["exemplar"]:
-            label, duration, end, slow = trace["exemplar"]
-            self._batch.exemplars.append((label, Exemplar(trace["id"], duration, end, slow)))
+        if self._batch.size + len(spans) > _REQUEST_BYTES:
+            self._dispatch()
+        self._ledger.add_pending(chunk["spans"])
+        batch = self._batch
+        batch.send_at = min(batch.send_at, time.monotonic() + _LINGER_SECONDS)
+        batch.chunks.append(spans)
+        batch.size += len(spans)
+        batch.weight += len(spans) // (_RECORDED_DISCOUNT if chunk["recorded"] else 1)
+        batch.spans += chunk["spans"]
+        if chunk["exemplar"]:
+            label, duration, end, slow = chunk["exemplar"]
+            batch.exemplars.append((label, Exemplar(int(chunk["trace_id"], 16), duration, end, slow)))
+
+    def send_what_is_due(self) -> None:
+        if time.monotonic() >= self._batch.send_at:
+            self._dispatch()
+
+    def wait_for_room(self) -> bool:
+        """False if a destination has run out of patience."""
+        return self._wait_until(lambda each: not each.has_backlog)
+
+    def wait_until_sent(self) -> bool:
+        self._dispatch()
+        return self._wait_until(lambda each: each.is_idle)
+
+    def _wait_until(self, holds: Callable[[Destination], bool]) -> bool:
+        with self._changed:
+            while not any(each.has_given_up for each in self._destinations):
+                if all(map(holds, self._destinations)):
+                    return True
+                self._changed.wait(_POLL_SECONDS)
+        return False
+
+    def close(self, deadline: float, persist: bool) -> None:
+        """What cannot be sent by the deadline is counted as dropped."""
+        self._dispatch()
+        for each in self._destinations:
+            each.hurry(deadline, persist)
+        for each in self._destinations:
+            each.close()
 
     def _dispatch(self) -> None:
         batch, self._batch = self._batch, _Batch()
         if batch.chunks:
             tally = _Tally(batch, len(self._destinations), self._ledger)
-            request = Request(self.envelope.request(batch.chunks), batch.spans, tally.settle)
+            request = Request(self._envelope.request(batch.chunks), batch.weight, batch.spans, tally.settle)
             for each in self._destinations:
                 each.add(request)

@@ -1,18 +1,22 @@
 """What every destination of an encoded OTLP request looks like."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Literal, Protocol
+import importlib
+import os
+import re
+import sys
+from importlib.metadata import entry_points
+from types import ModuleType
+from typing import Any, Protocol
+from urllib.parse import unquote
 
 from google.protobuf.message import DecodeError
-from opentelemetry import context
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otelprof import log
+from otelprof.settings import Endpoint
 
-Signal = Literal["traces", "metrics"]
+_MODULES = {"http/protobuf": "otelprof.export.otlp_http", "grpc": "otelprof.export.otlp_grpc"}
 
 
 class Sink(Protocol):
@@ -31,11 +35,39 @@ class Undelivered(Exception):
         self.retry_after = retry_after
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    # Safe to show.
-    url: str
-    connect: Callable[[], Sink]
+def load(endpoint: Endpoint) -> ModuleType:
+    """Each protocol's library is large, so only the chosen one is imported."""
+    return importlib.import_module(_MODULES[endpoint.protocol])
+
+
+def connect(endpoint: Endpoint) -> Sink:
+    sink: Sink = load(endpoint).Transport(endpoint)
+    return sink
+
+
+def headers_of(endpoint: Endpoint) -> dict[str, str]:
+    """The SDK's parser would log an entry that it cannot read, secret and all."""
+    headers = {}
+    for entry in filter(str.strip, endpoint.setting("HEADERS").split(",")):
+        if match := re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+)\s*=(.*)", entry, re.ASCII):
+            headers[unquote(match[1]).lower()] = unquote(match[2]).strip()
+        else:
+            log.say_once(
+                "headers", "a malformed entry of OTEL_EXPORTER_OTLP_HEADERS is ignored: use name=value"
+            )
+    return headers
+
+
+def provided_credentials(endpoint: Endpoint) -> Any:
+    """What the plug-in gives that the Python SDK's variables name, if they name one."""
+    prefix = f"OTEL_PYTHON_EXPORTER_OTLP_{'GRPC' if endpoint.protocol == 'grpc' else 'HTTP'}"
+    for variable in (
+        f"{prefix}_{endpoint.signal.upper()}_CREDENTIAL_PROVIDER",
+        f"{prefix}_CREDENTIAL_PROVIDER",
+    ):
+        if name := os.environ.get(variable):
+            return entry_points(group="opentelemetry_otlp_credential_provider")[name].load()()
+    return None
 
 
 def rejected_in(response: bytes) -> int:
@@ -46,22 +78,7 @@ def rejected_in(response: bytes) -> int:
         return 0
 
 
-def stay_out_of_traces() -> None:
-    """Keep the application's instrumentation from tracing this thread's requests."""
-    context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
-
-
-@contextlib.contextmanager
-def headers_kept_secret() -> Iterator[None]:
-    """The SDK logs a header that it cannot parse, value and all."""
-
-    def replace(record: logging.LogRecord) -> bool:
-        log.say_once("headers", "a malformed entry of OTEL_EXPORTER_OTLP_HEADERS is ignored: use name=value")
-        return False
-
-    logger = logging.getLogger("opentelemetry.util.re")
-    logger.addFilter(replace)
-    try:
-        yield
-    finally:
-        logger.removeFilter(replace)
+def out_of_traces() -> contextlib.AbstractContextManager[None]:
+    """On a thread of the job, this keeps the application's instrumentation from tracing our requests."""
+    utilities = sys.modules.get("opentelemetry.instrumentation.utils")
+    return getattr(utilities, "suppress_instrumentation", contextlib.nullcontext)()

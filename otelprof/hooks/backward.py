@@ -1,12 +1,27 @@
 """Backward passes. Observing autograd's nodes instead would cost a launch-bound step over 2 %."""
 
 import contextlib
+import functools
 
 import torch
 
 from otelprof import _native
-from otelprof.hooks.patch import patched
+from otelprof.hooks.patch import Target, disguise, patched
 
 
-def install(undo: contextlib.ExitStack) -> None:
-    undo.enter_context(patched(torch.autograd, "_engine_run_backward", _native.wrap_backward))
+class _NativeWrapper(functools.partial):  # type: ignore[type-arg]
+    """It has a function's attributes, but no Python frame for torch.compile or a traceback to show."""
+
+    __qualname__: str
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+
+def install(undo: contextlib.ExitStack, target: Target) -> None:
+    original = torch.autograd._engine_run_backward
+    wrapper = _NativeWrapper(_native.wrap_backward(original))
+    disguise(wrapper, original)
+    # Pickle looks for it in the module that defines it.
+    for module in (torch.autograd, torch.autograd.graph):
+        undo.enter_context(patched(module, "_engine_run_backward", lambda _: wrapper))

@@ -9,7 +9,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from otelprof import _native
-from otelprof.hooks.patch import patched, when_imported
+from otelprof.hooks.patch import Target, patched, when_imported
 
 _SAVERS = {
     "torch.serialization": "_save",
@@ -18,7 +18,7 @@ _SAVERS = {
 }
 
 
-def install(undo: contextlib.ExitStack) -> None:
+def install(undo: contextlib.ExitStack, target: Target) -> None:
     def patch(name: str, module: ModuleType) -> None:
         undo.enter_context(patched(module, name, _wrap_save))
 

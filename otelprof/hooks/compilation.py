@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 
 from otelprof import _native, log
-from otelprof.hooks.patch import patched, when_imported
+from otelprof.hooks.patch import Target, patched, when_imported
 
 
-def install(undo: contextlib.ExitStack) -> None:
+def install(undo: contextlib.ExitStack, target: Target) -> None:
     when_imported("torch._dynamo", undo, functools.partial(_patch, undo))
 
 

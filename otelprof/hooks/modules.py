@@ -1,7 +1,6 @@
 """What the native tracer of deep steps asks of Python. None of it runs for each op or call."""
 
 import contextlib
-import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from types import TracebackType
@@ -9,25 +8,22 @@ from typing import Any
 
 import torch
 
-from otelprof import _native, log, stacks
-from otelprof.hooks.patch import never_compiled
+from otelprof import _native, log, signals
+from otelprof.hooks.patch import Target, never_compiled
 
 
-def install(undo: contextlib.ExitStack) -> None:
-    _native.trace_with(Helper())
+def install(undo: contextlib.ExitStack, target: Target) -> None:
+    _native.trace_with(Helper(target.interpreter))
     undo.callback(_native.trace_with, None)
 
 
 class Helper:
-    def __init__(self) -> None:
+    def __init__(self, interpreter: _native.Interpreter) -> None:
+        self.is_users = interpreter.is_users
         self.module_call = torch.nn.Module._call_impl.__code__
         # By id, because a module can define its own equality.
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    @never_compiled
-    def is_users(self, path: str) -> bool:
-        return stacks.is_users(path)
 
     @never_compiled
     def saw_model(self, model: object) -> None:
@@ -52,8 +48,7 @@ class Helper:
     @never_compiled
     def raised_by_us(self, error: BaseException, stack: TracebackType | None) -> bool:
         """Or else by the job, in a signal handler that happened to run here."""
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(stack))
-        return isinstance(error, Exception) and not any(map(stacks.is_users, files))
+        return isinstance(error, Exception) and not signals.came_from_handler(error.with_traceback(stack))
 
     def fail(self, message: str) -> None:
         with log.contained("tracing modules and call sites"):

@@ -1,6 +1,7 @@
 """The end of a training step."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -10,13 +11,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from otelprof import _native
-from otelprof.hooks.patch import never_compiled_alone, patched
+from otelprof import _native, log
+from otelprof.hooks.patch import Target, never_compiled_alone, patched
 
 
-def install(undo: contextlib.ExitStack) -> None:
+def install(undo: contextlib.ExitStack, target: Target) -> None:
     undo.enter_context(register_optimizer_step_post_hook(_after_step))
-    undo.enter_context(patched(torch.optim.Optimizer, "__init__", _wrap_init))
+    undo.enter_context(patched(torch.optim.Optimizer, "__init__", functools.partial(_wrap_init, target)))
 
 
 @never_compiled_alone
@@ -42,13 +43,16 @@ never_compiled_alone(_HearsStores.__setattr__)
 sys.modules[__name__].__class__ = _HearsStores
 
 
-def _wrap_init(init: Callable[..., None]) -> Callable[..., None]:
+def _wrap_init(target: Target, init: Callable[..., None]) -> Callable[..., None]:
     def init_and_tell(*args: Any, **kwargs: Any) -> None:
         if is_dynamo_compiling():
             return init(*args, **kwargs)
         # Before, because the first optimizer spends seconds on imports; after, to end start-up.
         _native.optimizer_built()
         init(*args, **kwargs)
+        # Some launchers set the rank's variables only after torch has been imported.
+        with log.contained("finding the rank"):
+            target.identify()
         return _native.optimizer_built()
 
     return init_and_tell

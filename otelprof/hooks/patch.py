@@ -2,21 +2,27 @@
 
 import contextlib
 import functools
-import sys
+import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
-import wrapt
 
-from otelprof import log
+from otelprof import _native, imports, log, signals
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OnImport = Callable[[ModuleType], None]
 
-# wrapt cannot take a hook back, so each module gets one for good, which looks here.
-_waiting: dict[str, list[_OnImport]] = {}
+
+@dataclass(frozen=True)
+class Target:
+    """What the hooks report to."""
+
+    engine: _native.Engine
+    interpreter: _native.Interpreter
+    # For when the process may have learnt its rank.
+    identify: Callable[[], None]
 
 
 def never_compiled_alone(function: _Function) -> _Function:
@@ -30,10 +36,18 @@ def never_compiled(function: _Function) -> _Function:
 
 
 def _skip_frame(function: _Function, callees: str) -> _Function:
-    frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    with log.contained("hiding otelprof's hooks from torch.compile"):
+        frames = torch._C._dynamo.eval_frame
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def disguise(wrapper: Any, original: Callable[..., Any]) -> None:
+    functools.update_wrapper(wrapper, original)
+    # `inspect.getfullargspec` does not follow `__wrapped__`. Some built-in functions have no signature.
+    with signals.suppress(ValueError):
+        wrapper.__signature__ = inspect.signature(original)
 
 
 @contextlib.contextmanager
@@ -41,7 +55,10 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
     original = getattr(owner, name)
     wrapper = wrap(original)
     if isinstance(wrapper, FunctionType):
-        functools.update_wrapper(never_compiled_alone(wrapper), original)
+        disguise(never_compiled_alone(wrapper), original)
+        if isinstance(owner, ModuleType):
+            # Pickle finds a function by its module and name.
+            wrapper.__module__ = owner.__name__
     setattr(owner, name, wrapper)
     try:
         yield
@@ -51,19 +68,11 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
             setattr(owner, name, original)
 
 
-def when_imported(name: str, undo: contextlib.ExitStack, on_import: _OnImport) -> None:
+def when_imported(name: str, undo: contextlib.ExitStack, on_import: Callable[[ModuleType], None]) -> None:
     """Never imports the module: some take seconds, and most jobs do not need them all."""
-    if name in sys.modules:
-        on_import(sys.modules[name])
-        return
-    if name not in _waiting:
-        _waiting[name] = []
-        wrapt.register_post_import_hook(_notify, name)
-    _waiting[name].append(on_import)
-    undo.callback(_waiting[name].remove, on_import)
 
-
-def _notify(module: ModuleType) -> None:
-    for on_import in _waiting[module.__name__]:
-        with log.contained(f"the hook on {module.__name__}"):
+    def contained(module: ModuleType) -> None:
+        with log.contained(f"the hook on {name}"):
             on_import(module)
+
+    undo.callback(imports.when_imported(name, contained))

@@ -8,10 +8,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from otelprof import _native
-from otelprof.hooks.patch import patched
+from otelprof.hooks.patch import Target, patched
 
 
-def install(undo: contextlib.ExitStack) -> None:
+def install(undo: contextlib.ExitStack, target: Target) -> None:
     undo.enter_context(patched(torch.amp.GradScaler, "update", _wrap_update))
 
 

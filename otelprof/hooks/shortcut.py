@@ -14,6 +14,7 @@ from torch.autograd import profiler
 from torch.autograd.profiler import record_function
 
 from otelprof import _native
+from otelprof.hooks.patch import Target
 
 # Before adding a release, check that each caller below uses its range only in a bare `with`, and that
 # `record_function` has no listener but RecordFunction's callbacks and those below.
@@ -23,7 +24,7 @@ _KNOWN_RELEASES = ("2.9.", "2.10.", "2.11.", "2.12.", "2.13.", "2.14.")
 _Condition = tuple[object, str, object]
 
 
-def install(undo: contextlib.ExitStack) -> None:
+def install(undo: contextlib.ExitStack, target: Target) -> None:
     # From 3.14, Python specialises the call of a class in a way that passes its vectorcall slot by.
     if sys.version_info >= (3, 14) or not str(torch.__version__).startswith(_KNOWN_RELEASES):
         return

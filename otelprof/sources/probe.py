@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import platform
-import shlex
 import shutil
 import stat
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from otelprof import _native, log
+from otelprof import _native, log, signals
 from otelprof.errors import ProbeError
 
 _SOURCES = Path(_native.__file__).parent / "probe"
@@ -40,11 +39,15 @@ def build() -> Path:
     folder = _first_writable(folders)
     # The kernel drops the lock with its holder, so a killed build leaves none behind.
     with open(folder / "lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Some NFS and Lustre mounts have no locks. Each rank then builds for itself, which is safe.
+        with signals.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
         return _find(folder) or _compile(folder)
 
 
 def compiler() -> list[str]:
+    import shlex
+
     command = shlex.split(os.environ.get("CXX", ""))
     for candidate in [command] if command else (["c++"], ["g++"], ["clang++"]):
         if shutil.which(candidate[0]):
@@ -190,6 +193,8 @@ def _run_compiler(compile_probe: list[str], folder: Path) -> Path:
 
 
 def _explain_failure(command: list[str], output: bytes, build_log: Path) -> str:
+    import shlex
+
     build_log.write_bytes(os.fsencode(shlex.join(command)) + b"\n" + output)
     lines = output.decode(errors="replace").splitlines() or ["no message"]
     reason = next((line for line in lines if "error" in line), lines[-1]).strip()[:200]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from otelprof import _native, log
-from otelprof.cost import Charge
 from otelprof.hooks import profiler, ranges
 from otelprof.hooks.patch import never_compiled
 from otelprof.options import Options
@@ -20,19 +19,22 @@ _WARM_UP_STEPS = 2
 _LEAST_PAUSE_SECONDS = 30
 # A window's events pile up until it closes.
 _LONGEST_SECONDS = 5
+_RETRY_SECONDS = 1
 # What recording may have added to a step, as a share of it.
 _RECORDING_SHARE = 0.4
 
 _installed: "list[Windows]" = []
+# Their sessions were stopped from another thread while a window was open.
+_leftovers: "list[Windows]" = []
 
 
 class Windows:
     def __init__(
-        self, options: Options, take: Callable[[_native.Profile, None], None], charge: Charge
+        self, options: Options, engine: _native.Engine, take: Callable[[_native.Profile, None], None]
     ) -> None:
         self._options = options
         self._take = take
-        self._charge = charge
+        self._engine = engine
         self._open: Any = None
         self._opened_at = 0.0
         self._due = 0.0 if options.level != "steps" else float("inf")
@@ -53,14 +55,6 @@ class Windows:
         _installed.append(self)
         undo.callback(self._uninstall)
 
-    def request(self, steps: int) -> None:
-        self._requested = steps
-
-    def tick(self) -> None:
-        """On the watcher's thread. A profiler can be stopped only by the thread that started it."""
-        if self._open is not None and time.monotonic() - self._opened_at > _LONGEST_SECONDS:
-            _native.call_on_main_thread(self.cut_short)
-
     @never_compiled
     def cut_short(self) -> None:
         if self._open is not None and self._may_switch():
@@ -71,7 +65,15 @@ class Windows:
         _installed.remove(self)
         self.cut_short()
         if self._open is not None:
-            _native.call_on_main_thread(self.cut_short)
+            _leftovers.append(self)
+            self._engine.call_on_main_thread(_cut_overdue, 0)
+
+    @never_compiled
+    def cut_if_overdue(self) -> None:
+        if time.monotonic() - self._opened_at >= _LONGEST_SECONDS:
+            self.cut_short()
+        if self._open is not None:
+            self._engine.call_on_main_thread(_cut_overdue, _RETRY_SECONDS)
 
     def _may_switch(self) -> bool:
         # A backward pass works on a copy of the thread's profiler state.
@@ -89,6 +91,7 @@ class Windows:
         if not str(range.name).startswith("Optimizer.step#") or not self._may_switch():
             return
         self._steps += 1
+        self._requested = self._engine.channel().take_capture() or self._requested
         wanted = self._requested > 0 or (self._steps >= _WARM_UP_STEPS and time.monotonic() >= self._due)
         if self._open is not None:
             with self._switch():
@@ -116,6 +119,7 @@ class Windows:
         window = torch.autograd.profiler.profile(use_kineto=True, record_shapes=deep, with_flops=deep)
         window.__enter__()
         self._open, self._opened_at = window, time.monotonic()
+        self._engine.call_on_main_thread(_cut_overdue, _LONGEST_SECONDS)
 
     def _close(self, whole: bool) -> None:
         window, self._open = self._open, None
@@ -131,7 +135,7 @@ class Windows:
         if whole:
             self._take(results.profile_of(window), None)
         cost = time.monotonic() - closing_at + _RECORDING_SHARE * (closing_at - self._opened_at)
-        self._charge(int(cost * 1e9))
+        self._engine.charge(int(cost * 1e9))
         if self._options.level != "steps":
             self._due = time.monotonic() + max(2 * cost / self._options.budget, _LEAST_PAUSE_SECONDS)
 
@@ -149,6 +153,15 @@ class Windows:
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+@never_compiled
+def _cut_overdue() -> None:
+    """A profiler can be stopped only by the thread that started it."""
+    while _leftovers:
+        _leftovers.pop().cut_short()
+    for each in _installed:
+        each.cut_if_overdue()
 
 
 def _before_fork() -> None:

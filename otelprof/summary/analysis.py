@@ -22,6 +22,7 @@ _ADVICE = {
     "gpu": "Look for an oversized input to that kernel, or another process on the same GPU.",
     "code": "Move that line's work off the training thread, or do it less often.",
     "unknown": "Open its trace. If it recurs, OTELPROF_LEVEL=ops records every op of every step.",
+    "died": "Read the end of its log, and its host's. Steps up to half a second before are counted here.",
     "stalled": "Its trace holds every thread's Python stack.",
     "error": "Its trace holds the traceback, and what ran before it.",
 }
@@ -101,6 +102,8 @@ def analyse(processes: list[Process]) -> Summary:
     ranks = [_rank(process) for process in processes]
     always_late = _rank_waited_for(ranks)
     verdict, advice = _verdict(steps, incidents, always_late, len({rank["rank"] for rank in ranks}) > 1)
+    if fault := next((process["fault"] for process in processes if process["fault"]), ""):
+        verdict = f"Recording ended early, after an internal error ({fault}). Until then: {verdict}"
     late_once = next((incident["rank"] for incident in incidents if incident["waiting_ranks"]), None)
     wall = sum(
         sum(totals["phases_ns"].values()) for process in processes for totals in process["steps"].values()
@@ -224,7 +227,7 @@ def _incidents(processes: list[Process]) -> list[RankedIncident]:
         rank, incident = min(group, key=lambda each: each[1]["collective_ns"])
         waiting = [other for other, each in group if each["cause"] == "collective" != incident["cause"]]
         merged.append({**incident, "rank": rank, "waiting_ranks": waiting})
-    severity = {"error": 0, "stalled": 1, "slow": 2}
+    severity = {"died": -1, "error": 0, "stalled": 1, "slow": 2}
     return sorted(merged, key=lambda each: (severity[each["kind"]], each["usual_ns"] - each["duration_ns"]))
 
 
@@ -262,6 +265,14 @@ def _verdict(
 ) -> tuple[str, str]:
     if incidents:
         worst = incidents[0]
+        if worst["kind"] == "died":
+            who = f"Rank {worst['rank']}" if many_ranks else "The process"
+            advice = (
+                "Give the job more memory, or find what grows."
+                if worst["cause"] == "memory"
+                else _ADVICE["died"]
+            )
+            return f"{who} {worst['explanation']}.", advice
         which = "Step" if worst["step_name"] == "train" else f"{worst['step_name']} step"
         outcome = {"slow": "was slow", "error": "failed", "stalled": "stalled"}[worst["kind"]]
         where = f" on rank {worst['rank']}" if many_ranks else ""

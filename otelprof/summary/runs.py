@@ -27,7 +27,6 @@ class Process(Totals):
     finished: bool
     bucket_bounds_ns: list[int]
     exported_spans: int
-    work: dict[str, float]
 
 
 class NoRun(Exception):
@@ -50,7 +49,6 @@ def content(report: Report, service: str, finished: bool) -> Process:
         **report.totals,
         "dropped": [[what, reason, count] for (what, reason), count in report.dropped.items()],
         "exported_spans": report.exported_spans,
-        "work": report.work,
     }
     return cast(Process, stored)
 
@@ -80,9 +78,10 @@ def _read(file: Path) -> Process | None:
             and process["format"] > FORMAT
         ):
             raise ValueError(f"its format, {process['format']}, needs a newer otelprof")
-        if not isinstance(process, dict) or Process.__required_keys__ - process.keys():
+        if not isinstance(process, dict) or Process.__required_keys__ - {"fault"} - process.keys():
             raise ValueError("it is not an otelprof summary")
     except (OSError, ValueError) as error:
         log.say(f"{file} is left out: {error}")
         return None
+    process.setdefault("fault", "")
     return process

@@ -220,7 +220,8 @@ class _Screen:
                 "Work: " + ", ".join(f"{amount:,.0f} {unit}" for unit, amount in summary["work"].items())
             )
         dropped = ", ".join(f"{count:,} {what}" for what, count in summary["dropped"].items()) or "nothing"
-        state = "" if summary["finished"] else ", still running or killed"
+        died = any(incident["kind"] == "died" for incident in summary["incidents"])
+        state = "" if summary["finished"] else ", did not finish" if died else ", still running or killed"
         torch = f", torch {summary['torch_version']}" if summary["torch_version"] else ""
         cost = f"cost about {summary['overhead_share']:.2%}, " if summary["overhead_share"] else ""
         self._line(f"Run {summary['run_id']} of {summary['service']}{torch}{state}", "dim")

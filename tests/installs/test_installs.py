@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.jobs import ROOT
@@ -78,6 +79,18 @@ def test_it_installs_runs_and_leaves_nothing_behind(source, request, environment
     call(environment.bin / "pip", "uninstall", "--yes", "otelprof")
     assert list(environment.bin.parent.rglob("otelprof*.*")) == []
     assert environment.run("python", "-c", "import torch").stderr == ""
+
+
+@pytest.mark.parametrize(
+    "pins", [["opentelemetry-sdk==1.27.0", "protobuf==4.*"], ["opentelemetry-sdk"]], ids=["oldest", "newest"]
+)
+def test_it_installs_beside_the_applications_own_sdk(pins, built, environment, receiver):
+    environment.create().install("torch==2.13.0", "numpy", *pins, built["wheel"])
+    environment.run("pip", "check")
+    with mock.patch.dict(os.environ, receiver.variables, OTEL_METRICS_EXPORTER="otlp"):
+        environment.run("python", ROOT / "examples/train_gpt.py", "--steps", "20")
+    assert receiver.steps
+    assert receiver.metrics
 
 
 HANDLER = """

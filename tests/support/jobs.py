@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from otelprof.summary import runs
+from otelprof.summary import analysis, runs
 from support.spans import steps_in
 
 ROOT = Path(__file__).parents[2]
@@ -106,6 +106,18 @@ def total(samples, name, **labels):
     return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
+def exporters(folder):
+    """The process ids of the exporters of jobs that run in this folder."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "comm").read_text() == "otelprof-export\n" and (process / "cwd").resolve(
+                True
+            ) == folder:
+                found.append(int(process.name))
+    return found
+
+
 def torchrun(ranks=2):
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     return [BIN / "torchrun", "--nproc-per-node", str(ranks), *address]
@@ -149,22 +161,26 @@ class Job:
         self._started.append(process)
         return process
 
-    def finish(self, process, status=0):
+    def finish(self, process, status=0, faults=0):
         stdout, stderr = process.communicate(timeout=240)
         assert process.returncode == status, stderr
-        assert "internal error" not in stderr, stderr
+        assert stderr.count("internal error") == faults, stderr
         self.stdout, self.stderr = stdout, stderr
         self.said = [line for line in stderr.splitlines() if line.startswith("otelprof:")]
         return self
 
-    def run(self, *command, status=0, **variables):
-        return self.finish(self.start(*command, **variables), status)
+    def run(self, *command, status=0, faults=0, **variables):
+        return self.finish(self.start(*command, **variables), status, faults)
 
     def python(self, body, status=0, **variables):
         return self.run("python", self.script(body), status=status, **variables)
 
     def touch(self, name):
         (self.folder / name).touch()
+
+    @property
+    def summary(self):
+        return analysis.analyse(self.processes)
 
     @property
     def steps(self):

@@ -1,24 +1,41 @@
-"""OpenTelemetry's standard variables, read once and checked before anything starts."""
+"""OpenTelemetry's standard variables, read once and checked before anything starts.
 
-import functools
-import importlib
+The job reads them too, so this uses no part of OpenTelemetry.
+"""
+
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from opentelemetry import trace
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import SpanLimits, sampling
-from opentelemetry.sdk.trace.export import SpanExporter
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
+from otelprof import context
 from otelprof.errors import OptionError
-from otelprof.export.transport import Endpoint, Signal
 
-_SAMPLED = sampling.Decision.RECORD_AND_SAMPLE
-_PROTOCOLS = {"http/protobuf": "otelprof.export.otlp_http", "grpc": "otelprof.export.otlp_grpc"}
+Signal = Literal["traces", "metrics"]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    signal: Signal
+    protocol: str
+    url: str
+    # As the user gave it, but without its password.
+    shown: str
+    timeout: float
+    compression: str
+
+    def setting(self, name: str) -> str:
+        """Such as `HEADERS` or `CERTIFICATE`."""
+        return _text(_otlp_variable(self.signal, name))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of each span. `None` is no limit."""
+
+    attributes: int | None
+    events: int | None
+    value_characters: int | None
 
 
 @dataclass(frozen=True)
@@ -26,28 +43,25 @@ class Settings:
     disabled: bool
     to_files: bool
     otlp_traces: Endpoint | None
-    # The application's own, which it shuts down itself.
-    span_exporter: SpanExporter | None
-    named_exporters: dict[str, Callable[[], SpanExporter]]
+    # The application's own `SpanExporter`, which it shuts down itself.
+    span_exporter: Any
+    named_exporters: tuple[str, ...]
     prometheus: tuple[str, int] | None
     otlp_metrics: Endpoint | None
     push_seconds: float
-    sampler: sampling.Sampler
-    limits: SpanLimits
-    launcher: trace.SpanContext | None
-    sdk_resource: Resource
-    user_resource: Resource
+    limits: Limits
+    launcher: context.SpanContext | None
+    # The variables as they were when these were read.
+    environment: dict[str, str]
 
     @property
     def exports_traces(self) -> bool:
-        return bool(self.to_files or self.otlp_traces or self.span_exporter or self.named_exporters)
-
-    def samples(self, trace_id: int, name: str, has_parent: bool) -> bool:
-        """The application has decided already for a step under its span."""
-        return has_parent or self.sampler.should_sample(None, trace_id, name).decision is _SAMPLED
+        return (
+            bool(self.to_files or self.otlp_traces or self.named_exporters) or self.span_exporter is not None
+        )
 
     @classmethod
-    def from_environment(cls, span_exporter: SpanExporter | None = None) -> "Settings":
+    def from_environment(cls, span_exporter: Any = None) -> "Settings":
         has_endpoint = _text(_otlp_variable("traces", "ENDPOINT"))
         traces = (
             _names("OTEL_TRACES_EXPORTER", "otlp" if has_endpoint else "") if span_exporter is None else []
@@ -55,24 +69,22 @@ class Settings:
         metrics = _names("OTEL_METRICS_EXPORTER", "prometheus")
         for name in sorted(set(metrics) - {"prometheus", "otlp", "none"}):
             raise OptionError.of("OTEL_METRICS_EXPORTER", name, "prometheus, otlp or none")
-        try:
-            limits = SpanLimits()
-        except ValueError as error:
-            raise OptionError(str(error)) from None
         return cls(
             disabled=_text("OTEL_SDK_DISABLED").lower() == "true",
             to_files=not traces and span_exporter is None,
             otlp_traces=_endpoint("traces") if "otlp" in traces else None,
             span_exporter=span_exporter,
-            named_exporters={name: _exporter(name) for name in traces if name not in ("otlp", "none")},
+            named_exporters=tuple(_installed(name) for name in traces if name not in ("otlp", "none")),
             prometheus=_prometheus_address() if "prometheus" in metrics else None,
             otlp_metrics=_endpoint("metrics") if "otlp" in metrics else None,
             push_seconds=_integer("OTEL_METRIC_EXPORT_INTERVAL", 60_000, 1, 10**9) / 1000,
-            sampler=sampling._get_from_env_or_default(),
-            limits=limits,
-            launcher=_launcher(),
-            sdk_resource=Resource.create(),
-            user_resource=OTELResourceDetector().detect(),
+            limits=Limits(
+                _limit(128, "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "OTEL_ATTRIBUTE_COUNT_LIMIT"),
+                _limit(128, "OTEL_SPAN_EVENT_COUNT_LIMIT"),
+                _limit(None, "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"),
+            ),
+            launcher=context.from_traceparent(_text("TRACEPARENT")),
+            environment=dict(os.environ),
         )
 
 
@@ -81,7 +93,8 @@ def _text(variable: str) -> str:
 
 
 def _names(variable: str, default: str) -> list[str]:
-    return [name.strip().lower() for name in (_text(variable) or default).split(",") if name.strip()]
+    names = (name.strip().lower() for name in (_text(variable) or default).split(","))
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def _integer(variable: str, default: int, least: int, most: int) -> int:
@@ -89,6 +102,14 @@ def _integer(variable: str, default: int, least: int, most: int) -> int:
     if not (text.isdecimal() and least <= int(text) <= most):
         raise OptionError.of(variable, text, f"a whole number from {least} to {most}")
     return int(text)
+
+
+def _limit(default: int | None, *variables: str) -> int | None:
+    """As in the SDK, the first variable that is set wins, and an empty one means no limit."""
+    for variable in variables:
+        if variable in os.environ:
+            return _integer(variable, 0, 0, 2**63) if _text(variable) else None
+    return default
 
 
 def _prometheus_address() -> tuple[str, int]:
@@ -110,10 +131,9 @@ def _endpoint(signal: Signal) -> Endpoint:
             raise OptionError.of(variable, value, " or ".join(choices))
         return value
 
-    protocol = choice("PROTOCOL", *_PROTOCOLS)
+    protocol = choice("PROTOCOL", "http/protobuf", "grpc")
     variable = _otlp_variable(signal, "ENDPOINT")
     url = _text(variable) or f"http://localhost:{4317 if protocol == 'grpc' else 4318}"
-    # A URL may hold a password.
     shown = url if "@" not in url else url.partition("//")[0] + "//" + url.rpartition("@")[2]
     try:
         parts = urlsplit(url if "//" in url or protocol != "grpc" else f"//{url}")
@@ -124,25 +144,18 @@ def _endpoint(signal: Signal) -> Endpoint:
         valid = url.startswith("unix:") and protocol == "grpc"
     if not valid:
         raise OptionError.of(variable, shown, "a URL such as http://localhost:4318")
-    # The specification says milliseconds and 0 for no limit. The stock exporters read seconds.
+    if protocol != "grpc" and variable == "OTEL_EXPORTER_OTLP_ENDPOINT":
+        url = f"{url.removesuffix('/')}/v1/{signal}"
+    # The specification says milliseconds, and 0 for no limit.
     timeout = _integer(_otlp_variable(signal, "TIMEOUT"), 10_000, 0, 10**9) / 1000 or 3600
-    compression = choice("COMPRESSION", "none", "gzip", "deflate")
-    # Imported here, on the job's thread, so that no import is half done on ours when the job forks.
-    # grpc is imported only if chosen, because it has killed forked DataLoader workers.
-    transport = importlib.import_module(_PROTOCOLS[protocol])
-    return Endpoint(shown, functools.partial(transport.Transport, signal, timeout, compression))
+    return Endpoint(signal, protocol, url, shown, timeout, choice("COMPRESSION", "none", "gzip", "deflate"))
 
 
-def _exporter(name: str) -> Callable[[], SpanExporter]:
-    installed = entry_points(group="opentelemetry_traces_exporter")
-    if name not in installed.names:
-        choices = ", ".join(sorted(installed.names | {"none"}))
-        raise OptionError.of("OTEL_TRACES_EXPORTER", name, f"an exporter that is installed: {choices}")
-    make: Callable[[], SpanExporter] = installed[name].load()
-    return make
+def _installed(exporter: str) -> str:
+    from importlib.metadata import entry_points
 
-
-def _launcher() -> trace.SpanContext | None:
-    carrier = {"traceparent": _text("TRACEPARENT")}
-    context = trace.get_current_span(TraceContextTextMapPropagator().extract(carrier)).get_span_context()
-    return context if context.is_valid else None
+    installed = entry_points(group="opentelemetry_traces_exporter").names
+    if exporter not in installed:
+        choices = ", ".join(sorted(installed | {"otlp", "none"}))
+        raise OptionError.of("OTEL_TRACES_EXPORTER", exporter, f"an exporter that is installed: {choices}")
+    return exporter

@@ -1,0 +1,95 @@
+// The memory that a job shares with its exporter. It is System V shared memory, which needs no descriptor,
+// outlives its writer, and is freed when the last process lets go of it.
+//
+// The job writes the queue and the slots `Job` and `Totals`. The exporter reads them, and writes `Ledger`.
+// Each has one writer at a time. Neither side ever waits for the other, or holds a lock that it could need.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "record/events.h"
+
+namespace otelprof {
+
+// Where the job is. Its own threads keep this current, and the exporter reads it once the job has died.
+struct Position {
+  std::array<char, 128> step_name;
+  int64_t number;
+  // When a step last began or ended.
+  Nanos last_edge;
+  Phase phase;
+  bool in_step;
+  bool trains;
+};
+
+class Channel {
+ public:
+  // A slot holds only its latest value.
+  enum class Slot : uint8_t { Job, Totals, Ledger };
+  enum class Stage : uint8_t { Unwanted, Starting, Attached, Serving, Done };
+
+  struct Control {
+    std::atomic<Stage> exporter;
+    // When the job began to stop, or 0.
+    std::atomic<Nanos> stopping_since;
+    // The job has written all that it will.
+    std::atomic<bool> closed;
+    // Steps that `otelprof capture` has asked for.
+    std::atomic<int64_t> capture;
+    Position position;
+  };
+
+  struct Message {
+    std::string header;
+    std::string payload;
+  };
+
+  static constexpr size_t kQueueBytes = size_t{8} << 20U;
+  static constexpr size_t kSlotBytes = size_t{4} << 20U;
+
+  // False where a sandbox forbids it. A channel then works only within one process.
+  static bool can_share();
+  // Both throw `std::system_error`.
+  static std::shared_ptr<Channel> create();
+  static std::shared_ptr<Channel> attach(int id);
+
+  ~Channel();
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+
+  [[nodiscard]] int id() const { return id_; }
+  // This process made it.
+  [[nodiscard]] bool is_local() const { return is_local_; }
+  // Another process has it mapped. That ends when the process dies, or calls exec.
+  [[nodiscard]] bool has_peer() const;
+  Control& control();
+
+  // False if that would leave less than `reserve` bytes free.
+  bool push(std::string_view header, std::string_view payload, size_t reserve = 0);
+  std::optional<Message> pop();
+
+  // False if the value is too large.
+  bool set(Slot slot, std::string_view value);
+  std::string get(Slot slot);
+
+ private:
+  struct Layout;
+
+  Channel(int id, void* memory, bool is_local);
+  void copy_in(uint64_t at, std::string_view bytes);
+  std::string copy_out(uint64_t at, size_t size);
+
+  int id_;
+  Layout* shared_;
+  bool is_local_;
+  pid_t owner_;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,61 @@
+// The exporter's end of the channel.
+#include <pybind11/stl.h>
+
+#include "otlp/utf8.h"
+#include "python/bindings.h"
+
+namespace otelprof::python {
+namespace {
+
+using namespace pybind11::literals;
+
+py::object pop(Channel& channel) {
+  const std::optional<Channel::Message> message = channel.pop();
+  return message ? py::object(py::make_tuple(py::bytes(message->header), py::bytes(message->payload)))
+                 : py::none();
+}
+
+py::dict position(Channel& channel) {
+  const Position& at = channel.control().position;
+  return py::dict("step_name"_a = valid_utf8(at.step_name.data()), "number"_a = at.number,
+                  "phase"_a = kPhaseLabels.at(index(at.phase)), "in_step"_a = at.in_step,
+                  "trains"_a = at.trains, "last_edge_ns"_a = at.last_edge);
+}
+
+auto getter(Channel::Slot slot) {
+  return [slot](Channel& channel) { return py::bytes(channel.get(slot)); };
+}
+
+}  // namespace
+
+void bind_channel(py::module_& module) {
+  py::enum_<Channel::Stage>(module, "Stage")
+      .value("UNWANTED", Channel::Stage::Unwanted)
+      .value("STARTING", Channel::Stage::Starting)
+      .value("ATTACHED", Channel::Stage::Attached)
+      .value("SERVING", Channel::Stage::Serving)
+      .value("DONE", Channel::Stage::Done);
+
+  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
+      .def(py::init(&Channel::attach))
+      .def_static("can_share", &Channel::can_share)
+      .def_property_readonly("is_local", &Channel::is_local)
+      .def("has_peer", &Channel::has_peer)
+      .def("pop", pop)
+      .def("job", getter(Channel::Slot::Job))
+      .def("totals", getter(Channel::Slot::Totals))
+      .def("ledger", getter(Channel::Slot::Ledger))
+      .def("save_ledger",
+           [](Channel& channel, std::string_view json) { channel.set(Channel::Slot::Ledger, json); })
+      .def("position", position)
+      .def("request_capture", [](Channel& channel, int64_t steps) { channel.control().capture = steps; })
+      .def("take_capture", [](Channel& channel) { return channel.control().capture.exchange(0); })
+      .def_property(
+          "stage", [](Channel& channel) { return channel.control().exporter.load(); },
+          [](Channel& channel, Channel::Stage stage) { channel.control().exporter = stage; })
+      .def_property_readonly("stopping_since_ns",
+                             [](Channel& channel) { return channel.control().stopping_since.load(); })
+      .def_property_readonly("closed", [](Channel& channel) { return channel.control().closed.load(); });
+}
+
+}  // namespace otelprof::python

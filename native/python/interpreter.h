@@ -1,0 +1,48 @@
+// Reads the stacks of this process's Python threads without the GIL, as py-spy does from outside. Each read
+// goes through the kernel, so a pointer that has gone stale gives an error and not a crash.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "live/stacks.h"
+
+namespace otelprof::python {
+
+// Any thread may call in.
+class Interpreter {
+ public:
+  // Files in `libraries` are not the user's own.
+  explicit Interpreter(std::vector<std::string> libraries) : libraries_(std::move(libraries)) {}
+
+  [[nodiscard]] bool is_users(std::string_view path) const;
+  void name_thread(uint64_t thread, std::string name);
+  // See `ReadStacks`.
+  std::vector<ThreadStack> read(uint64_t thread, bool others);
+
+ private:
+  struct Code {
+    // A new code object may have the address of an old one, but hardly its members' too.
+    std::array<const void*, 3> members{};
+    std::shared_ptr<const PythonFunction> function;
+    int first_line = 0;
+    std::string line_table;
+  };
+
+  const Code* code_at(const void* address);
+  std::vector<PythonFrame> frames_from(const void* innermost);
+  std::string name_of(uint64_t thread);
+
+  const std::vector<std::string> libraries_;
+  std::mutex reading_;
+  std::unordered_map<const void*, Code> codes_;
+  // The job's threads take this one, so it is never held for long.
+  std::mutex naming_;
+  std::map<uint64_t, std::string> names_;
+};
+
+}  // namespace otelprof::python

@@ -1,0 +1,179 @@
+"""Reads a job's channel, and sees to everything that leaves: traces, metrics, files and log lines."""
+
+import dataclasses
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from otelprof import _native, control, log
+from otelprof.export import transport
+from otelprof.export.outputs import Outputs
+from otelprof.identity import Identity
+from otelprof.report import Incident, Job, Ledger, Report, Totals
+from otelprof.settings import Settings
+
+POLL_SECONDS = 0.05
+# The job waits 5 s from the start of its stop. The rest of that is for the summary.
+_FLUSH_SECONDS = 4
+_LEAST_FLUSH_SECONDS = 2
+_LOG_BURST = 10
+_LOG_PERIOD_SECONDS = 30
+
+
+class Exporter:
+    def __init__(self, channel: _native.Channel, settings: Settings, patience: float | None = None) -> None:
+        """A caller that can wait for the destinations says for how many seconds. It logs no steps."""
+        self._channel = channel
+        self._is_live = patience is None
+        self._described = channel.job()
+        self.job: Job = json.loads(self._described)
+        self._identity = Identity(**self.job["identity"])
+        self._ledger = Ledger(channel.ledger())
+        self._ledger.write_off_pending()
+        self._death: Incident | None = None
+        self._log_paid_until = 0.0
+        if not self._needs_port():
+            settings = dataclasses.replace(settings, prometheus=None)
+        self.outputs = Outputs(
+            Path(self.job["dir"]), settings, self._ledger, self._identity, self.report, patience
+        )
+        self._listener = self._listen() if self._is_live else None
+        channel.stage = _native.Stage.SERVING
+
+    def _needs_port(self) -> bool:
+        """Not for a job that has died already, or that ends having only loaded a model."""
+        steps = {name: each["steps"] for name, each in self.report().totals["steps"].items()}
+        only_loaded = self._channel.stopping_since_ns and steps == {"window": 1}
+        return (self._channel.is_local or self._channel.has_peer()) and not only_loaded
+
+    def _listen(self) -> control.Listener | None:
+        try:
+            return control.Listener(self._identity.pid)
+        except OSError as error:
+            log.say(f"`otelprof capture` cannot reach this process: {error}")
+            return None
+
+    def report(self) -> Report:
+        totals: Totals = json.loads(self._channel.totals())
+        if self._death:
+            totals["incidents"].append(self._death)
+        return self._ledger.report(self._identity, totals, self.job["ended_normally"])
+
+    def poll(self) -> None:
+        """Takes what the job has written since the last call."""
+        if (described := self._channel.job()) != self._described:
+            self._described, self.job = described, json.loads(described)
+            # The run's folder has been named already.
+            self._identity = Identity(**{**self.job["identity"], "run_id": self._identity.run_id})
+            self.outputs.identify(self._identity)
+        while message := self._channel.pop():
+            self._take(json.loads(message[0]), message[1])
+        self.outputs.send_what_is_due()
+        for steps in self._listener.captures() if self._listener else ():
+            self._channel.request_capture(steps)
+        self._save_ledger()
+
+    def _save_ledger(self) -> None:
+        if self._ledger.has_changed:
+            self._channel.save_ledger(self._ledger.save())
+
+    def _take(self, header: Any, payload: bytes) -> None:
+        if "incident" in header:
+            self._log(header["incident"])
+        elif "remark" in header:
+            log.say(header["remark"])
+        elif "fault" in header:
+            log.say(f"internal error; {header['fault']}")
+        else:
+            self.outputs.add(header, payload)
+
+    def _log(self, incident: Incident) -> None:
+        if not self._is_live:
+            return
+        if incident["kind"] != "slow":
+            # The job, and this process with it, may be killed next.
+            self.outputs.write_summary_soon()
+        now = time.monotonic()
+        paid_until = max(self._log_paid_until, now) + _LOG_PERIOD_SECONDS
+        if paid_until > now + _LOG_BURST * _LOG_PERIOD_SECONDS:
+            self._ledger.add_dropped("log_lines", "rate_limited")
+            return
+        self._log_paid_until = paid_until
+        outcome = {"slow": f"was slow ({incident['cause']})", "error": "failed", "stalled": "is stalled"}
+        trace_id = incident["trace_id"]
+        exported = trace_id and self.outputs.samples(trace_id, incident["step_name"], incident["has_parent"])
+        self._say(
+            f"{incident['step_name']} step {incident['number']} {outcome[incident['kind']]}: "
+            f"{incident['explanation']}{f'. Trace {trace_id}' if exported else ''}"
+        )
+
+    def _say(self, message: str) -> None:
+        log.say(f"rank {self._identity.rank}: {message}" if self._identity.world_size > 1 else message)
+
+    def close(self, deadline: float | None = None) -> None:
+        """The job has stopped, and waits for this."""
+        stopping_since = self._channel.stopping_since_ns / 1e9
+        self._close(
+            deadline or max(stopping_since + _FLUSH_SECONDS, time.monotonic() + _LEAST_FLUSH_SECONDS), False
+        )
+
+    def close_after_death(self, death: Incident | None, deadline: float) -> None:
+        """Nobody waits now, so there is time to try again.
+
+        With no `death`, the job was idle and has finished.
+        """
+        self.poll()
+        self._death = death
+        self.job["ended_normally"] = death is None
+        if death:
+            self._say(f"the process {death['explanation']}")
+        self._close(deadline, True)
+
+    def _close(self, deadline: float, persist: bool) -> None:
+        self.poll()
+        if self._listener:
+            self._listener.close()
+        self.outputs.close(deadline, finished=self._death is None, persist=persist)
+        self._save_ledger()
+
+    def abandon(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self.outputs.abandon()
+
+
+class ExporterThread(threading.Thread):
+    """For an application's own `SpanExporter`, and where no Python can be started."""
+
+    def __init__(self, channel: _native.Channel, settings: Settings) -> None:
+        super().__init__(name="otelprof-export", daemon=True)
+        self._channel = channel
+        self._settings = settings
+        self._exporter: Exporter | None = None
+        self._stopped = threading.Event()
+        for endpoint in filter(None, (settings.otlp_traces, settings.otlp_metrics)):
+            transport.load(endpoint)
+
+    def run(self) -> None:
+        while self._channel.stage == _native.Stage.UNWANTED:
+            if self._stopped.wait(POLL_SECONDS):
+                return
+        try:
+            with log.contained("exporting"):
+                self._exporter = Exporter(self._channel, self._settings)
+                while not (self._channel.closed or self._stopped.wait(POLL_SECONDS)):
+                    self._exporter.poll()
+                self._exporter.close()
+        finally:
+            self._channel.stage = _native.Stage.DONE
+
+    def stop(self, deadline: float) -> None:
+        self._stopped.set()
+        self.join(deadline - time.monotonic())
+
+    def abandon(self) -> None:
+        """A forked child must not keep the port after its parent has gone."""
+        if self._exporter:
+            self._exporter.abandon()

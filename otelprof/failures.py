@@ -1,0 +1,64 @@
+"""Attaches an exception to a step.
+
+The `traceback` module is not used to format it, because that catches whatever a signal handler raises
+meanwhile.
+"""
+
+import functools
+import linecache
+import tokenize
+import traceback
+
+from otelprof import _native, log, signals
+
+_MAX_CHAIN = 8
+_MAX_FRAMES = 64
+
+
+def record(step_id: int, error: BaseException | None) -> bool:
+    """False if there is no exception, or it is a way of leaving on purpose."""
+    # `torch.multiprocessing.spawn` reports a child's exception and then calls `sys.exit(1)`.
+    if isinstance(error, SystemExit) and error.code is not None:
+        error = error.__context__ if error.code != 0 else None
+    if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
+        return False
+    with log.contained("reporting this failure"):
+        _native.fail_step(step_id, _type_of(error), _message_of(error), _format(error))
+    return True
+
+
+def _type_of(error: BaseException) -> str:
+    return f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
+
+
+def _message_of(error: BaseException) -> str:
+    with signals.suppress(Exception):
+        return str(error)
+    return "<exception str() failed>"
+
+
+def _format(error: BaseException, depth: int = 1) -> str:
+    text = ""
+    if error.__cause__ is not None and depth < _MAX_CHAIN:
+        text = _format(error.__cause__, depth + 1)
+        text += "\nThe above exception was the direct cause of the following exception:\n\n"
+    elif error.__context__ is not None and not error.__suppress_context__ and depth < _MAX_CHAIN:
+        text = _format(error.__context__, depth + 1)
+        text += "\nDuring handling of the above exception, another exception occurred:\n\n"
+    text += "Traceback (most recent call last):\n"
+    for frame, line in list(traceback.walk_tb(error.__traceback__))[-_MAX_FRAMES:]:
+        file = frame.f_code.co_filename
+        text += f'  File "{file}", line {line}, in {frame.f_code.co_name}\n'
+        text += f"    {source}\n" if (source := _source(file, line or 0)) else ""
+    return f"{text}{_type_of(error)}: {_message_of(error)}\n"
+
+
+@functools.lru_cache(maxsize=1024)
+def _source(file: str, line: int) -> str:
+    with signals.suppress(Exception):
+        # Notebooks keep their cells there.
+        if file in linecache.cache:
+            return linecache.getline(file, line).strip()
+        with tokenize.open(file) as source:
+            return source.readlines()[line - 1].strip()
+    return ""

@@ -1,0 +1,60 @@
+"""The command that starts a job's exporter process."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+from otelprof import _native
+from otelprof.settings import Settings
+
+PROCESS_NAME = "otelprof-export"
+# `python -c` would import from the working directory, so that entry gives way before anything is imported.
+_PROGRAM = (
+    "import sys; sys.path[0] = sys.argv[2]; import otelprof; del sys.path[0]; import otelprof.export.__main__"
+)
+# Python's other variables change how it runs, or load the job's start-up code.
+_PYTHON_VARIABLES = {
+    "PYTHONDONTWRITEBYTECODE",
+    "PYTHONHOME",
+    "PYTHONIOENCODING",
+    "PYTHONNOUSERSITE",
+    "PYTHONPLATLIBDIR",
+    "PYTHONPYCACHEPREFIX",
+    "PYTHONUSERBASE",
+    "PYTHONUTF8",
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: list[bytes]
+    environment: list[bytes]
+    shares_stdout: bool
+
+
+def exporter_command(settings: Settings) -> Command | None:
+    """`None` where the exporter must run on a thread of this process."""
+    # In an embedded or frozen interpreter, `sys.executable` is the application itself.
+    is_python = os.path.basename(sys.executable or "").startswith("python") and not hasattr(sys, "frozen")
+    if settings.span_exporter is not None or not (
+        is_python and os.access(sys.executable, os.X_OK) and _native.Channel.can_share()
+    ):
+        return None
+    variables = {
+        name: value
+        for name, value in settings.environment.items()
+        if name in _PYTHON_VARIABLES or not name.startswith("PYTHON")
+    }
+    arguments = [sys.executable, "-c", _PROGRAM, PROCESS_NAME, os.path.dirname(os.path.dirname(__file__))]
+    return Command(
+        list(map(os.fsencode, arguments)),
+        [os.fsencode(f"{name}={value}") for name, value in {**variables, "OTELPROF": "0"}.items()],
+        shares_stdout=bool(settings.named_exporters),
+    )
+
+
+def library_path() -> list[str]:
+    """Where this process finds packages, without the job's own folder."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or "."
+    own = {os.path.realpath(folder) for folder in (".", os.path.dirname(os.path.realpath(script)))}
+    return [entry for entry in sys.path if isinstance(entry, str) and os.path.realpath(entry) not in own]

@@ -1,0 +1,165 @@
+"""However a job ends, its exporter tells of it."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support.jobs import eventually, exporters, free_port, scrape, targets, total
+from support.receivers import HttpReceiver, Reply
+
+from otelprof.export import death
+
+DIES_IN_BACKWARD = """
+import ctypes, signal
+model = torch.nn.Linear(4, 4)
+
+def batches():
+    yield from range(20)
+    time.sleep(0.5)
+    list(until("die"))
+    model.weight.register_hook(lambda _: {ending})
+    yield
+
+train(batches(), model)
+"""
+ENDINGS = {
+    "SIGTERM": ("signal.raise_signal(15)", -signal.SIGTERM),
+    "SIGKILL": ("signal.raise_signal(9)", -signal.SIGKILL),
+    "SIGKILL to the group": ("os.killpg(0, 9)", -signal.SIGKILL),
+    "segfault": ("ctypes.string_at(8)", -signal.SIGSEGV),
+    "os._exit": ("os._exit(3)", 3),
+}
+
+
+def last_push(receiver):
+    metrics = receiver.metrics[-1].resource_metrics[0].scope_metrics[0].metrics
+    return {each.name: each for each in metrics}
+
+
+@pytest.mark.parametrize(("ending", "status"), ENDINGS.values(), ids=ENDINGS)
+def test_steps_traces_and_metrics_survive(ending, status, job):
+    with HttpReceiver() as receiver:
+        # The collector is busy at first, so the last push must be tried again.
+        receiver.usual = Reply(503)
+        variables = {"OTELPROF_KEEP": "all", "OTEL_METRICS_EXPORTER": "otlp,prometheus", **receiver.variables}
+        process = job.start("python", job.script(DIES_IN_BACKWARD.format(ending=ending)), **variables)
+        listed = eventually(lambda: targets(job.out))
+        job.touch("die")
+        process.wait()
+        eventually(
+            lambda: (
+                job.processes[0]["incidents"][-1:] and job.summary["verdict"].startswith("The process died")
+            )
+        )
+        receiver.usual = Reply()
+        job.finish(process, status)
+    assert job.summary["verdict"].startswith("The process died in step 20, in the backward phase")
+    assert (job.summary["steps"][0]["count"], job.summary["finished"]) == (20, False)
+    assert [step.number for step in receiver.steps] == list(range(20))
+    pushed = last_push(receiver)
+    assert pushed["otelprof_step_duration_seconds"].histogram.data_points[0].count == 19
+    assert pushed["otelprof_finished"].gauge.data_points[0].as_double == 0
+    # Prometheus must see the target go down.
+    assert targets(job.out) == listed
+    eventually(lambda: not exporters(job.folder), 10)
+
+
+def test_a_job_that_dies_before_its_exporter_is_ready_is_still_reported(job):
+    job.python("train(range(1)); time.sleep(0.5); os.kill(os.getpid(), 9)", status=-9)
+    assert job.summary["verdict"].startswith("The process died in step 1")
+    assert [step.number for step in job.steps] == [0]
+
+
+def test_a_death_while_waiting_for_data_says_so(job):
+    body = """
+        class Samples(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield from torch.ones(5, 4)
+                time.sleep(0.5)
+                os._exit(0)
+
+        train(torch.utils.data.DataLoader(Samples()))
+        """
+    assert job.python(body).summary["verdict"].startswith("The process died in step 5, in the data phase")
+
+
+@pytest.fixture
+def small_cgroup():
+    own = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    is_v1 = "memory" in own
+    group = Path(f"/sys/fs/cgroup/{'memory' * is_v1}{own['memory' * is_v1]}/otelprof-test-{os.getpid()}")
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if is_v1 else "memory.max")).write_text(str(700 << 20))
+    except OSError as error:
+        pytest.skip(f"no control group can be made here: {error}")
+    yield group
+    eventually(lambda: not (group / "cgroup.procs").read_text())
+    group.rmdir()
+
+
+def test_the_kernels_memory_killer_is_named(small_cgroup, job):
+    script = job.script("train(range(5)); time.sleep(0.5); held = [torch.ones(2**22) for _ in range(200)]")
+    job.run("sh", "-c", f"echo $$ > {small_cgroup}/cgroup.procs && exec python {script}", status=-9)
+    assert job.summary["verdict"].endswith("the kernel killed it for lack of memory.")
+
+
+def test_a_server_that_is_stopped_while_idle_has_finished(job):
+    body = """
+        import otelprof
+        for _ in range(20):
+            with otelprof.step("predict"):
+                torch.ones(1)
+        time.sleep(0.5)
+        os.kill(os.getpid(), 15)
+        """
+    with HttpReceiver() as receiver:
+        job.python(body, status=-15, OTEL_METRICS_EXPORTER="otlp,prometheus", **receiver.variables)
+    assert (job.summary["finished"], job.summary["steps"][0]["count"], targets(job.out)) == (True, 20, [])
+    assert last_push(receiver)["otelprof_finished"].gauge.data_points[0].as_double == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "lacked_memory", "explanation"),
+    [
+        ({}, -15, False, None),
+        ({}, None, False, None),
+        ({}, -11, False, "died after predict step 7: it was killed by SIGSEGV"),
+        ({}, -9, True, "died after predict step 7: the kernel killed it for lack of memory"),
+        ({"trains": True}, 0, False, "died after predict step 7: it exited at once with status 0"),
+        ({"step_name": "train"}, None, False, "died after step 7"),
+    ],
+)
+def test_an_idle_process_has_died_only_if_it_crashed_or_was_training(
+    changes, code, lacked_memory, explanation
+):
+    position = {"step_name": "predict", "number": 7, "in_step": False, "trains": False, **changes}
+    incident = death.describe(position, True, code, lacked_memory)
+    assert (incident and incident["explanation"]) == explanation
+
+
+def test_a_job_that_is_stuck_holding_the_gil_is_scraped_and_reported(job):
+    body = """
+        import ctypes
+        def stuck():
+            ctypes.PyDLL(None).pause()
+        train(range(3))
+        stuck()
+        """
+    port = free_port()
+    process = job.start(
+        "python", job.script(body), OTELPROF_STALL_AFTER="1s", OTEL_EXPORTER_PROMETHEUS_PORT=port
+    )
+    (address,) = eventually(lambda: targets(job.out))
+    eventually(
+        lambda: (
+            total(scrape(address), "otelprof_step_number") == 2 and total(scrape(address), "otelprof_stalled")
+        )
+    )
+    (step,) = eventually(lambda: [step for step in job.steps if step.number == 3])
+    assert "in stuck" in step["otelprof.step.explanation"]
+    assert "MainThread, the step's own, which holds the GIL" in step["code.stacktrace"]
+    # These describe the job, and not its exporter.
+    resident = int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    assert total(scrape(address), "process_resident_memory_bytes") == pytest.approx(resident, rel=0.05)
