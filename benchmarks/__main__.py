@@ -9,7 +9,7 @@ import torch
 import otelprof
 from benchmarks import harness
 
-BENCHMARKS = ("recording", "conversion", "profiles", "memory", "sizing", "edges", "defaults")
+BENCHMARKS = ("recording", "conversion", "profiles", "footprint", "sizing", "edges", "defaults")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all")

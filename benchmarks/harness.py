@@ -88,3 +88,38 @@ def traffic():
     """The running backend's counts of exports and scrapes."""
     with urllib.request.urlopen(os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"]) as answer:
         return Counter(json.load(answer))
+
+
+def scrape():
+    url = f"http://127.0.0.1:{os.environ['OTEL_EXPORTER_PROMETHEUS_PORT']}/metrics"
+    with urllib.request.urlopen(url) as answer:
+        return answer.read().decode()
+
+
+def exporter_of(job):
+    """The process that has the same shared memory."""
+
+    def segments(process):
+        with contextlib.suppress(OSError):
+            return {
+                line.split()[4]
+                for line in Path(f"/proc/{process}/maps").read_text().splitlines()
+                if "SYSV" in line
+            }
+        return set()
+
+    own = segments(job)
+    return next(
+        int(each)
+        for each in os.listdir("/proc")
+        if each.isdigit() and int(each) != job and segments(each) & own
+    )
+
+
+def mebibytes(process, field):
+    return int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def cpu_seconds(process):
+    fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

@@ -3,7 +3,6 @@
 import gzip
 import os
 import time
-import urllib.request
 from unittest import mock
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -23,6 +22,7 @@ def run(effort):
     workload = workloads.transformer()
     with (
         mock.patch.object(otlp_http.Transport, "send", keep),
+        mock.patch("otelprof.launch.exporter_command", return_value=None),
         mock.patch.dict(os.environ, OTEL_METRICS_EXPORTER="prometheus,otlp"),
         # A busy machine would add slow steps, and their traces.
         otelprof.profile(slow_factor=1e6),
@@ -33,9 +33,7 @@ def run(effort):
         while time.monotonic() - start < max(240 * effort, 100):
             workload.step()
         seconds = time.monotonic() - start
-        page = urllib.request.urlopen(
-            f"http://127.0.0.1:{os.environ['OTEL_EXPORTER_PROMETHEUS_PORT']}/metrics"
-        ).read()
+        page = harness.scrape().encode()
     series = [line for line in page.splitlines() if not line.startswith(b"#")]
     requests = map(ExportTraceServiceRequest.FromString, traces)
     spans = [span for request in requests for span in request.resource_spans[0].scope_spans[0].spans]

@@ -3,8 +3,6 @@
 import os
 import sys
 import time
-import urllib.request
-from pathlib import Path
 
 import torch
 
@@ -16,19 +14,15 @@ WARM_UP = 200_000
 
 
 def scrape():
-    url = f"http://127.0.0.1:{os.environ['OTEL_EXPORTER_PROMETHEUS_PORT']}/metrics"
-    lines = urllib.request.urlopen(url).read().decode().splitlines()
+    lines = harness.scrape().splitlines()
     return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-
-
-def mebibytes(field):
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
 torch.set_num_threads(1)
 with harness.backend(), otelprof.profile():
     workload = workloads.Workload("tiny", torch.nn.Linear(4, 4), torch.ones(2, 4))
-    resident, series = [], []
+    resident, exported, series = [], [], []
+    exporter = harness.exporter_of(os.getpid())
     for number in range(1, STEPS + 1):
         # Names that never repeat, and now and then a slow step.
         with torch.profiler.record_function(f"batch {number}"):
@@ -37,9 +31,10 @@ with harness.backend(), otelprof.profile():
         workload.step()
         if number >= WARM_UP and number % 20_000 == 0:
             series.append(len(scrape()))
-            resident.append(mebibytes("VmRSS"))
-            # The kernel may take back pages of libraries at any time.
-            print(f"step {number:,}: {resident[-1]:.1f} MiB, {mebibytes('RssFile'):.1f} in files", flush=True)
+            # The kernel may take back pages of libraries at any time, so those are left out.
+            for sizes, process in ((resident, os.getpid()), (exported, exporter)):
+                sizes.append(harness.mebibytes(process, "RssAnon") + harness.mebibytes(process, "RssShmem"))
+            print(f"step {number:,}: job {resident[-1]:.1f} MiB, exporter {exported[-1]:.1f} MiB", flush=True)
     ended = []
     workload.optimizer.register_step_post_hook(lambda *_: ended.append(time.time()))
     workload.step()
@@ -49,7 +44,8 @@ with harness.backend(), otelprof.profile():
 error = abs(float(last['otelprof_last_step_timestamp_seconds{rank="0"}']) - ended[0]) * 1000
 counted = float(last['otelprof_step_number{rank="0"}'])
 results = [
-    ("resident memory after warm-up, range in MiB", max(resident) - min(resident), 5),
+    ("the job's memory after warm-up, range in MiB", max(resident) - min(resident), 5),
+    ("the exporter's", max(exported) - min(exported), 5),
     ("series", max(series), 1500),
     ("error of the last step's timestamp, ms", error, 1),
     ("steps not counted", abs(STEPS - counted), 0),

@@ -216,7 +216,8 @@ const Interpreter::Code* Interpreter::code_at(const void* address) {
         std::make_shared<PythonFunction>(PythonFunction{file, read_text(object->co_name), is_users(file)}),
         object->co_firstlineno, read_bytes(object->co_linetable)};
   }
-  return code.function ? &code : nullptr;
+  // The interpreter's own code, such as that which follows `__init__`, has no line.
+  return code.first_line != 0 ? &code : nullptr;
 }
 
 std::vector<PythonFrame> Interpreter::frames_from(const void* innermost) {

@@ -14,7 +14,7 @@ from otelprof.identity import Identity
 from otelprof.report import Incident, Job, Ledger, Report, Totals
 from otelprof.settings import Settings
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.1
 # The job waits 5 s from the start of its stop. The rest of that is for the summary.
 _FLUSH_SECONDS = 4
 _LEAST_FLUSH_SECONDS = 2
