@@ -39,6 +39,7 @@ lint: $(VENV)/.dev
 	ruff check
 	ruff format --check
 	mypy
+	lint-imports --no-cache
 	clang-format --dry-run --Werror $(NATIVE)
 	printf '%s\n' $(TIDIED) | xargs -P $(JOBS) -n 2 clang-tidy --quiet -p build/python
 	clang-tidy --quiet native/probe/*.cpp -- -std=c++20 -DNDEBUG -Wall -Wextra \

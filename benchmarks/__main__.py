@@ -2,6 +2,7 @@ import argparse
 import importlib
 import os
 import platform
+import time
 from pathlib import Path
 
 import torch
@@ -9,10 +10,13 @@ import torch
 import otelprof
 from benchmarks import harness
 
-BENCHMARKS = ("recording", "conversion", "profiles", "footprint", "sizing", "edges", "defaults")
+DEFAULT = ("recording", "instructions", "defaults", "footprint", "conversion", "profiles")
+BENCHMARKS = (*DEFAULT, "sizing")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all")
+parser.add_argument(
+    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all but sizing"
+)
 parser.add_argument("--effort", type=float, default=1, help="multiplies the number of rounds")
 arguments = parser.parse_args()
 for unknown in set(arguments.names) - set(BENCHMARKS):
@@ -22,8 +26,10 @@ torch.set_num_threads(1)
 processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
 print(f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}; torch {torch.__version__}\n")
 with harness.backend():
-    # Builds the probe. Every fork then has the same modules, too: importing them later slows it for good.
+    # Builds the probe, and imports what a session needs.
     with otelprof.profile():
         pass
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or DEFAULT:
+        start = time.monotonic()
         importlib.import_module(f"benchmarks.{name}").run(arguments.effort)
+        print(f"({name} took {time.monotonic() - start:.0f} s)\n")

@@ -11,7 +11,6 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-import otelprof
 from benchmarks import harness, workloads
 
 
@@ -22,8 +21,8 @@ def _drain_cpu_time():
 
 
 def native(workload, ops, steps=200):
-    """All of the drain thread's time: reading rings, trees, totals, judging and encoding."""
-    with otelprof.profile(level="ops", keep="all", max_spans=0):
+    """All of the drain thread's time: reading rings, trees, totals, detection and encoding."""
+    with harness.recording_alone(level="ops", keep="all", max_spans=0):
         harness.step_times(workload.step, 10, 0)
         time.sleep(0.03)
         before = _drain_cpu_time()

@@ -8,11 +8,11 @@ import time
 from benchmarks import harness
 
 JOB = """
-import resource, select, sys, torch
+import os, resource, select, sys, torch
 from benchmarks import workloads
 
 torch.set_num_threads(1)
-workload = workloads.{workload}()
+workload = workloads.transformer()
 while not select.select([sys.stdin], [], [], 0)[0]:
     workload.step()
     if workload.optimizer.state[next(workload.model.parameters())]["step"] == 20:
@@ -21,16 +21,16 @@ sys.stdin.readline()
 # A thread that must give up the GIL goes to sleep, which the kernel counts.
 before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 print(flush=True)
-while not __import__("os").path.exists(sys.argv[1]):
+while not os.path.exists(sys.argv[1]):
     sum(range(100_000))
 print(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before)
 """
 _SCRAPES = 50
 
 
-def _measure(workload, switch, seconds):
-    flag = os.path.join(os.environ["OTELPROF_DIR"], f"{workload}-{switch}")
-    command = [sys.executable, "-c", JOB.format(workload=workload), flag]
+def _measure(switch, seconds):
+    flag = os.path.join(os.environ["OTELPROF_DIR"], f"scraped-{switch}")
+    command = [sys.executable, "-c", JOB, flag]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     found = {}
     with subprocess.Popen(command, env={**os.environ, "OTELPROF": switch}, text=True, **pipes) as job:
@@ -54,14 +54,15 @@ def _measure(workload, switch, seconds):
 
 
 def run(effort):
-    rows = []
-    for workload in ("launch_bound", "transformer"):
-        off, on = _measure(workload, "0", 5), _measure(workload, "1", max(35 * effort, 10))
-        for name, value, target in (
-            ("peak memory added to the job, MiB", on["job"] - off["job"], 20),
-            ("peak memory of the exporter, MiB", on["exporter"], 80),
-            ("the exporter's share of a core, %", 100 * on["core"], 1),
-            (f"times the job gave up the GIL in {_SCRAPES} scrapes", on["sleeps"], 0),
-        ):
-            rows.append((workload, name, f"{value:.3g}", harness.against(value, target)))
-    harness.show("Footprint", ["job", "", "measured", "target"], rows)
+    off, on = _measure("0", 1), _measure("1", max(35 * effort, 10))
+    results = [
+        ("peak memory added to the job, MiB", on["job"] - off["job"], 20),
+        ("peak memory of the exporter, MiB", on["exporter"], 80),
+        ("the exporter's share of a core, %", 100 * on["core"], 1),
+        (f"times the job gave up the GIL in {_SCRAPES} scrapes", on["sleeps"], 0),
+    ]
+    harness.show(
+        "Footprint",
+        ["", "measured", "target"],
+        [(name, f"{value:.3g}", harness.against(value, most)) for name, value, most in results],
+    )

@@ -1,6 +1,7 @@
 """Turn-taking, statistics and a collector that discards what it gets."""
 
 import contextlib
+import importlib
 import json
 import os
 import random
@@ -41,11 +42,11 @@ def step_times(step, warm_up, steps):
     return times
 
 
-def mean_with_interval(values):
-    """The mean and its 95 % interval, by bootstrap."""
+def with_interval(values, statistic=statistics.fmean):
+    """The statistic and its 95 % interval, by bootstrap."""
     chooser = random.Random(0)
-    means = sorted(statistics.fmean(chooser.choices(values, k=len(values))) for _ in range(1000))
-    return statistics.fmean(values), means[25], means[974]
+    drawn = sorted(statistic(chooser.choices(values, k=len(values))) for _ in range(1000))
+    return statistic(values), drawn[25], drawn[974]
 
 
 def show(title, columns, rows):
@@ -76,12 +77,35 @@ def backend():
             "OTELPROF_DIR": folder,
         }
         try:
-            with mock.patch.dict(os.environ, variables), mock.patch("otelprof.log.say"):
+            with mock.patch.dict(os.environ, variables), mock.patch("otelprof.core.log.say"):
                 yield
             if process.poll() is not None:
                 raise RuntimeError("the collector died, so these figures are without exports and scrapes")
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def recording_alone(**options):
+    """Records and converts with no exporter, whose start would disturb a measurement of a few steps."""
+    with (
+        mock.patch("otelprof.launch.exporter_command", return_value=None),
+        mock.patch("otelprof.session.Session._export_on_a_thread"),
+        mock.patch("otelprof.session._LONGEST_WAIT_SECONDS", 0),
+        importlib.import_module("otelprof").profile(**options),
+    ):
+        yield
+
+
+def library(source, folder):
+    """Compiles one of the C++ files here."""
+    from otelprof.sources import probe
+
+    built = Path(folder, f"{source}.so")
+    subprocess.run(
+        [*probe.command([Path(__file__).with_name(source)]), "-fvisibility=default", "-o", built], check=True
+    )
+    return built
 
 
 def traffic():

@@ -61,7 +61,7 @@ def serve(connection, step, steps):
 
 @heap_shuffled()
 def main(observe=lambda workload: workload.step):
-    """`observe` gives the step to time. The arguments come from `twins.launched`."""
+    """`observe` gives the step to time. The arguments come from `copies.launched`."""
     # Only now, so that torch's own objects lie differently in each launch.
     import torch
 
@@ -69,8 +69,6 @@ def main(observe=lambda workload: workload.step):
 
     make_workload, steps, port = sys.argv[1:]
     torch.set_num_threads(1)
-    if os.environ.get("BENCH_NO_SHORTCUT"):
-        sys.modules["otelprof._native"].close_shortcut(torch.profiler.record_function)
     # The first optimizer's imports would fill the holes that the shuffle leaves.
     torch.optim.SGD([torch.zeros(1)])
     with heap_shuffled():
@@ -81,8 +79,6 @@ def main(observe=lambda workload: workload.step):
             # Which steps are recorded follows from their numbers, so each launch gets others.
             otelprof.set_step(random.randrange(10**9))
         serve(socket.create_connection(("127.0.0.1", int(port))), step, int(steps))
-    # With its collector down, a job would take seconds to flush.
-    os._exit(0)
 
 
 if __name__ == "__main__":

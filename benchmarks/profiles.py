@@ -139,7 +139,7 @@ def _handler(workload, steps=2):
 
 
 def run(effort):
-    _files(max(round(7 * effort), 3))
+    _files(max(round(3 * effort), 3))
     workload = workloads.launch_bound()
     contenders = {"handler": lambda: _handler(workload), "SDK": lambda: conversion.through_the_sdk(workload)}
     times = harness.take_turns(contenders, max(round(11 * effort), 3))

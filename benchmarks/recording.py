@@ -1,92 +1,98 @@
-"""What recording every op adds to a step."""
+"""What each level adds to a step. One process starts and stops each observer in turn, on one heap."""
 
 import contextlib
 import ctypes
 import functools
-import subprocess
+import os
+import statistics
 import tempfile
-from pathlib import Path
 
 import torch
 
-import otelprof
-from benchmarks import harness, twins, workloads
-from otelprof.sources import probe
+from benchmarks import harness, workloads
 
-
-@functools.cache
-def _empty_library():
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("empty_callbacks.cpp"), Path(folder, "empty.so")
-        subprocess.run([*probe.command([source]), "-fvisibility=default", "-o", library], check=True)
-        return ctypes.CDLL(library)
-
-
-@contextlib.contextmanager
-def empty_callbacks():
-    _empty_library().add_callbacks()
-    yield
-
-
-@contextlib.contextmanager
-def torch_profiler(**options):
-    """Never stopped: only its time while recording counts."""
-    profiler = torch.profiler.profile(**options)
-    profiler.start()
-    yield
-
-
-OBSERVERS = {
-    "off": contextlib.nullcontext,
-    "empty callbacks": empty_callbacks,
-    "otelprof steps": lambda: otelprof.profile(level="steps"),
-    "otelprof ops": lambda: otelprof.profile(level="ops"),
-    "torch.profiler": torch_profiler,
-    "otelprof deep": lambda: otelprof.profile(level="deep"),
-    "torch.profiler, all": functools.partial(
-        torch_profiler, record_shapes=True, profile_memory=True, with_stack=True, with_flops=True
-    ),
-}
-TARGETS = [
-    ("otelprof ops", "empty callbacks", 1.3),
-    ("otelprof ops", "torch.profiler", 0.4),
-    ("otelprof deep", "torch.profiler, all", 0.6),
+# otelprof exports a session's first three steps, so those are timed apart from the rest.
+_FIRST_STEPS = 4
+_TARGETS = [
+    ("ops", "empty callbacks", 1.3),
+    ("ops", "torch.profiler", 0.4),
+    ("deep", "torch.profiler, all", 0.6),
 ]
 
 
-def run(effort):
-    _empty_library()
-    for make, steps, rounds in ((workloads.launch_bound, 3, 10), (workloads.transformer, 1, 7)):
-        _compare(make, steps, rounds, max(round(40 * effort), 3))
+@contextlib.contextmanager
+def _empty_callbacks(library):
+    handle = library.add_callbacks()
+    yield
+    library.remove_callbacks(ctypes.c_uint64(handle))
 
 
-def _compare(make, steps, rounds, launches):
-    workload = make()
-    ops = workload.count_ops()
-    contenders = {
-        name: functools.partial(twins.forked, each, make, steps) for name, each in OBSERVERS.items()
+@contextlib.contextmanager
+def _on_one_core():
+    """The drain thread inherits this, and so takes its time from the job."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    with harness.recording_alone(level="ops"):
+        yield
+    os.sched_setaffinity(0, cores)
+
+
+def _turn(observer, workload, steps):
+    """The nanoseconds added to each of the first steps, to each later one, and the time of a step without."""
+    before = harness.step_times(workload.step, 1, steps // 2)
+    with observer():
+        first = harness.step_times(workload.step, 0, _FIRST_STEPS)
+        later = harness.step_times(workload.step, 0, steps)
+    usual = statistics.fmean(before + harness.step_times(workload.step, 2, steps // 2))
+    return statistics.fmean(first) - usual, statistics.fmean(later) - usual, usual
+
+
+def _compare(workload, observers, steps, rounds):
+    contenders = {name: functools.partial(_turn, each, workload, steps) for name, each in observers.items()}
+    results = {
+        name: list(zip(*turns, strict=True)) for name, turns in harness.take_turns(contenders, rounds).items()
     }
-    times = twins.compare(contenders, launches, rounds)
-    usual = twins.usual(times)
-    added = {name: twins.added(times, name, twins.in_the_median_round) for name in list(times)[1:]}
+    usual = statistics.median(time for _, _, times in results.values() for time in times)
+    added = {name: harness.with_interval(later, statistics.median) for name, (_, later, _) in results.items()}
     harness.show(
-        f"Recording: {workload.name}, {ops} ops in {usual / 1e6:.2f} ms",
-        ["observer", "added to a step", "95 % interval", "an op"],
+        f"Recording: {workload.name}, {workload.count_ops()} ops in {usual / 1e6:.2f} ms, {rounds} rounds",
+        ["observer", "added to a step", "95 % interval", "share", f"first {_FIRST_STEPS} steps"],
         [
-            (name, f"{share:+.1%}", f"{low:+.1%} to {high:+.1%}", f"{share * usual / ops:.0f} ns")
-            for name, (share, low, high) in added.items()
+            (
+                name,
+                f"{time / 1e3:+.0f} us",
+                f"{low / 1e3:+.0f} to {high / 1e3:+.0f}",
+                f"{time / usual:+.1%}",
+                f"{statistics.median(results[name][0]) / usual:+.1%}",
+            )
+            for name, (time, low, high) in added.items()
         ],
     )
-    rows = []
-    for ours, theirs, target in TARGETS:
-        ratio = added[ours][0] / added[theirs][0]
-        _, low, high = added[theirs]
-        clear = high - low < low / 2
-        rows.append(
-            (
-                f"{ours} / {theirs}",
-                f"{ratio:.3f}",
-                harness.against(ratio, target) if clear else "in the noise",
-            )
-        )
-    harness.show(None, ["time added", "ratio", "target"], rows)
+    return {name: time for name, (time, _, _) in added.items()}
+
+
+def run(effort):
+    with tempfile.TemporaryDirectory() as folder:
+        library = ctypes.CDLL(harness.library("empty_callbacks.cpp", folder))
+    levels = {
+        level: functools.partial(harness.recording_alone, level=level) for level in ("steps", "ops", "deep")
+    }
+    fixed = {"nothing": contextlib.nullcontext, "steps": levels["steps"]}
+    cost = _compare(workloads.launch_bound(), fixed, 8, round(250 * effort))["steps"] / 1e3
+    rows = [("launch-bound", "steps, us", f"{cost:.0f}", harness.against(cost, 60))]
+    observers = {
+        "empty callbacks": functools.partial(_empty_callbacks, library),
+        "ops": levels["ops"],
+        "ops, on one core": _on_one_core,
+        "torch.profiler": torch.profiler.profile,
+        "deep": levels["deep"],
+        "torch.profiler, all": functools.partial(
+            torch.profiler.profile, record_shapes=True, profile_memory=True, with_stack=True, with_flops=True
+        ),
+    }
+    for workload, steps, rounds in ((workloads.launch_bound(), 8, 40), (workloads.transformer(), 4, 25)):
+        added = _compare(workload, observers, steps, max(round(rounds * effort), 3))
+        for ours, theirs, target in _TARGETS:
+            ratio = added[ours] / added[theirs]
+            rows.append((workload.name, f"{ours} / {theirs}", f"{ratio:.2f}", harness.against(ratio, target)))
+    harness.show(None, ["model", "time added", "measured", "target"], rows)

@@ -20,7 +20,7 @@ def scrape():
 
 torch.set_num_threads(1)
 with harness.backend(), otelprof.profile():
-    workload = workloads.Workload("tiny", torch.nn.Linear(4, 4), torch.ones(2, 4))
+    workload = workloads.one_layer()
     resident, exported, series = [], [], []
     exporter = harness.exporter_of(os.getpid())
     for number in range(1, STEPS + 1):

@@ -22,6 +22,10 @@ class Workload:
         return len(profiler.events())
 
 
+def one_layer():
+    return Workload("one layer", nn.Linear(4, 4), torch.ones(2, 4))
+
+
 def launch_bound():
     """Tiny ops, so that any cost for each op shows in full."""
     torch.manual_seed(0)
@@ -29,7 +33,11 @@ def launch_bound():
     return Workload("launch-bound", nn.Sequential(*layers), torch.randn(8, 16))
 
 
-def transformer():
+def transformer(batch=4):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
-    return Workload("transformer", nn.TransformerEncoder(layer, 2), torch.randn(4, 64, 128))
+    return Workload("transformer", nn.TransformerEncoder(layer, 2), torch.randn(batch, 64, 128))
+
+
+def large_transformer():
+    return transformer(batch=16)

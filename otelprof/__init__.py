@@ -9,7 +9,7 @@
 # Python may import this package as it starts, so nothing is loaded until it is asked for.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from otelprof.errors import OptionError, ProbeError
+    from otelprof.core.errors import OptionError, ProbeError
     from otelprof.handler import trace_handler
     from otelprof.lifecycle import collector, profile, start, stop
     from otelprof.steps import count, set_step, step
@@ -28,11 +28,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "errors": ("OptionError", "ProbeError"),
+    "core.errors": ("OptionError", "ProbeError"),
     "handler": ("trace_handler",),
     "lifecycle": ("collector", "profile", "start", "stop"),
     "steps": ("count", "set_step", "step"),
-    "version": ("__version__",),
+    "core.version": ("__version__",),
 }
 
 

@@ -2,8 +2,6 @@
 
 import os
 
-_requested = False
-
 
 def switch() -> bool | None:
     """What `OTELPROF` says, if it is set."""
@@ -13,7 +11,7 @@ def switch() -> bool | None:
     if value in ("1", "true", "on", "yes"):
         return True
     if value not in ("0", "false", "off", "no"):
-        from otelprof import log
+        from otelprof.core import log
 
         log.say_once("switch", f"OTELPROF={value!r} is not allowed: use 1 or 0. The job runs without it")
     return False
@@ -25,19 +23,18 @@ def from_environment() -> None:
 
 
 def when_torch_is_imported() -> None:
-    global _requested
-    if not _requested:
-        _requested = True
-        from otelprof import imports
+    from otelprof.core import imports
 
-        imports.when_imported("torch", _start)
+    imports.when_imported("torch", _start)
 
 
 def _start(torch: object) -> None:
-    from otelprof import log, processes
+    from otelprof.core import log, processes
 
     if not processes.is_helper():
         with log.contained("profiling"):
             from otelprof import lifecycle
 
-            lifecycle.start_unattended()
+            # Both `OTELPROF=1` and `opentelemetry-instrument` may have asked.
+            if lifecycle.THIS_PROCESS.session is None:
+                lifecycle.start_from_environment()

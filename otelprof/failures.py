@@ -9,7 +9,8 @@ import linecache
 import tokenize
 import traceback
 
-from otelprof import _native, log, signals
+from otelprof import _native
+from otelprof.core import log, signals
 
 _MAX_CHAIN = 8
 _MAX_FRAMES = 64

@@ -1,9 +1,10 @@
-"""The way in for a job that runs torch.profiler itself."""
+"""`trace_handler`, for a job that runs torch.profiler itself."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from otelprof import context, lifecycle, log
+from otelprof import lifecycle
+from otelprof.core import context, log
 from otelprof.sources import results
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def trace_handler(*, span_exporter: "SpanExporter | None" = None, **options: obj
 
     def export(profiler: Any) -> None:
         with log.contained("exporting this profile"):
-            if session := lifecycle.session_for_profiles(resolved, settings):
+            if session := lifecycle.THIS_PROCESS.session_for_profiles(resolved, settings):
                 session.take(results.profile_of(profiler.profiler), context.current())
 
     return export

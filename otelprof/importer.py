@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 
 from otelprof import _native
+from otelprof.core.identity import Identity, clean
+from otelprof.core.options import Options
+from otelprof.core.settings import Settings
 from otelprof.export.envelope import Envelope
 from otelprof.export.exporter import Exporter
-from otelprof.identity import Identity, clean
-from otelprof.options import Options
-from otelprof.report import Job, Report
-from otelprof.settings import Settings
-from otelprof.summary import runs
+from otelprof.model import stored
+from otelprof.model.job import Job
+from otelprof.model.report import Report
 
 # Profiles that end this close together are of one job, and are shifted as one.
 _TOGETHER_NS = 10 * 10**9
@@ -25,33 +26,33 @@ class DestinationGone(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _SoFar:
+class _Imported:
     """A process may have written several files."""
 
-    ledger: bytes
-    totals: _native.Frozen
+    counts: bytes
+    totals: _native.Snapshot
     report: Report
 
 
 class Importer:
     def __init__(
-        self, options: Options, settings: Settings, run_id: str, service: str, patience: float
+        self, options: Options, settings: Settings, run_id: str, service: str, retry_seconds: float
     ) -> None:
         self._options = options
         # Nothing would get to scrape a command.
         self._settings = dataclasses.replace(settings, prometheus=None)
-        self._author = Identity(clean(run_id), clean(service), torch_version="", host="unknown", pid=0)
-        self._patience = patience
+        self._identity = Identity(clean(run_id), clean(service), torch_version="", host="unknown", pid=0)
+        self._retry_seconds = retry_seconds
         self._shifts: dict[int, int] = {}
-        self._so_far: dict[Identity, _SoFar] = {}
+        self._imported: dict[Identity, _Imported] = {}
 
     @property
-    def processes(self) -> list[runs.Process]:
+    def processes(self) -> list[stored.Process]:
         reports = sorted(
-            (each.report for each in self._so_far.values()), key=lambda report: report.identity.rank
+            (each.report for each in self._imported.values()), key=lambda report: report.identity.rank
         )
-        service = Envelope(self._author).service
-        return [runs.content(report, service, finished=True) for report in reports]
+        service = Envelope(self._identity).service
+        return [stored.content(report, service, finished=True) for report in reports]
 
     def shift_to_now(self, profile: _native.Profile) -> None:
         end = profile.end_unix_ns
@@ -61,13 +62,13 @@ class Importer:
         profile.shift(shift)
 
     def export(self, profile: _native.Profile, progress: Callable[[float], None]) -> None:
-        """Raises `DestinationGone` once a request has run out of patience."""
+        """Raises `DestinationGone` once a request has been retried for too long."""
         who = self._identify(profile)
         pipeline = _native.Pipeline(self._options, self._settings, None, _LABEL_ROOM)
         channel = pipeline.channel()
-        if earlier := self._so_far.get(who):
+        if earlier := self._imported.get(who):
             pipeline.resume(earlier.totals)
-            channel.save_ledger(earlier.ledger)
+            channel.save_export_counts(earlier.counts)
         job: Job = {
             "identity": dataclasses.asdict(who),
             "dir": str(self._options.dir),
@@ -77,11 +78,11 @@ class Importer:
         }
         pipeline.describe(json.dumps(job))
         pipeline.start_exporter()
-        exporter = Exporter(channel, self._settings, self._patience)
+        exporter = Exporter(channel, self._settings, self._retry_seconds)
         try:
             replay = pipeline.replay(profile, None)
             steps = replay.steps_left
-            while _hand_over(pipeline, exporter) and pipeline.replay_step(replay):
+            while _flush_to_exporter(pipeline, exporter) and pipeline.replay_step(replay):
                 progress(1 - replay.steps_left / steps)
             delivered = exporter.outputs.sender.wait_until_sent()
         finally:
@@ -89,24 +90,24 @@ class Importer:
                 pipeline.close()
                 exporter.poll()
             exporter.close(time.monotonic() + 2)
-            self._so_far[who] = _SoFar(channel.ledger(), pipeline.freeze(), exporter.report())
+            self._imported[who] = _Imported(channel.export_counts(), pipeline.freeze(), exporter.report())
         if not delivered:
             raise DestinationGone
 
     def _identify(self, profile: _native.Profile) -> Identity:
         rank = max(profile.rank or 0, 0)
         return dataclasses.replace(
-            self._author,
+            self._identity,
             rank=rank,
             local_rank=None,
             world_size=max(profile.world_size or 1, rank + 1),
-            host=profile.host or self._author.host,
+            host=profile.host or self._identity.host,
             pid=profile.pid or 0,
         )
 
 
-def _hand_over(pipeline: _native.Pipeline, exporter: Exporter) -> bool:
-    """False if a destination has run out of patience."""
+def _flush_to_exporter(pipeline: _native.Pipeline, exporter: Exporter) -> bool:
+    """False if a destination has been retried for too long."""
     while exporter.outputs.sender.wait_for_room():
         has_all = pipeline.publish()
         exporter.poll()

@@ -5,10 +5,10 @@ import sys
 from dataclasses import dataclass
 
 from otelprof import _native
-from otelprof.settings import Settings
+from otelprof.core.settings import Settings
 
 PROCESS_NAME = "otelprof-export"
-# `python -c` would import from the working directory, so that entry gives way before anything is imported.
+# `python -c` would import from the working directory, so that entry is replaced before anything is imported.
 _PROGRAM = (
     "import sys; sys.path[0] = sys.argv[2]; import otelprof; del sys.path[0]; import otelprof.export.__main__"
 )

@@ -11,25 +11,171 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
-from otelprof import _native, failures, identity, log, processes, steps
-from otelprof.errors import OptionError, ProbeError
-from otelprof.hooks.patch import patched
-from otelprof.options import Options
-from otelprof.session import InheritedLock, LiveSession, Session
-from otelprof.settings import Settings
+from otelprof import _native, failures
+from otelprof.core import identity, log, processes
+from otelprof.core.errors import InheritedLock, OptionError, ProbeError
+from otelprof.core.options import Options
+from otelprof.core.settings import Settings
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
     from prometheus_client.registry import Collector
 
-_lock = threading.RLock()
-_session: Session | None = None
-# Makes a session like the running one, for a child.
-_make_session: Callable[[str], Session] | None = None
-# The run that a forked child joins.
-_inherited_run_id: str | None = None
-_process_hooks = contextlib.ExitStack()
-_probe_failed = False
+    from otelprof.session import Session
+
+
+class Lifecycle:
+    """Owns the process's session. Sessions need torch, so they are imported only at a start."""
+
+    def __init__(self) -> None:
+        self.session: Session | None = None
+        self._lock = threading.RLock()
+        # Makes a session like the running one, for a child.
+        self._make_session: Callable[[], Session] | None = None
+        # The run that a forked child joins.
+        self._inherited_run_id: str | None = None
+        self._process_hooks = contextlib.ExitStack()
+        self._probe_failed = False
+        self._is_starting_loader_worker = threading.local()
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+
+    def start(self, options: Options, settings: Settings, needs_probe: bool) -> None:
+        # Under `OTELPROF=1` this import starts a session, which must not find our modules half imported.
+        import torch  # noqa: F401
+
+        from otelprof.hooks.patch import patched
+
+        with self._lock:
+            self.stop()
+            if settings.disabled or processes.is_helper():
+                return
+            make_session = functools.partial(self._live_session, options, settings, needs_probe)
+            if not processes.is_being_spawned():
+                self.session = make_session()
+            self._make_session = make_session
+            self._process_hooks.enter_context(patched(BaseProcess, "_bootstrap", self._wrap_bootstrap))
+            self._process_hooks.enter_context(patched(BaseProcess, "start", self._wrap_start))
+            self._stop_at_exit()
+
+    def session_for_profiles(self, options: Options, settings: Settings) -> "Session | None":
+        """The running session, or a new one that records nothing itself."""
+        import torch  # noqa: F401
+
+        from otelprof.session import Session
+
+        with self._lock:
+            if self.session is None and not settings.disabled:
+                self.session = Session.for_profiles(options, settings, self._run_id())
+                self._stop_at_exit()
+            return self.session
+
+    def stop(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            session, self.session, self._make_session = self.session, None, None
+            self._process_hooks.close()
+            if session is not None:
+                with log.contained("the final flush"):
+                    normally = False
+                    try:
+                        normally = not failures.record(_native.automatic_step(), error)
+                    finally:
+                        session.stop(normally)
+                log.forget_topics()
+
+    def _run_id(self) -> str:
+        return self._inherited_run_id or identity.launch_id()
+
+    def _live_session(self, options: Options, settings: Settings, needs_probe: bool) -> "Session":
+        from otelprof.session import LiveSession
+
+        try:
+            return LiveSession(options, settings, self._run_id(), self._probe_failed and not needs_probe)
+        except ProbeError as error:
+            if needs_probe or isinstance(error, InheritedLock):
+                raise
+            # Each forked child would otherwise try the compiler again.
+            self._probe_failed = True
+            log.say(f"{error}. Until then, ops come only from short, rare torch.profiler windows")
+            return LiveSession(options, settings, self._run_id(), without_probe=True)
+
+    def _stop_at_exit(self) -> None:
+        def at_exit() -> None:
+            self.stop(_unhandled_exception() or sys.exc_info()[1])
+
+        atexit.register(at_exit)
+        self._process_hooks.callback(atexit.unregister, at_exit)
+        if multiprocessing.parent_process() is not None:
+            # A forked child of multiprocessing never runs `atexit`.
+            self._process_hooks.callback(multiprocessing.util.Finalize(None, at_exit, exitpriority=0).cancel)
+
+    def _start_in_child(self) -> None:
+        if self.session is None and self._make_session is not None:
+            with log.contained("profiling"):
+                try:
+                    self.session = self._make_session()
+                except InheritedLock as error:
+                    log.say_once("fork", f"{error}, so it is not recorded")
+
+    def _before_fork(self) -> None:
+        if session := self.session:
+            session.before_fork()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        log.forget_topics()
+        if parents := self.session:
+            self.session, self._inherited_run_id = None, parents.identity.run_id
+            with log.contained("profiling"):
+                parents.abandon()
+            if not getattr(self._is_starting_loader_worker, "value", False):
+                self._start_in_child()
+
+    def _wrap_start(self, start: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+        """A forked DataLoader worker must know what it is before `_after_fork` runs."""
+        flag = self._is_starting_loader_worker
+
+        def note_and_start(self: BaseProcess) -> None:
+            flag.value = processes.is_loader_worker(self)
+            try:
+                start(self)
+            finally:
+                flag.value = False
+
+        return note_and_start
+
+    def _wrap_bootstrap(self, bootstrap: Callable[..., int]) -> Callable[..., int]:
+        """In a spawned child, this is the first place that knows what the child is for."""
+
+        def bootstrap_profiled(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
+            run = process.run
+
+            def run_then_stop() -> None:
+                # The job may pickle this object, and a closure cannot be pickled.
+                del process.run
+                try:
+                    self._start_in_child()
+                    run()
+                finally:
+                    self.stop(sys.exc_info()[1])
+
+            if processes.is_loader_worker(process):
+                self.stop()
+            else:
+                process.run = run_then_stop  # type: ignore[method-assign]
+            return bootstrap(process, *args, **kwargs)
+
+        return bootstrap_profiled
+
+
+def _unhandled_exception() -> BaseException | None:
+    """Test runners and interactive prompts leave exceptions that they have caught in the same place."""
+    stack = getattr(sys, "last_traceback", None)
+    reached_the_top = stack is not None and stack.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if reached_the_top else None
+
+
+# The API's functions take no handle, so the process has one instance.
+THIS_PROCESS = Lifecycle()
 
 
 def start(*, span_exporter: "SpanExporter | None" = None, **options: object) -> None:
@@ -37,22 +183,20 @@ def start(*, span_exporter: "SpanExporter | None" = None, **options: object) -> 
 
     Raises `OptionError` for a wrong option, and `ProbeError` if the probe cannot be built.
     """
-    with _lock:
-        resolved = resolve(options, span_exporter)
-        try:
-            _start(LiveSession, *resolved)
-            if _session is not None:
-                _session.start_exporting()
-        except BaseException:
-            stop()
-            raise
-
-
-def start_unattended() -> None:
-    """Start from the environment. Nothing that is wrong with it may stop the job."""
+    resolved = resolve(options, span_exporter)
     try:
-        with _lock:
-            _start(_with_or_without_probe, *resolve({}, None))
+        THIS_PROCESS.start(*resolved, needs_probe=True)
+        if session := THIS_PROCESS.session:
+            session.start_exporting()
+    except BaseException:
+        stop()
+        raise
+
+
+def start_from_environment() -> None:
+    """A wrong variable must not stop the job, so this only logs it."""
+    try:
+        THIS_PROCESS.start(*resolve({}, None), needs_probe=False)
     except OptionError as error:
         log.say(f"{error}. The job runs without otelprof")
 
@@ -63,18 +207,9 @@ def resolve(options: dict[str, object], span_exporter: "SpanExporter | None") ->
     return Options.resolve(options), Settings.from_environment(span_exporter)
 
 
-def session_for_profiles(options: Options, settings: Settings) -> Session | None:
-    """The running session, or a new one that records nothing itself."""
-    with _lock:
-        if _session is None and not settings.disabled:
-            _adopt(Session.for_profiles(options, settings, _run_id()))
-            _flush_at_exit()
-        return _session
-
-
 def stop() -> None:
     """Stop recording and flush, for at most 5 seconds. Does nothing if otelprof is off."""
-    _stop(None)
+    THIS_PROCESS.stop()
 
 
 @contextlib.contextmanager
@@ -84,132 +219,11 @@ def profile(*, span_exporter: "SpanExporter | None" = None, **options: object) -
     try:
         yield
     finally:
-        _stop(sys.exc_info()[1])
+        THIS_PROCESS.stop(sys.exc_info()[1])
 
 
 def collector() -> "Collector":
     """otelprof's metrics for the application's own registry: `REGISTRY.register(otelprof.collector())`."""
     from otelprof.export.prometheus import MetricsCollector
 
-    return MetricsCollector(lambda: session.report() if (session := _session) else None)
-
-
-def _run_id() -> str:
-    return _inherited_run_id or identity.launch_id()
-
-
-def _with_or_without_probe(options: Options, settings: Settings, run_id: str) -> Session:
-    global _probe_failed
-    try:
-        return LiveSession(options, settings, run_id, without_probe=_probe_failed)
-    except InheritedLock:
-        raise
-    except ProbeError as error:
-        # Each forked child would otherwise try the compiler again.
-        _probe_failed = True
-        log.say(f"{error}. Until then, ops come only from short, rare torch.profiler windows")
-        return LiveSession(options, settings, run_id, without_probe=True)
-
-
-def _start(kind: Callable[[Options, Settings, str], Session], options: Options, settings: Settings) -> None:
-    global _make_session
-    stop()
-    if settings.disabled or processes.is_helper():
-        return
-    make_session = functools.partial(kind, options, settings)
-    if not processes.is_being_spawned():
-        _adopt(make_session(_run_id()))
-    _make_session = make_session
-    _process_hooks.enter_context(patched(BaseProcess, "_bootstrap", _wrap_bootstrap))
-    _process_hooks.enter_context(patched(BaseProcess, "start", processes.noting_start))
-    _flush_at_exit()
-
-
-def _flush_at_exit() -> None:
-    atexit.register(_at_exit)
-    _process_hooks.callback(atexit.unregister, _at_exit)
-    if multiprocessing.parent_process() is not None:
-        # A forked child of multiprocessing never runs `atexit`.
-        _process_hooks.callback(multiprocessing.util.Finalize(None, _at_exit, exitpriority=0).cancel)
-
-
-def _adopt(session: Session | None) -> None:
-    global _session
-    _session = session
-    steps.session = session if isinstance(session, LiveSession) else None
-
-
-def _stop(error: BaseException | None) -> None:
-    global _make_session
-    with _lock:
-        session, _make_session = _session, None
-        _adopt(None)
-        _process_hooks.close()
-        if session is not None:
-            with log.contained("the final flush"):
-                normally = False
-                try:
-                    normally = not failures.record(_native.automatic_step(), error)
-                finally:
-                    session.stop(normally)
-            log.forget_topics()
-
-
-def _at_exit() -> None:
-    _stop(_unhandled_exception() or sys.exc_info()[1])
-
-
-def _unhandled_exception() -> BaseException | None:
-    """Test runners and interactive prompts leave exceptions that they have caught in the same place."""
-    stack = getattr(sys, "last_traceback", None)
-    reached_the_top = stack is not None and stack.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    return getattr(sys, "last_value", None) if reached_the_top else None
-
-
-def _start_in_child() -> None:
-    if _session is None and _make_session is not None:
-        with log.contained("profiling"):
-            try:
-                _adopt(_make_session(_run_id()))
-            except InheritedLock as error:
-                log.say_once("fork", f"{error}, so it is not recorded")
-
-
-def _after_fork() -> None:
-    global _lock, _inherited_run_id
-    _lock = threading.RLock()
-    log.forget_topics()
-    if _session is not None:
-        _inherited_run_id = _session.identity.run_id
-        with log.contained("profiling"):
-            _session.abandon()
-        _adopt(None)
-        if not processes.is_starting_loader_worker():
-            _start_in_child()
-
-
-def _wrap_bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
-    """In a child of multiprocessing, this is the first place that knows what the child is for."""
-
-    def bootstrap_profiled(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
-        if processes.is_loader_worker(process):
-            stop()
-            return bootstrap(process, *args, **kwargs)
-        run = process.run
-
-        def run_then_flush() -> None:
-            # The job may pickle this object, and a closure cannot be pickled.
-            del process.run
-            try:
-                _start_in_child()
-                run()
-            finally:
-                _stop(sys.exc_info()[1])
-
-        process.run = run_then_flush  # type: ignore[method-assign]
-        return bootstrap(process, *args, **kwargs)
-
-    return bootstrap_profiled
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    return MetricsCollector(lambda: session.report() if (session := THIS_PROCESS.session) else None)

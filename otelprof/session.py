@@ -9,32 +9,34 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from otelprof import _native, cgroup, hooks, identity, launch, log
-from otelprof.context import SpanContext
-from otelprof.errors import ProbeError
+from otelprof import _native, hooks, launch
+from otelprof.core import cgroup, identity, log
+from otelprof.core.context import SpanContext
+from otelprof.core.errors import InheritedLock
+from otelprof.core.identity import Identity
+from otelprof.core.options import Options
+from otelprof.core.settings import Settings
 from otelprof.hooks import cuda
-from otelprof.identity import Identity
-from otelprof.options import Options
-from otelprof.report import Job, Ledger, Report
-from otelprof.settings import Settings
+from otelprof.hooks.patch import Target
+from otelprof.model.job import Job
 from otelprof.sources import probe, windows
 
 if TYPE_CHECKING:
     from otelprof.export.exporter import ExporterThread
+    from otelprof.model.report import Report
 
 # The manual promises 5 s.
 _LONGEST_WAIT_SECONDS = 4.8
 _POLL_SECONDS = 0.005
 
 
-class InheritedLock(ProbeError):
-    def __init__(self) -> None:
-        super().__init__("this process was forked while another thread held a lock inside torch")
-
-
 class Session:
+    # It records the job itself, and not only profiles that it is given.
+    is_live = False
+
     def __init__(self, pipeline: _native.Pipeline, options: Options, settings: Settings, run_id: str) -> None:
         """`run_id` serves unless the user, the scheduler or another rank has named the run."""
+        self.is_being_traced = torch.compiler.is_dynamo_compiling
         self.pipeline = pipeline
         self.settings = settings
         given = identity.given_run_id(options.run_id)
@@ -82,7 +84,7 @@ class Session:
     def start_exporting(self) -> None:
         """Returns once the port is open.
 
-        It is named for the rank, so it waits for a step if that is unknown.
+        The port depends on the rank, so a process that does not know its rank yet opens it later.
         """
         self.pipeline.wake()
         if not identity.may_yet_join_a_group():
@@ -97,9 +99,11 @@ class Session:
         while self.pipeline.replay_step(replay):
             pass
 
-    def report(self) -> Report:
-        ledger = Ledger(self.pipeline.channel().ledger())
-        return ledger.report(self.identity, json.loads(self.pipeline.snapshot()), ended_normally=False)
+    def report(self) -> "Report":
+        from otelprof.model.report import ExportCounts
+
+        counts = ExportCounts(self.pipeline.channel().export_counts())
+        return counts.report(self.identity, self.pipeline.snapshot(), ended_normally=False)
 
     def stop(self, normally: bool = False) -> None:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
@@ -111,6 +115,9 @@ class Session:
         if self._thread is not None:
             self._thread.stop(deadline)
 
+    def before_fork(self) -> None:
+        pass
+
     def abandon(self) -> None:
         """In a forked child: let go of what is the parent's, touching none of its locks."""
         if self._thread is not None:
@@ -120,10 +127,11 @@ class Session:
 class LiveSession(Session):
     """Records from the moment it is made, but has no thread until the process shows that it runs a model."""
 
+    is_live = True
+
     def __init__(
         self, options: Options, settings: Settings, run_id: str, without_probe: bool = False
     ) -> None:
-        self.is_being_traced = torch.compiler.is_dynamo_compiling
         loaded = _native.Probe.absent() if without_probe else probe.load()
         if not loaded.may_observe():
             raise InheritedLock
@@ -137,16 +145,17 @@ class LiveSession(Session):
             unless_made.callback(self._engine.stop)
             super().__init__(self._engine, options, settings, run_id)
             self._hooks = contextlib.ExitStack()
+            self._windows = windows.Windows(options, self._engine, self.take) if without_probe else None
             unless_made.callback(self.stop)
-            self._install_hooks(options, interpreter, without_probe)
+            self._install_hooks(interpreter)
             if command is None:
                 self._export_on_a_thread()
             unless_made.pop_all()
 
-    def _install_hooks(self, options: Options, interpreter: _native.Interpreter, without_probe: bool) -> None:
-        hooks.install(self._hooks, hooks.Target(self._engine, interpreter, self.identify))
-        if without_probe:
-            windows.Windows(options, self._engine, self.take).install(self._hooks)
+    def _install_hooks(self, interpreter: _native.Interpreter) -> None:
+        hooks.install(self._hooks, Target(self._engine, interpreter, self.identify))
+        if self._windows:
+            self._windows.install(self._hooks)
         else:
             with log.contained("recording the GPU"):
                 cuda.install(self._hooks, self._engine)
@@ -156,6 +165,11 @@ class LiveSession(Session):
             self._hooks.close()
         finally:
             super().stop(normally)
+
+    def before_fork(self) -> None:
+        # A child would inherit the running profiler, and never stop it.
+        if self._windows:
+            self._windows.cut_short()
 
     def abandon(self) -> None:
         self._hooks.close()

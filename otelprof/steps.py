@@ -10,37 +10,38 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from otelprof import _native, context, failures, log, signals
+from otelprof import _native, failures
+from otelprof.core import context, log, signals
+from otelprof.lifecycle import THIS_PROCESS
 
 if TYPE_CHECKING:
-    from otelprof.session import LiveSession
+    from otelprof.session import Session
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-session: "LiveSession | None" = None
-# The steps that this thread or task is inside, innermost last. A step that has been dropped must be free to
-# end.
-_inside: "contextvars.ContextVar[tuple[weakref.ref[_Open], ...]]" = contextvars.ContextVar(
+# The steps that this thread or task is inside, innermost last. The references are weak, so that a step whose
+# object is dropped still ends.
+_inside: "contextvars.ContextVar[tuple[weakref.ref[_OpenStep], ...]]" = contextvars.ContextVar(
     "otelprof.step", default=()
 )
 # Sums of such amounts stay finite.
 _MAX_AMOUNT = 1e200
 
 
-def _recording() -> "LiveSession | None":
+def _recording() -> "Session | None":
     """Inside a function that torch.compile traces, a native call would break its graph."""
-    current = session
-    return None if current is None or current.is_being_traced() else current
+    session = THIS_PROCESS.session
+    return None if session is None or not session.is_live or session.is_being_traced() else session
 
 
-def _open_steps() -> "list[_Open]":
+def _open_steps() -> "list[_OpenStep]":
     return [each for reference in _inside.get() if (each := reference()) is not None and each.native.id]
 
 
-class _Open:
+class _OpenStep:
     """One run of a marked step."""
 
-    def __init__(self, owner: "LiveSession", name: str, attributes: Any) -> None:
+    def __init__(self, owner: "Session", name: str, attributes: Any) -> None:
         self.native = _native.MarkedStep(name, context.current())
         self._note_running(True)
         if attributes is not None:
@@ -62,16 +63,16 @@ class _Open:
             self.native.end()
 
 
-def _add_attributes(owner: "LiveSession", step_id: int, name: str, attributes: Any) -> None:
+def _add_attributes(owner: "Session", step_id: int, name: str, attributes: Any) -> None:
     pairs = None
     with signals.suppress(Exception):
         pairs = list(dict(attributes).items())
     if pairs is None:
-        _refuse(owner, "attributes", f"the attributes of step {name!r} are dropped: use a dict")
+        _ignore(owner, "attributes", f"the attributes of step {name!r} are dropped: use a dict")
     for key, value in pairs or ():
         if not _native.add_attribute(step_id, key, value, owner.settings.limits.value_characters):
             allowed = "text, a number, a bool or a short list of those"
-            _refuse(
+            _ignore(
                 owner, "attributes", f"attribute {_shown(key)} of step {name!r} is dropped: use {allowed}"
             )
 
@@ -91,15 +92,15 @@ class step:
             raise TypeError(f'a step needs a name, as in otelprof.step("generate"), and got {name!r}')
         self._name = name
         self._attributes = attributes
-        self._entered: list[_Open | None] = []
+        self._entered: list[_OpenStep | None] = []
 
     def __getstate__(self) -> dict[str, object]:
         """A copy is not inside the runs that this object has open."""
         return {**vars(self), "_entered": []}
 
-    def _begin(self) -> _Open | None:
+    def _begin(self) -> _OpenStep | None:
         owner = _recording()
-        return _Open(owner, self._name, self._attributes) if owner else None
+        return _OpenStep(owner, self._name, self._attributes) if owner else None
 
     def __enter__(self) -> None:
         self._entered.append(self._begin())
@@ -133,14 +134,14 @@ class step:
     def _wrap_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def marked(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             with _Suspended(self._begin()) as own:
-                return (yield from _in_turns(own, function(*args, **kwargs)))
+                return (yield from _delegate(own, function(*args, **kwargs)))
 
         return marked
 
     def _wrap_coroutine(self, function: Callable[..., Any]) -> Callable[..., Any]:
         async def marked(*args: Any, **kwargs: Any) -> Any:
             with _Suspended(self._begin()) as own:
-                return await _in_turns(own, function(*args, **kwargs))
+                return await _delegate(own, function(*args, **kwargs))
 
         return marked
 
@@ -151,7 +152,7 @@ class step:
                 turn = generator.asend(None)
                 while True:
                     try:
-                        value = await _in_turns(own, turn)
+                        value = await _delegate(own, turn)
                     except StopAsyncIteration:
                         return
                     try:
@@ -163,12 +164,12 @@ class step:
 
 
 class _Suspended:
-    """A step that has the thread only during its turns."""
+    """The step of a generator or coroutine, which owns its thread's ops only while it is running."""
 
-    def __init__(self, own: _Open | None) -> None:
+    def __init__(self, own: _OpenStep | None) -> None:
         self._own = own
 
-    def __enter__(self) -> _Open | None:
+    def __enter__(self) -> _OpenStep | None:
         if self._own is not None:
             self._own.switch(False)
         return self._own
@@ -179,7 +180,7 @@ class _Suspended:
 
 
 @types.coroutine
-def _in_turns(own: _Open | None, resumable: Any) -> Generator[Any, Any, Any]:
+def _delegate(own: _OpenStep | None, resumable: Any) -> Generator[Any, Any, Any]:
     """Delegate to a generator or coroutine, whose ops are the step's only while it runs."""
     resume, value = resumable.send, None
     while True:
@@ -208,7 +209,7 @@ def set_step(number: int) -> None:
             inside = _open_steps()
             _native.number_step(inside[-1].native.id if inside else 0, whole)
         else:
-            _refuse(
+            _ignore(
                 owner, "step_numbers", f"set_step({_shown(number)}) is ignored: use a whole number from 0"
             )
 
@@ -221,7 +222,7 @@ def count(unit: str, amount: float = 1) -> None:
             _native.count_work(unit, value)
         else:
             given = f"{_shown(unit)}, {_shown(amount)}"
-            _refuse(owner, "counts", f"count({given}) is ignored: use a name and a number from 0")
+            _ignore(owner, "counts", f"count({given}) is ignored: use a name and a number from 0")
 
 
 def _as_float(amount: Any) -> float:
@@ -249,7 +250,7 @@ def _shown(value: object) -> str:
     return f"<{type(value).__name__}>"
 
 
-def _refuse(owner: "LiveSession", what: str, message: str) -> None:
+def _ignore(owner: "Session", what: str, message: str) -> None:
     """Raising would make a job fail only when it is profiled."""
     owner.pipeline.count_invalid(what)
     log.say_once(what, message)

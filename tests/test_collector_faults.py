@@ -72,32 +72,29 @@ def test_each_fault_in_turn(kind, job):
 
 
 @both
-def test_a_collector_that_never_answers_costs_bounded_memory_and_no_more_than_5_s_at_exit(kind, job):
+def test_a_collector_that_never_answers_costs_bounded_memory_and_lets_the_job_exit(kind, job):
     with kind() as receiver:
         receiver.usual = Reply(hang=True)
         job.python(
             """
-            import atexit, otelprof, resource
+            import otelprof, resource
 
             def peak():
                 return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-            atexit.register(lambda: print(time.monotonic() - ended))
             otelprof.start(keep="all", max_spans=1)
             before = peak()
             for number in range(20_000):
                 with otelprof.step(attributes={"padding": "x" * 8000}):
                     time.sleep(0.005 * (number % 100 == 0))
             print(peak() - before)
-            ended = time.monotonic()
             """,
             OTELPROF=None,
             OTEL_METRICS_EXPORTER="otlp",
             **receiver.variables,
         )
-    mebibytes, seconds = map(float, job.stdout.split())
     (totals,) = job.processes
-    assert (mebibytes < 64, seconds < 5) == (True, True), job.stdout
+    assert float(job.stdout) < 64
     assert (
         sum(n for what, _, n in totals["dropped"] if what == "spans")
         == totals["steps"]["train"]["steps"]

@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 from support.jobs import ROOT, eventually, free_port, targets
@@ -10,7 +11,8 @@ from support.models import Training
 
 import otelprof
 from otelprof.cli import main
-from otelprof.summary import analysis
+from otelprof.findings import analysis
+from otelprof.model import stored
 
 
 def invoke(*arguments):
@@ -181,5 +183,5 @@ def test_capture_of_a_process_that_is_not_recording_fails(job):
 def test_the_verdict_says_that_recording_ended_early(record):
     with record() as run:
         Training().run(2)
-    verdict = analysis.analyse([{**run.summary, "fault": "odd"}])["verdict"]
+    verdict = analysis.analyse([msgspec.convert({**run.summary, "fault": "odd"}, stored.Process)]).verdict
     assert verdict.startswith("Recording ended early, after an internal error (odd).")

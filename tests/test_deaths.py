@@ -136,7 +136,7 @@ def test_an_idle_process_has_died_only_if_it_crashed_or_was_training(
 ):
     position = {"step_name": "predict", "number": 7, "in_step": False, "trains": False, **changes}
     incident = death.describe(position, True, code, lacked_memory)
-    assert (incident and incident["explanation"]) == explanation
+    assert (incident and incident.explanation) == explanation
 
 
 def test_a_job_that_is_stuck_holding_the_gil_is_scraped_and_reported(job):

@@ -1,4 +1,4 @@
-"""Real faults in real jobs. `native/tests/judge_test.cpp` tests the judgement on a made-up clock.
+"""Real faults in real jobs. `native/tests/diagnose_test.cpp` tests the judgement on a made-up clock.
 
 A noisy machine may add slow steps of its own, so these tests look only at the steps that they spoil.
 """

@@ -5,8 +5,8 @@ import re
 from support.jobs import ROOT
 
 from otelprof.cli import main
+from otelprof.core.options import OPTIONS
 from otelprof.export import metrics
-from otelprof.options import OPTIONS
 
 
 def rows(page):
@@ -61,7 +61,7 @@ def test_losses():
     }
     counted = re.findall(
         r'(?:add_dropped|losses_?(?:\(\))?\.add)\(\s*"(\w+)",\s*"(\w+)"',
-        source("native/*/*.cpp", "otelprof/**/*.py"),
+        source("native/**/*.cpp", "otelprof/**/*.py"),
     )
     assert len(counted) > 15
     assert set(counted) - {("metric_points", "rejected")} <= listed
@@ -75,7 +75,9 @@ def test_attributes():
             prefix = name.rpartition(".")[0]
         elif re.fullmatch(r"\.\w+", name):
             listed.add(prefix + name)
-    written = source("native/convert/fields.cpp", "native/kineto/metadata.cpp", "otelprof/export/envelope.py")
+    written = source(
+        "native/trace/fields.cpp", "native/sources/kineto/metadata.cpp", "otelprof/export/envelope.py"
+    )
     assert listed - {"otelprof.start", "otelprof.step"} == set(
         re.findall(r'"((?:otelprof|pytorch|code|thread|error)\.[\w.]+)"', written)
     )

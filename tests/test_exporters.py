@@ -11,11 +11,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from support.jobs import eventually, fetch, free_port, installed, program, scrape, targets, total
 from support.models import Training
 from support.receivers import HttpReceiver, Reply
-from support.spans import attributes_of, steps_in
+from support.spans import attributes_of, processes_in, steps_in
 
 import otelprof
 from otelprof.export import destination, files, sender
-from otelprof.summary import runs
 
 
 def test_otlp_honours_the_standard_variables(job, receiver):
@@ -210,7 +209,7 @@ def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch, exporter_
         with otelprof.profile(), otelprof.step(f"step {number}"):
             pass
     assert [step.name for step in steps_in(tmp_path)] == [f"step {number}" for number in range(3, 11)]
-    assert runs.latest(tmp_path / "out")[0]["dropped"] == [["trace_files", "rotated", 1]]
+    assert processes_in(tmp_path / "out")[0]["dropped"] == [["trace_files", "rotated", 1]]
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd):

@@ -135,13 +135,18 @@ def test_cupti_is_on_only_for_the_steps_that_record_ops(on_gpu):
         with otelprof.profile():
             steps(300, lambda: (gemm(), enabled.append(double.double_enabled() > 0)))
             synchronize()
-        print(sum(enabled))
+        print(*map(int, enabled))
         """,
         OTELPROF_LEVEL="auto",
+        OTELPROF_BUDGET=1e-9,
     )
     usual = [step for step in run.steps if "otelprof.step.partial" not in step.attributes]
     assert all(bool(step.find("gemm")) == (step["otelprof.step.level"] != "steps") for step in usual)
-    assert 3 <= int(run.stdout) < 100
+    enabled = run.stdout.split()
+    assert {(step["otelprof.step.level"], enabled[step.number]) for step in usual if step.number} == {
+        ("deep", "1"),
+        ("steps", "0"),
+    }
 
 
 @pytest.mark.parametrize(

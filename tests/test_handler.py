@@ -8,12 +8,11 @@ import torch
 from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client import CollectorRegistry
 from support.models import MODELS, Training
-from support.spans import steps_in
+from support.spans import processes_in, steps_in
 from torch.profiler import profile, schedule
 
 import otelprof
 from otelprof.sources import results
-from otelprof.summary import runs
 
 
 def profiled(training, on_trace_ready, active=2, **options):
@@ -181,13 +180,16 @@ def test_a_profile_may_be_larger_than_the_queue(tmp_path):
                     pass
             profiler.step()
     otelprof.stop()
-    assert (runs.latest(tmp_path)[0]["exported_spans"], runs.latest(tmp_path)[0]["dropped"]) == (30 * 601, [])
+    assert (processes_in(tmp_path)[0]["exported_spans"], processes_in(tmp_path)[0]["dropped"]) == (
+        30 * 601,
+        [],
+    )
 
 
 def test_beside_the_recorder_it_counts_nothing_twice(tmp_path):
     with otelprof.profile(dir=tmp_path, level="ops"):
         profiled(Training(), otelprof.trace_handler(), active=4)
-    totals = runs.latest(tmp_path)[0]["steps"]["train"]
+    totals = processes_in(tmp_path)[0]["steps"]["train"]
     assert (totals["steps"], totals["ops"]["aten::addmm"]["calls"]) == (5, 10)
     assert sum("kineto.external_id" in step.attributes for step in steps_in(tmp_path)) == 4
 
@@ -219,6 +221,24 @@ def test_with_no_compiler_there_are_steps_phases_and_a_window_of_ops(job, no_com
     assert (totals["steps"], totals["sampled"]["ops"], totals["ops"]["aten::addmm"]["calls"]) == (20, 1, 1)
     assert all(totals["phases_ns"][phase] > 0 for phase in ("data", "forward", "backward", "optimizer"))
     assert [step.number for step in job.steps if step.find("aten::addmm")] == [2]
+
+
+@pytest.mark.parametrize("second", ["Descent", "type('Other', (Descent,), {})"])
+def test_a_window_covers_the_whole_of_a_step_with_two_optimizers(second, job, no_compiler):
+    job.python(
+        f"""
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        optimizers = Descent(model[0].parameters()), {second}(model[1].parameters())
+        for _ in range(6):
+            model(torch.ones(2, 4)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        """,
+        **no_compiler,
+    )
+    totals = job.processes[0]["steps"]["train"]
+    assert (totals["steps"], totals["sampled"]["ops"]) == (6, 1)
+    assert [totals["ops"][op]["calls"] for op in ("aten::addmm", "aten::sub_")] == [2, 4]
 
 
 def test_a_window_gives_way_to_the_jobs_own_profiler_to_a_fork_and_to_time(job, no_compiler):

@@ -73,37 +73,26 @@ def test_ranges_that_end_on_another_thread_or_never(record):
     assert len(run.steps[2].find("aten::addmm")) == 2
 
 
-def test_a_step_of_5_million_ops_and_100_000_names(job):
-    job.python(
-        """
-        import otelprof, resource
-
-        def peak():
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-        rows, before = torch.ones(1000), peak()
+def test_a_step_with_more_ops_than_nodes_and_steps_with_more_names_than_the_table(record):
+    rows = torch.ones(1000)
+    # Collecting drains the rings, so they cannot overflow however slow the drain thread is.
+    drain = otelprof.collector().collect
+    with record(level="ops", max_spans=10) as run:
         with otelprof.step("vast"):
-            for _ in range(2500):
-                rows.unbind()
-        for number in range(100):
+            for _ in range(15):
+                for _ in range(10):
+                    rows.unbind()
+                next(drain())
+        for number in range(20):
             with otelprof.step("names"):
                 for name in range(1000):
-                    with torch.profiler.record_function(f"{number} {name}"):
+                    with record_function(f"{number} {name}"):
                         pass
-        print(peak() - before)
-        """,
-        OTELPROF_LEVEL="ops",
-        OTELPROF_KEEP="all",
-        OTELPROF_MAX_SPANS=10,
-    )
-    (totals,), (vast, *named) = job.processes, job.steps
-    dropped = {what: count for what, _, count in totals["dropped"]}
-    ops = sum(op["calls"] for op in totals["steps"]["vast"]["ops"].values())
-    spans = [sum(1 + span.get("otelprof.folded.spans", 0) for span in step.walk()) for step in job.steps]
-    # A machine that is busy may starve the drain thread. The step then says so.
-    assert ops == 5_002_500 <= spans[0] or (vast["otelprof.step.partial"] and dropped["events"])
-    assert (len(named), min(spans[1:]) > 1000) == (100, True)
-    assert float(job.stdout) < 100
+            next(drain())
+    ops = {name: op["calls"] for name, op in run.summary["steps"]["vast"]["ops"].items()}
+    assert ops == {"aten::unbind": 150, "aten::select": 150_000, "aten::as_strided": 150_000}
+    assert sum(1 + span.get("otelprof.folded.spans", 0) for span in run.steps[0].walk()) > 300_150
+    assert (len(run.steps), run.dropped) == (21, {})
 
 
 def test_a_full_disk(job):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import types
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest import mock
@@ -21,7 +22,8 @@ from support.models import Training
 from support.spans import steps_in
 
 import otelprof
-from otelprof import log
+import otelprof.lifecycle
+from otelprof.core import log
 from otelprof.sources import probe
 
 
@@ -250,3 +252,20 @@ def test_patched_functions_keep_their_signatures_and_can_be_pickled():
     before = described()
     with otelprof.profile():
         assert described() == before
+
+
+def test_a_stop_waits_for_the_exporter_for_under_5_s(monkeypatch):
+    from otelprof import session
+
+    clock = types.SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(session, "time", clock)
+    never_closes = mock.Mock(**{"close.return_value": False})
+    session.Session(never_closes, *otelprof.lifecycle.resolve({}, None), "run").stop()
+    assert 4 < clock.now < 5
+
+
+def test_a_start_before_torch_is_imported_replaces_the_automatic_one(job):
+    job.run("python", "-c", "import otelprof; otelprof.start(run_id='own')\nwith otelprof.step(): pass")
+    assert job.summary["run_id"] == "own"

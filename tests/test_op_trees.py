@@ -141,3 +141,16 @@ def test_default_keeps_early_steps_and_counts_all(record):
     assert kept == [(0, "early"), (1, "early"), (2, "early")]
     totals = run.summary["steps"]["train"]
     assert (totals["steps"], sum(totals["buckets"])) == (40, 39)
+
+
+def test_a_rare_range_inside_a_backward_pass_is_seen_at_level_steps(record):
+    def hook(gradient):
+        with record_function("rare"):
+            return gradient
+
+    training = Training()
+    with record(level="steps") as run:
+        training.run(10)
+        with training.model[0].weight.register_hook(hook):
+            training.step()
+    assert [step.number for step in run.steps if step.find("rare")] == [10]

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 import otelprof
 from otelprof.cli import main
-from otelprof.options import Options
+from otelprof.core.options import Options
 
 WRONG = [
     ("level", "fast", "auto, steps, ops or deep"),

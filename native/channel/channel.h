@@ -1,8 +1,9 @@
 // The memory that a job shares with its exporter. It is System V shared memory, which needs no descriptor,
 // outlives its writer, and is freed when the last process lets go of it.
 //
-// The job writes the queue and the slots `Job` and `Totals`. The exporter reads them, and writes `Ledger`.
-// Each has one writer at a time. Neither side ever waits for the other, or holds a lock that it could need.
+// The job writes the queue and the slots `Job` and `Totals`. The exporter reads them, and writes
+// `ExportCounts`. Each has one writer at a time. Neither side ever waits for the other, or holds a lock that
+// it could need.
 #pragma once
 
 #include <sys/types.h>
@@ -32,7 +33,7 @@ struct Position {
 class Channel {
  public:
   // A slot holds only its latest value.
-  enum class Slot : uint8_t { Job, Totals, Ledger };
+  enum class Slot : uint8_t { Job, Totals, ExportCounts };
   enum class Stage : uint8_t { Unwanted, Starting, Attached, Serving, Done };
 
   struct Control {

@@ -16,7 +16,7 @@
 #include <csignal>
 #include <system_error>
 
-#include "record/threads.h"
+#include "base/threads.h"
 
 namespace otelprof {
 namespace {
@@ -39,7 +39,7 @@ void say(const std::string& message) {
 
 void close_from(int first) {
   if (syscall(kCloseRangeCall, first, ~0U, 0) != 0) {
-    for (long descriptor = std::min(sysconf(_SC_OPEN_MAX), 1L << 20U); descriptor >= first; --descriptor) {
+    for (long descriptor = std::min(sysconf(_SC_OPEN_MAX), 1024L * 1024); descriptor >= first; --descriptor) {
       close(static_cast<int>(descriptor));
     }
   }
@@ -121,7 +121,7 @@ bool ExporterProcess::is_alive(Channel& channel, Nanos now) const {
   return launch_->error == 0 && now - started_ < kLongestStart && (pid == 0 || kill(pid, 0) == 0);
 }
 
-bool ExporterProcess::keep_running(Channel& channel, Nanos now, bool hurry) {
+bool ExporterProcess::keep_running(Channel& channel, Nanos now, bool urgent) {
   if (command_.arguments.empty() || (launch_ && is_alive(channel, now))) {
     return true;
   }
@@ -137,7 +137,7 @@ bool ExporterProcess::keep_running(Channel& channel, Nanos now, bool hurry) {
     return false;
   }
   // Each pause is twice the last, so that a shortage of memory or processes has time to pass.
-  if (!hurry && starts_ != 0 && now - started_ < (kSecond << starts_) / 2) {
+  if (!urgent && starts_ != 0 && now - started_ < kSecond * (1U << (starts_ - 1))) {
     return true;
   }
   ++starts_;

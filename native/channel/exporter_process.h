@@ -20,12 +20,12 @@ struct ExporterCommand {
 
 class ExporterProcess {
  public:
-  static constexpr int kMaxStarts = 6;
+  static constexpr unsigned kMaxStarts = 6;
 
   explicit ExporterProcess(ExporterCommand command) : command_(std::move(command)) {}
 
-  // Never waits. False once the exporter has failed too often. In a `hurry` there is no pause before a start.
-  bool keep_running(Channel& channel, Nanos now, bool hurry);
+  // Never waits. False once the exporter has failed too often. If `urgent`, there is no pause before a start.
+  bool keep_running(Channel& channel, Nanos now, bool urgent);
   // Continues it, in case a signal has stopped it.
   void resume() const;
 
@@ -36,7 +36,7 @@ class ExporterProcess {
 
   ExporterCommand command_;
   std::shared_ptr<Launch> launch_;
-  int starts_ = 0;
+  unsigned starts_ = 0;
   Nanos started_ = 0;
 };
 

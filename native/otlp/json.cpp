@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "otlp/json_writer.h"
+#include "base/json_writer.h"
 #include "otlp/proto.h"
 
 namespace otelprof {

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/utf8.h"
 #include "otlp/proto.h"
-#include "otlp/utf8.h"
 #include "record/events.h"
 
 namespace otelprof {

@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 4;
+inline constexpr uint32_t kOtelprofApiVersion = 5;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -79,27 +79,24 @@ struct OtelprofCore {
 
 enum OtelprofObserve : uint8_t {
   kOtelprofObserveNothing,
-  kOtelprofObserveFailedAllocations,
   kOtelprofObserveUserRanges,
   kOtelprofObserveOps,
   kOtelprofObserveOpsInDepth,
 };
 
 struct OtelprofProbe {
-  // False in a forked child that inherited the lock on torch's callbacks held. Ask before observing.
+  // False in a forked child if another thread held torch's lock on its callbacks during the fork. Call this
+  // before `observe`.
   bool (*may_observe)();
   // Safe from any thread.
   void (*observe)(OtelprofObserve what);
   // Passes empty ops through the probe's callbacks alone, for timing them.
-  void (*rehearse)(int ops);
+  void (*calibrate)(int ops);
   // Advances whenever autograd adds a node to a graph on the calling thread.
   uint64_t (*autograd_sequence)();
   // The calling thread's dispatcher state, and what another thread can tell from it.
   const void* (*dispatch_state)();
   bool (*is_inside_op)(const void* dispatch_state);
-  // Whether a user range on the calling thread would reach the probe's callback and nothing else, with
-  // no op being observed.
-  bool (*listens_alone)();
 
   // Only once torch has initialised CUDA.
   bool (*read_device_memory)(int device, OtelprofDeviceMemory* memory);

@@ -1,7 +1,6 @@
 // Observes torch's ranges, and attaches the probe to the core.
 #include "probe.h"
 
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -109,7 +108,8 @@ void after_fork_in_child() {
   switching.unlock();
 }
 
-// Another thread may still have held the lock for an instant. A thread that can be left behind tries it.
+// Another thread may still have held the lock during the fork. A spare thread tries to take it, so that only
+// that thread hangs if so.
 bool may_observe() {
   if (std::exchange(lock_untried, false)) {
     const auto take_lock = [](void*) -> void* {
@@ -126,7 +126,7 @@ bool may_observe() {
   return !lock_held;
 }
 
-void rehearse(int ops) {
+void calibrate(int ops) {
   for (int op = 0; op < ops; ++op) {
     at::StepCallbacks callbacks(at::RecordFunction::currentThreadId(), at::RecordScope::FUNCTION);
     callbacks.callbacks_.push_back({begin_op, end_op});
@@ -148,17 +148,6 @@ bool is_inside_op(const void* state) {
   return keys.excluded().has(c10::DispatchKey::ADInplaceOrView);
 }
 
-// Tracers, dispatch modes and functorch each include a key of their own.
-bool listens_alone() {
-  if (at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION) || at::impl::torch_function_mode_enabled() ||
-      !(c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty()) {
-    return false;
-  }
-  const auto listeners = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
-  return listeners && listeners->callbacks_.size() == 1 &&
-         listeners->callbacks_[0].start_ == begin_user_range;
-}
-
 }  // namespace
 }  // namespace probe
 
@@ -170,9 +159,9 @@ __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(cons
   static const OtelprofProbe table = [offered] {
     core = *offered;
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-    return OtelprofProbe{
-        may_observe,  observe,       rehearse,           autograd_sequence, dispatch_state,
-        is_inside_op, listens_alone, read_device_memory, current_stream,    watch_device_allocator};
+    return OtelprofProbe{may_observe,        observe,        calibrate,
+                         autograd_sequence,  dispatch_state, is_inside_op,
+                         read_device_memory, current_stream, watch_device_allocator};
   }();
   return &table;
 }

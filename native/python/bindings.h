@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "live/engine.h"
+#include "session/engine.h"
 
 namespace otelprof::python {
 
@@ -15,7 +15,6 @@ void bind_channel(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_profiles(py::module_& module);
 void bind_hooks(py::module_& module);
-void bind_shortcut(py::module_& module);
 void bind_tracer(py::module_& module);
 void bind_steps(py::module_& module);
 
@@ -32,7 +31,7 @@ inline std::string utf8_of(py::handle text) {
   return bytes;
 }
 
-// `context` is None, or an `otelprof.context.SpanContext`.
+// `context` is None, or an `otelprof.core.context.SpanContext`.
 SpanContext span_context_of(py::handle context);
 
 }  // namespace otelprof::python

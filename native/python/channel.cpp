@@ -1,7 +1,7 @@
 // The exporter's end of the channel.
 #include <pybind11/stl.h>
 
-#include "otlp/utf8.h"
+#include "base/utf8.h"
 #include "python/bindings.h"
 
 namespace otelprof::python {
@@ -44,9 +44,9 @@ void bind_channel(py::module_& module) {
       .def("pop", pop)
       .def("job", getter(Channel::Slot::Job))
       .def("totals", getter(Channel::Slot::Totals))
-      .def("ledger", getter(Channel::Slot::Ledger))
-      .def("save_ledger",
-           [](Channel& channel, std::string_view json) { channel.set(Channel::Slot::Ledger, json); })
+      .def("export_counts", getter(Channel::Slot::ExportCounts))
+      .def("save_export_counts",
+           [](Channel& channel, std::string_view json) { channel.set(Channel::Slot::ExportCounts, json); })
       .def("position", position)
       .def("request_capture", [](Channel& channel, int64_t steps) { channel.control().capture = steps; })
       .def("take_capture", [](Channel& channel) { return channel.control().capture.exchange(0); })

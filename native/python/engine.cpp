@@ -5,10 +5,10 @@
 #include <memory>
 #include <optional>
 
-#include "live/tap.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
 #include "python/tracer.h"
+#include "session/callbacks.h"
 
 namespace otelprof::python {
 namespace {
@@ -48,10 +48,10 @@ EngineOptions options_of(py::handle options, py::handle settings, py::handle exp
   }
   const auto* level = std::ranges::find(kLevelLabels, field<std::string>(options, "level"));
   if (level != kLevelLabels.end()) {
-    converted.pace.level = static_cast<Level>(level - kLevelLabels.begin());
+    converted.schedule.level = static_cast<Level>(level - kLevelLabels.begin());
   }
-  converted.pace.budget = field<double>(options, "budget");
-  converted.pace.keep_all = field<std::string>(options, "keep") == "all";
+  converted.schedule.budget = field<double>(options, "budget");
+  converted.schedule.keep_all = field<std::string>(options, "keep") == "all";
   converted.stall_after = static_cast<Nanos>(field<double>(options, "stall_after") * kSecond);
   converted.gpu = field<std::string>(options, "gpu") != "off";
   converted.convert.traces = field<bool>(settings, "exports_traces");
@@ -72,11 +72,12 @@ Holder<Pipeline> make_pipeline(py::handle options, py::handle settings, py::hand
   EngineOptions converted = options_of(options, settings, exporter);
   converted.convert.label_room = label_room;
   return Holder<Pipeline>(new Pipeline(converted.convert, converted.exporter,
-                                       std::make_shared<Planner>(converted.pace), 0, Counting::Everything));
+                                       std::make_shared<Planner>(converted.schedule), 0,
+                                       Counting::Everything));
 }
 
-std::unique_ptr<kineto::Replay> replay(Pipeline& pipeline, const std::shared_ptr<kineto::Profile>& profile,
-                                       py::handle parent) {
+std::unique_ptr<Replay> replay(Pipeline& pipeline, const std::shared_ptr<kineto::Profile>& profile,
+                               py::handle parent) {
   const SpanContext context = span_context_of(parent);
   const py::gil_scoped_release unlocked;
   return pipeline.replay(profile, context);
@@ -87,7 +88,7 @@ Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings,
   EngineOptions converted = options_of(options, settings, exporter);
   converted.read_stacks = std::bind_front(&Interpreter::read, interpreter);
   if (probe.table == &absent_probe()) {
-    converted.pace.level = Level::Steps;
+    converted.schedule.level = Level::Steps;
     converted.of_profiles = Counting::SamplesOnly;
   }
   return Holder<Engine>(new Engine(*probe.table, converted));
@@ -95,18 +96,25 @@ Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings,
 
 std::string snapshot(Pipeline& pipeline) { return to_json(pipeline.snapshot()); }
 
-// Python runs these on its main thread, between two instructions.
+// Python makes pending calls on its main thread, between two instructions. They need no GIL to be queued.
 int call_pending(void* function) {
   return py::reinterpret_steal<py::object>(PyObject_CallNoArgs(static_cast<PyObject*>(function))) ? 0 : -1;
 }
 
-void call_on_main_thread(Engine& engine, py::handle function, double delay) {
+int release_pending(void* function) {
+  Py_DECREF(static_cast<PyObject*>(function));
+  return 0;
+}
+
+void call_on_main_thread(Engine& engine, py::object function, double delay) {
+  const std::shared_ptr<PyObject> held(function.release().ptr(),
+                                       [](PyObject* each) { Py_AddPendingCall(release_pending, each); });
   const py::gil_scoped_release unlocked;
   if (delay == 0) {
-    Py_AddPendingCall(call_pending, function.ptr());
+    Py_AddPendingCall(call_pending, held.get());
   } else {
     engine.set_alarm(monotonic_now() + static_cast<Nanos>(delay * kSecond),
-                     [function] { Py_AddPendingCall(call_pending, function.ptr()); });
+                     [held] { Py_AddPendingCall(call_pending, held.get()); });
   }
 }
 
@@ -122,10 +130,9 @@ void count_invalid(Pipeline& pipeline, std::string_view what) {
 
 void bind_engine(py::module_& module) {
   py::class_<Probe>(module, "Probe")
-      .def(py::init([](const std::string& path) { return Probe{&tap::load_probe(path.c_str())}; }))
+      .def(py::init([](const std::string& path) { return Probe{&callbacks::load_probe(path.c_str())}; }))
       .def_static("absent", [] { return Probe{&absent_probe()}; })
-      .def("may_observe", [](Probe probe) { return probe.table->may_observe(); })
-      .def("observe_nothing", [](Probe probe) { probe.table->observe(kOtelprofObserveNothing); });
+      .def("may_observe", [](Probe probe) { return probe.table->may_observe(); });
 
   module.def("check_cupti", [] {
     if (cupti::Library::load().has_subscriber()) {
@@ -141,7 +148,7 @@ void bind_engine(py::module_& module) {
       .def("own_stack",
            [](Interpreter& self) { return format_stack(self.read(pthread_self(), false).front()); });
 
-  const py::class_<Snapshot> frozen(module, "Frozen");
+  const py::class_<Snapshot> snapshot_type(module, "Snapshot");
 
   py::class_<Pipeline, Holder<Pipeline>>(module, "Pipeline")
       .def(py::init(&make_pipeline))
@@ -164,15 +171,16 @@ void bind_engine(py::module_& module) {
       .def(py::init(&make_engine))
       .def("wake",
            [](Engine& /*engine*/) {
-             tap::wake();
+             callbacks::wake();
              tracer::follow_level();
            })
       .def(
           "attach_gpu", [](Engine& engine) { engine.gpu().attach(); }, Unlocked())
       .def(
-          "give_way", [](Engine& engine) { engine.gpu().give_way(); }, Unlocked())
+          "torch_profiler_starts", [](Engine& engine) { engine.gpu().torch_profiler_starts(); }, Unlocked())
       .def(
-          "rival_stopped", [](Engine& engine) { engine.gpu().rival_stopped(); }, Unlocked())
+          "torch_profiler_stopped", [](Engine& engine) { engine.gpu().torch_profiler_stopped(); }, Unlocked())
+      .def("completed_steps", [](Engine& engine) { return engine.tracker().completed_steps(); })
       .def("call_on_main_thread", call_on_main_thread);
 }
 

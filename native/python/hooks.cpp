@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "live/tap.h"
 #include "python/bindings.h"
 #include "python/tracer.h"
 #include "record/recorder.h"
+#include "session/callbacks.h"
 
 namespace otelprof::python {
 namespace {
@@ -15,22 +15,22 @@ namespace {
 bool stepped_in_backward = false;
 
 template <class... Arguments>
-void tell_stepper(void (Stepper::*event)(Arguments...), Arguments... arguments) {
-  if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
-    (*stepper.*event)(arguments...);
+void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... arguments) {
+  if (const std::shared_ptr<StepTracker> tracker = callbacks::tracker()) {
+    (*tracker.*event)(arguments...);
   }
 }
 
 // No destructor may be pending here: at exit, Python unwinds a daemon thread without its GIL.
 PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
-  tap::begin_phase(Phase::Backward);
+  callbacks::begin_phase(Phase::Backward);
   PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
   // Optimizers that stepped inside the pass end a step with it.
   const bool ends_step = result != nullptr && std::exchange(stepped_in_backward, false);
   if (ends_step) {
     tracer::measure_footprint();
   }
-  tap::end_phase(Phase::Backward);
+  callbacks::end_phase(Phase::Backward);
   if (ends_step) {
     tracer::follow_level();
   }
@@ -38,14 +38,14 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
 }
 
 PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
-  tap::wake();
+  callbacks::wake();
   tracer::note_optimizer(optimizer);
   // Inside a backward pass there may be an optimizer for each parameter, so that is measured once.
-  stepped_in_backward = tap::in_backward();
+  stepped_in_backward = callbacks::in_backward();
   if (!stepped_in_backward) {
     tracer::measure_footprint();
   }
-  tell_stepper(&Stepper::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer)});
+  notify_tracker(&StepTracker::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer)});
   tracer::follow_level();
   Py_RETURN_NONE;
 }
@@ -53,9 +53,9 @@ PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
 PyObject* on_garbage_collection(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
   if (count > 0 && PyUnicode_Check(arguments[0]) &&
       PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0) {
-    tap::begin_phase(Phase::Gc);
+    callbacks::begin_phase(Phase::Gc);
   } else {
-    tap::end_phase(Phase::Gc);
+    callbacks::end_phase(Phase::Gc);
   }
   Py_RETURN_NONE;
 }
@@ -95,7 +95,6 @@ const OtelprofProbe& absent_probe() {
                                          autograd_sequence,
                                          []() -> const void* { return nullptr; },
                                          [](const void*) { return false; },
-                                         [] { return false; },
                                          [](int, OtelprofDeviceMemory*) { return false; },
                                          [](int) -> void* { return nullptr; },
                                          [] {}};
@@ -110,39 +109,39 @@ void bind_hooks(py::module_& module) {
   module.def("wrap_backward", [](py::handle original) { return builtin(backward, original); });
   module.attr("on_garbage_collection") = builtin(collection, py::none());
   module.def("begin_phase", [](std::string_view label) {
-    tap::begin_phase(phase_of(label));
+    callbacks::begin_phase(phase_of(label));
     if (phase_of(label) == Phase::Compile) {
       tracer::suspend();
     }
   });
   module.def("end_phase", [](std::string_view label) {
-    tap::end_phase(phase_of(label));
+    callbacks::end_phase(phase_of(label));
     if (phase_of(label) == Phase::Compile) {
       tracer::resume();
     }
   });
   module.def("begin_range", [](uint64_t token, py::handle name) {
-    tap::core().begin_user_range(token, utf8_of(name).c_str(), false);
+    callbacks::core().begin_user_range(token, utf8_of(name).c_str(), false);
   });
   module.def("end_range", [](uint64_t token, py::handle name) {
-    tap::core().end_user_range(token, utf8_of(name).c_str());
+    callbacks::core().end_user_range(token, utf8_of(name).c_str());
   });
-  module.def("disturb_step", [] { Recorder::emit(Disturbance{}); });
-  module.def("in_backward", tap::in_backward);
+  module.def("perturb_step", [] { Recorder::emit(Perturbation{}); });
+  module.def("in_backward", callbacks::in_backward);
   module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
   module.def("set_evaluating", [](bool evaluating) {
-    tap::set_evaluating(evaluating);
-    // A job that only infers has no other edge at which Python holds its thread.
-    if (evaluating && tap::deep()) {
+    callbacks::set_evaluating(evaluating);
+    // A job that only infers has no other hook from which the tracer could be installed.
+    if (evaluating && callbacks::deep()) {
       tracer::follow_level();
     }
   });
   module.def("optimizer_built", [] {
-    tell_stepper(&Stepper::optimizer_built);
+    notify_tracker(&StepTracker::optimizer_built);
     tracer::follow_level();
   });
   module.def("scaler_updated", [] {
-    tell_stepper(&Stepper::scaler_updated);
+    notify_tracker(&StepTracker::scaler_updated);
     tracer::follow_level();
   });
   module.attr("optimizer_stepped") = builtin(stepped, py::none());

@@ -18,7 +18,7 @@
 #include <cstring>
 #include <optional>
 
-#include "otlp/utf8.h"
+#include "base/utf8.h"
 
 namespace otelprof::python {
 namespace {
@@ -28,7 +28,7 @@ constexpr size_t kMaxThreads = 4096;
 constexpr size_t kMaxOtherStacks = 32;
 constexpr size_t kMaxCodes = 16'384;
 constexpr Py_ssize_t kMaxCharacters = 1024;
-constexpr Py_ssize_t kMaxLineTable = 1 << 20;
+constexpr Py_ssize_t kMaxLineTable = 1U << 20U;
 
 // Installed packages, and code that Python or torch generates.
 constexpr std::array<std::string_view, 5> kLibraryMarks{"/site-packages/", "/dist-packages/", "<frozen ",
@@ -49,11 +49,11 @@ std::optional<T> read_as(const void* address) {
 const void* after(const void* address, size_t bytes) { return static_cast<const char*>(address) + bytes; }
 
 void append_utf8(std::string& text, uint32_t point) {
-  const int more = (point > 0x7F ? 1 : 0) + (point > 0x7FF ? 1 : 0) + (point > 0xFFFF ? 1 : 0);
+  const uint32_t more = (point > 0x7F ? 1 : 0) + (point > 0x7FF ? 1 : 0) + (point > 0xFFFF ? 1 : 0);
   constexpr std::array<uint32_t, 4> kLeads{0, 0xC0, 0xE0, 0xF0};
   text += static_cast<char>(kLeads[more] | (point >> (6 * more)));
-  for (int shift = 6 * (more - 1); shift >= 0; shift -= 6) {
-    text += static_cast<char>(0x80U | ((point >> shift) & 0x3FU));
+  for (uint32_t left = more; left > 0; --left) {
+    text += static_cast<char>(0x80U | ((point >> (6 * (left - 1))) & 0x3FU));
   }
 }
 
@@ -115,8 +115,9 @@ std::optional<Frame> read_frame(const void* address) {
 int signed_varint(std::string_view bytes) {
   uint32_t value = 0;
   for (size_t at = 0; at < std::min<size_t>(bytes.size(), 5); ++at) {
-    value |= (bytes[at] & 63U) << (6 * at);
-    if ((bytes[at] & 64U) == 0) {
+    const auto byte = static_cast<uint8_t>(bytes[at]);
+    value |= (byte & 63U) << (6 * at);
+    if ((byte & 64U) == 0) {
       break;
     }
   }
@@ -127,13 +128,13 @@ int signed_varint(std::string_view bytes) {
 int line_at(std::string_view table, int line, ptrdiff_t offset) {
   for (size_t at = 0; at < table.size() && offset >= 0; ++at) {
     if (const auto first = static_cast<uint8_t>(table[at]); first >= 0x80) {
-      const int form = (first >> 3U) & 15;
+      const int form = (first / 8) % 16;
       if (form == PY_CODE_LOCATION_INFO_NO_COLUMNS || form == PY_CODE_LOCATION_INFO_LONG) {
         line += signed_varint(table.substr(at + 1));
       } else if (form >= PY_CODE_LOCATION_INFO_ONE_LINE0 && form <= PY_CODE_LOCATION_INFO_ONE_LINE2) {
         line += form - PY_CODE_LOCATION_INFO_ONE_LINE0;
       }
-      offset -= 2 * ptrdiff_t{(first & 7) + 1};
+      offset -= 2 * ptrdiff_t{(first % 8) + 1};
     }
   }
   return line;

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "live/stacks.h"
+#include "model/stacks.h"
 
 namespace otelprof::python {
 

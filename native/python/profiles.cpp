@@ -3,9 +3,9 @@
 
 #include <unordered_map>
 
-#include "kineto/reader.h"
-#include "otlp/utf8.h"
+#include "base/utf8.h"
 #include "python/bindings.h"
+#include "sources/kineto/reader.h"
 
 namespace otelprof::python {
 namespace {
@@ -124,10 +124,10 @@ void bind_profiles(py::module_& module) {
       .def(py::init(&profile_of))
       .def("shift", &Profile::shift)
       .def_property_readonly("end_unix_ns", &Profile::end)
-      .def_property_readonly("rank", [](const Profile& profile) { return profile.author.rank; })
-      .def_property_readonly("world_size", [](const Profile& profile) { return profile.author.world_size; })
-      .def_property_readonly("pid", [](const Profile& profile) { return profile.author.process; })
-      .def_property_readonly("host", [](const Profile& profile) { return profile.author.host; })
+      .def_property_readonly("rank", [](const Profile& profile) { return profile.origin.rank; })
+      .def_property_readonly("world_size", [](const Profile& profile) { return profile.origin.world_size; })
+      .def_property_readonly("pid", [](const Profile& profile) { return profile.origin.process; })
+      .def_property_readonly("host", [](const Profile& profile) { return profile.origin.host; })
       .def_readonly("cut_short", &Profile::cut_short)
       .def_readonly("unreadable", &Profile::unreadable);
 
@@ -136,8 +136,9 @@ void bind_profiles(py::module_& module) {
       .def("feed", &kineto::Reader::feed, py::call_guard<py::gil_scoped_release>())
       .def("finish", [](kineto::Reader& reader) { return std::shared_ptr<Profile>(reader.finish()); });
 
-  py::class_<kineto::Replay>(module, "Replay")
-      .def_property_readonly("steps_left", &kineto::Replay::steps_left);
+  py::class_<Replay>(module, "Replay").def_property_readonly("steps_left", [](const Replay& replay) {
+    return replay.player.steps_left();
+  });
 }
 
 }  // namespace otelprof::python

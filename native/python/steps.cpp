@@ -3,11 +3,11 @@
 
 #include <optional>
 
-#include "live/tap.h"
 #include "otlp/span_writer.h"
 #include "python/bindings.h"
 #include "python/tracer.h"
 #include "record/recorder.h"
+#include "session/callbacks.h"
 
 namespace otelprof::python {
 namespace {
@@ -89,17 +89,17 @@ void fail_step(StepId id, py::handle type, py::handle message, py::handle stack)
 class MarkedStep {
  public:
   MarkedStep(py::handle name, py::handle parent) {
-    if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
-      tap::wake();
-      stepper_ = stepper;
-      id_ = stepper->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
-      tap::share_dispatch_state();
+    if (const std::shared_ptr<StepTracker> tracker = callbacks::tracker()) {
+      callbacks::wake();
+      tracker_ = tracker;
+      id_ = tracker->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
+      callbacks::share_dispatch_state();
       tracer::follow_level();
     }
   }
 
   ~MarkedStep() {
-    if (const std::shared_ptr<Stepper> current = stepper()) {
+    if (const std::shared_ptr<StepTracker> current = tracker()) {
       current->end_marked(id_);
     }
   }
@@ -108,16 +108,16 @@ class MarkedStep {
   MarkedStep& operator=(const MarkedStep&) = delete;
 
   // Null once the step or its session has ended, and in a forked child.
-  [[nodiscard]] std::shared_ptr<Stepper> stepper() const {
-    const std::shared_ptr<Stepper> current = id_ != 0 ? tap::stepper() : nullptr;
-    return current == stepper_.lock() ? current : nullptr;
+  [[nodiscard]] std::shared_ptr<StepTracker> tracker() const {
+    const std::shared_ptr<StepTracker> current = id_ != 0 ? callbacks::tracker() : nullptr;
+    return current == tracker_.lock() ? current : nullptr;
   }
 
-  // 0 where `stepper` is null.
-  [[nodiscard]] StepId id() const { return stepper() ? id_ : 0; }
+  // 0 where `tracker` is null.
+  [[nodiscard]] StepId id() const { return tracker() ? id_ : 0; }
 
   void end() {
-    if (const std::shared_ptr<Stepper> current = stepper()) {
+    if (const std::shared_ptr<StepTracker> current = tracker()) {
       tracer::measure_footprint();
       current->end_marked(std::exchange(id_, 0));
       tracer::follow_level();
@@ -134,7 +134,7 @@ class MarkedStep {
   }
 
  private:
-  std::weak_ptr<Stepper> stepper_;
+  std::weak_ptr<StepTracker> tracker_;
   StepId id_ = 0;
 };
 
@@ -159,16 +159,16 @@ void bind_steps(py::module_& module) {
       .def("end", &MarkedStep::end)
       .def("set_running", &MarkedStep::set_running);
   module.def("automatic_step", [] {
-    const std::shared_ptr<Stepper> stepper = tap::stepper();
-    return stepper ? stepper->automatic_step() : 0;
+    const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
+    return tracker ? tracker->automatic_step() : 0;
   });
   module.def("count_work", [](py::handle unit, double amount) {
-    tap::wake();
+    callbacks::wake();
     Recorder::emit(Work{amount}, first_characters(utf8_of(unit), kMaxUnitCharacters));
   });
   module.def("number_step", [](StepId id, int64_t number) {
-    if (const std::shared_ptr<Stepper> stepper = tap::stepper()) {
-      stepper->set_number(id, number);
+    if (const std::shared_ptr<StepTracker> tracker = callbacks::tracker()) {
+      tracker->set_number(id, number);
     }
   });
   module.def("add_attribute", add_attribute);

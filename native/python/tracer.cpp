@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "live/tap.h"
-#include "otlp/utf8.h"
+#include "base/utf8.h"
 #include "python/bindings.h"
 #include "record/recorder.h"
+#include "session/callbacks.h"
 
 namespace otelprof::python::tracer {
 namespace {
@@ -33,12 +33,12 @@ struct Module {
 
 // Guarded by the GIL, and never destroyed, since Python may be gone by then.
 struct Shared {
-  // `otelprof.hooks.modules.Helper`
+  // `otelprof.hooks.modules.TracerHelper`
   py::object helper;
   py::object module_call;
   // Each code object is held, so that its address is not reused.
   std::unordered_map<PyObject*, std::pair<py::object, std::shared_ptr<const Code>>> codes;
-  // Learnt again after each step, so that it need hold no reference.
+  // Cleared after each step, because it holds no reference to the modules.
   std::unordered_map<PyObject*, Module> modules;
 };
 Shared& shared = *new Shared;
@@ -204,8 +204,8 @@ void hook() {
 
 void on_call(PyFrameObject* frame) {
   // The hook goes in just ahead of a deep step, and takes itself out when no step is deep any more.
-  const bool deep = tap::deep();
-  if (!tap::connected() || !shared.helper || (std::exchange(trace.saw_deep, deep) && !deep)) {
+  const bool deep = callbacks::deep();
+  if (!callbacks::connected() || !shared.helper || (std::exchange(trace.saw_deep, deep) && !deep)) {
     stop();
   } else if (const py::object code = code_of(frame); code.is(shared.module_call)) {
     begin_module(frame);
@@ -265,8 +265,8 @@ int on_profile_event(PyObject* /*unused*/, PyFrameObject* frame, int what, PyObj
 }
 
 std::optional<Level> coming_level() {
-  const std::shared_ptr<Stepper> stepper = tap::stepper();
-  return stepper ? stepper->coming_level() : Level::Steps;
+  const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
+  return tracker ? tracker->coming_level() : Level::Steps;
 }
 
 }  // namespace
@@ -300,13 +300,13 @@ void resume() {
 }
 
 void note_optimizer(py::handle optimizer) {
-  if (tap::deep() && shared.helper) {
+  if (callbacks::deep() && shared.helper) {
     contained([&] { helper_method("saw_optimizer")(optimizer); });
   }
 }
 
 void measure_footprint() {
-  if (!tap::deep() || !shared.helper) {
+  if (!callbacks::deep() || !shared.helper) {
     return;
   }
   contained([] {
@@ -320,7 +320,7 @@ void measure_footprint() {
 
 void otelprof::python::bind_tracer(py::module_& module) {
   using namespace tracer;
-  tap::find_call_sites_with(emit_site);
+  callbacks::find_call_sites_with(emit_site);
   module.def("trace_with", [](const py::object& helper) {
     stop();
     shared = {};

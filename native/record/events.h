@@ -8,17 +8,13 @@
 #include <string_view>
 #include <variant>
 
+#include "base/time.h"
 #include "probe/api.h"
 
 namespace otelprof {
 
-using Nanos = int64_t;
 using ThreadId = uint32_t;
 using StepId = uint64_t;
-
-inline constexpr Nanos kMicrosecond = 1'000;
-inline constexpr Nanos kMillisecond = 1'000'000;
-inline constexpr Nanos kSecond = 1'000'000'000;
 
 // Each enum is followed by the labels that users see, in the same order.
 enum class Level : uint8_t { Steps, Ops, Deep };
@@ -60,7 +56,7 @@ enum class Keep : uint8_t { No, Early, Periodic, Slow, AfterSlow, Error, Stalled
 inline constexpr std::array kKeepLabels{"",      "early",   "periodic",  "slow",   "after_slow",
                                         "error", "stalled", "requested", "parent", "all"};
 
-// Where a step's edges come from.
+// What delimits a step: the optimizer, a timer, or the user.
 enum class Origin : uint8_t { Train, Window, Marked };
 
 template <class Enum>
@@ -102,20 +98,20 @@ struct RangeEnd {
   bool is_op = true;
 };
 
-// Text: a remark on the innermost open range, such as the reason for a recompilation.
+// Text: a note on the innermost open range, such as the reason for a recompilation.
 struct RangeNote {};
 
-// Text: the name. Automatic steps tile the timeline, so one's begin is also the last one's end.
+// Text: the name. Automatic steps follow each other with no gap, so this also ends the previous one.
 struct StepBegin {
   StepId id = 0;
   int64_t number = 0;
   Plan plan;
   Origin origin = Origin::Train;
-  // It holds the job's start-up.
+  // The step includes the job's start-up.
   bool first = false;
-  // Another optimizer may be about to extend the step that this one ends.
+  // In the last iteration another optimizer stepped after this one, so the step may not have ended yet.
   bool provisional = false;
-  // The step that this one ends was only the tail of the step before it.
+  // A second optimizer has stepped, so the step that ends here is merged into the one before it.
   bool extends_previous = false;
   // Python's identifier of the thread, for sampling its stack.
   uint64_t python_thread = 0;
@@ -126,7 +122,7 @@ struct StepEnd {
   StepId id = 0;
 };
 
-// A coroutine or generator hands its thread over, or takes one.
+// A coroutine or generator was suspended or resumed.
 struct StepSwitch {
   StepId id = 0;
   bool running = false;
@@ -163,6 +159,9 @@ struct Evaluation {
   };
   Edge edge = Edge::Begin;
 };
+
+// For `OtelprofOp`'s thread numbers, where a source does not know them.
+inline constexpr uint64_t kUnknownThread = UINT64_MAX;
 
 // Text: the arguments of the range that has just begun, as `OtelprofInput` describes them.
 struct OpDescription : OtelprofOp {};
@@ -203,16 +202,19 @@ struct DeviceMemory {
   uint64_t reserved = 0;
   uint64_t peak = 0;
   uint64_t capacity = 0;
+  // The allocator tracks `peak` itself. Otherwise it is only the most that these readings have shown.
+  bool tracks_peak = false;
 };
 
 // What torch.profiler has measured of an op. The time is from a pair of the device's events.
 struct OpMeasures {
   uint64_t flops = 0;
   Nanos device_time = 0;
+  uint64_t token = 0;
 };
 
-// We have added work of our own to the thread's step, so its length says nothing about the job.
-struct Disturbance {};
+// otelprof has added work of its own to this step, so the step is not checked for slowness.
+struct Perturbation {};
 
 struct OutOfMemory {
   uint64_t bytes = 0;
@@ -224,9 +226,9 @@ struct DeviceCapture {
   bool on = false;
 };
 
-// The host queued a mark on its stream at an edge, and the device passed it. With no times, it is still to
-// come.
-struct DeviceMark {
+// A CUDA event at a step boundary: when the host recorded it, and when the device reached it. Both times are
+// 0 when it only announces an event that the step should wait for.
+struct DeviceEvent {
   StepId ends = 0;
   StepId begins = 0;
   Nanos recorded = 0;
@@ -261,7 +263,7 @@ using Event =
     std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber, StepAttribute,
                  StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
-                 DeviceMemory, Disturbance, DeviceCapture, DeviceMark, Work>;
+                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -1,6 +1,6 @@
 // Any thread calls `emit`, which takes no lock and allocates nothing. One thread at a time calls
-// `drain`. A thread claims a lane with its first event and gives it up when it exits; the drain frees
-// the lane once it has read it to the end.
+// `drain`. A thread claims a buffer with its first event and gives it up when it exits; the drain frees
+// the buffer once it has read it to the end.
 #pragma once
 
 #include <pthread.h>
@@ -8,10 +8,11 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <vector>
 
-#include "record/clock.h"
+#include "base/clock.h"
 #include "record/events.h"
 #include "record/ring.h"
 
@@ -30,39 +31,41 @@ class Recorder {
 
   template <class T>
   static void emit(const T& event, std::string_view text = {}) {
-    Lane* lane = shortcut().load(std::memory_order_acquire);
-    if (lane == nullptr || lane->owner.load(std::memory_order_relaxed) != this_thread()) [[unlikely]] {
-      lane = find_lane();
-    }
+    ThreadBuffer* buffer = own_buffer != nullptr ? own_buffer : instance().claim_buffer();
     constexpr bool kEssential =
         !kIsOneOf<T, RangeBegin, RangeEnd, OpDescription, ModuleClass, CallSite, Allocation, Free>;
-    if (lane == nullptr || !lane->ring.write(event, text.substr(0, Ring::kMaxText), kEssential))
+    if (buffer == nullptr || !buffer->ring.write(event, text.substr(0, Ring::kMaxText), kEssential))
         [[unlikely]] {
       instance().dropped_.fetch_add(1, std::memory_order_relaxed);
     }
   }
 
-  // Calls `sink.on(stamp, event)` for everything recorded up to the scale's latest anchor, in order
+  // Calls `sink.on(stamp, event)` for everything recorded up to the scale's latest reading, in order
   // of time across threads. Whatever happened before an event was published before it, so a range's
   // begin always comes ahead of its end on another thread.
   template <class Sink>
   void drain(const TickScale& scale, Sink& sink) {
     const Ticks horizon = scale.latest().ticks;
-    find_busy_lanes(sink, scale);
-    while (true) {
-      const auto [lane, until] = oldest_lane(horizon);
-      if (lane == nullptr) {
-        return;
+    find_busy_buffers(sink, scale);
+    for (ThreadBuffer* buffer : busy_) {
+      // A record that the last pass saw is older than this pass. If its count says otherwise, the counter has
+      // restarted, and waiting for it to reach that count would block the ring.
+      for (const RecordHeader* record = buffer->ring.peek();
+           buffer->unread_since && record != nullptr && record->ticks > horizon;
+           record = buffer->ring.peek()) {
+        deliver(*buffer, *record, *buffer->unread_since, sink);
       }
-      for (const RecordHeader* record = lane->ring.peek(); record != nullptr && record->ticks <= until;
-           record = lane->ring.peek()) {
-        // Popped first, so that a record on which the sink throws is not read again. It stays valid until the
-        // next `peek`.
-        lane->ring.pop(*record);
-        decode(*record, [&](const auto& event, std::string_view text) {
-          sink.on(Stamp{scale.time_of(record->ticks), lane->thread, text}, event);
-        });
+    }
+    for (auto next = oldest_buffer(horizon); next.first != nullptr; next = oldest_buffer(horizon)) {
+      const auto [buffer, until] = next;
+      for (const RecordHeader* record = buffer->ring.peek(); record != nullptr && record->ticks <= until;
+           record = buffer->ring.peek()) {
+        deliver(*buffer, *record, scale.time_of(record->ticks), sink);
       }
+    }
+    for (ThreadBuffer* buffer : busy_) {
+      buffer->unread_since =
+          buffer->ring.peek() != nullptr ? std::optional(scale.previous().time) : std::nullopt;
     }
   }
 
@@ -75,60 +78,56 @@ class Recorder {
   bool ask_thread_state(ThreadId thread, bool (*question)(const void*));
 
  private:
-  struct Lane {
+  struct ThreadBuffer {
     enum class State : uint8_t { Unused, Live, Exited };
     Ring ring;
     ThreadId thread = 0;
     uint32_t handle = 0;
-    std::atomic<uintptr_t> owner = 0;
+    // Set if the last pass left a record unread: the time at which that pass's interval began.
+    std::optional<Nanos> unread_since;
     std::atomic<State> state = State::Unused;
     std::atomic<const void*> shared_state = nullptr;
   };
 
-  static uintptr_t this_thread() {
-#if defined(__x86_64__)
-    uintptr_t pointer = 0;
-    asm("mov %%fs:0, %0" : "=r"(pointer));
-    return pointer;
-#else
-    return pthread_self();
-#endif
-  }
-
-  // In a shared library, reading a thread-local is a call, and as dear as writing the record. So threads look
-  // here first. Those whose place is taken go the long way.
-  static std::atomic<Lane*>& shortcut() { return shortcuts[(this_thread() * 0x9E3779B97F4A7C15) >> 58U]; }
-  static Lane* find_lane();
-
   Recorder();
-  Lane* claim_lane();
-  void free_lane(size_t slot);
-  std::pair<Lane*, Ticks> oldest_lane(Ticks horizon);
-  static void on_thread_exit(void* lane);
+  ThreadBuffer* claim_buffer();
+  void free_buffer(size_t slot);
+  std::pair<ThreadBuffer*, Ticks> oldest_buffer(Ticks horizon);
+  static void on_thread_exit(void* buffer);
 
   template <class Sink>
-  void find_busy_lanes(Sink& sink, const TickScale& scale) {
+  static void deliver(ThreadBuffer& buffer, const RecordHeader& record, Nanos time, Sink& sink) {
+    // Popped first, so that a record on which the sink throws is not read again. It stays valid until the
+    // next `peek`.
+    buffer.ring.pop(record);
+    decode(record, [&](const auto& event, std::string_view text) {
+      sink.on(Stamp{time, buffer.thread, text}, event);
+    });
+  }
+
+  template <class Sink>
+  void find_busy_buffers(Sink& sink, const TickScale& scale) {
     busy_.clear();
     claimed_.for_each_taken([&](size_t slot) {
-      Lane& lane = lanes_[slot];
-      const Lane::State state = lane.state.load(std::memory_order_acquire);
-      if (const RecordHeader* first = state != Lane::State::Unused ? lane.ring.peek() : nullptr) {
-        sink.on(Stamp{scale.time_of(first->ticks), lane.thread, {}}, ThreadSeen{lane.handle});
-        busy_.push_back(&lane);
-      } else if (state == Lane::State::Exited) {
-        sink.on(Stamp{scale.latest().time, lane.thread, {}}, ThreadExit{});
-        free_lane(slot);
+      ThreadBuffer& buffer = buffers_[slot];
+      const ThreadBuffer::State state = buffer.state.load(std::memory_order_acquire);
+      if (const RecordHeader* first = state != ThreadBuffer::State::Unused ? buffer.ring.peek() : nullptr) {
+        const Nanos time = scale.time_of(std::min(first->ticks, scale.latest().ticks));
+        sink.on(Stamp{time, buffer.thread, {}}, ThreadSeen{buffer.handle});
+        busy_.push_back(&buffer);
+      } else if (state == ThreadBuffer::State::Exited) {
+        sink.on(Stamp{scale.latest().time, buffer.thread, {}}, ThreadExit{});
+        free_buffer(slot);
       }
     });
   }
 
-  static inline constinit thread_local Lane* own_lane = nullptr;
-  static inline constinit std::array<std::atomic<Lane*>, 64> shortcuts{};
+  static inline constinit thread_local ThreadBuffer* own_buffer = nullptr;
 
   BlockPool pool_;
-  std::array<Lane, kMaxThreads> lanes_;
+  std::array<ThreadBuffer, kMaxThreads> buffers_;
   FreeSet<kMaxThreads> claimed_;
-  std::vector<Lane*> busy_;
+  std::vector<ThreadBuffer*> busy_;
   std::atomic<uint64_t> dropped_ = 0;
   pthread_key_t exit_key_{};
   // Keeps a thread from exiting while another reads its shared state.

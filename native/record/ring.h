@@ -12,7 +12,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "record/clock.h"
+#include "base/clock.h"
 #include "record/events.h"
 
 namespace otelprof {
@@ -70,7 +70,7 @@ struct Block {
 class BlockPool {
  public:
   static constexpr size_t kBlocks = 1536;
-  // Ranges leave these to step edges, so that a flood of ops cannot cost a step.
+  // Reserved for step boundaries, so that a flood of ops cannot make a step go uncounted.
   static constexpr size_t kReserved = 128;
 
   BlockPool();
@@ -132,30 +132,13 @@ class Ring {
   template <class T>
   void append(const T& event, std::string_view text, size_t size) {
     char* out = &writing_->bytes[used_];
-    // The drain thread read these lines last, on another core.
-    __builtin_prefetch(out + 256, 1);
     const RecordHeader header{ticks_now(), event_type<T>(), static_cast<uint16_t>(size),
                               static_cast<uint32_t>(text.size())};
     std::memcpy(out, &header, sizeof header);
     std::memcpy(out + sizeof header, &event, sizeof event);
-    copy_text(out + sizeof header + sizeof event, text);
+    text.copy(out + sizeof header + sizeof event, text.size());
     used_ += size;
     writing_->written.store(static_cast<uint32_t>(used_), std::memory_order_release);
-  }
-
-  // Most names are 8 to 32 bytes, which two moves that overlap copy with no call.
-  static void copy_text(char* out, std::string_view text) {
-    const auto both_ends = [&]<size_t Bytes> {
-      std::memcpy(out, text.data(), Bytes);
-      std::memcpy(out + text.size() - Bytes, text.data() + text.size() - Bytes, Bytes);
-    };
-    if (text.size() >= 8 && text.size() <= 16) {
-      both_ends.template operator()<8>();
-    } else if (text.size() > 16 && text.size() <= 32) {
-      both_ends.template operator()<16>();
-    } else if (!text.empty()) {
-      std::memcpy(out, text.data(), text.size());
-    }
   }
 
   bool grow(bool essential);

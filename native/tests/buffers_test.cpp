@@ -1,6 +1,6 @@
-#include "cupti/buffers.h"
+#include "sources/cupti/buffers.h"
 
-#include "tests/check.h"
+#include <doctest/doctest.h>
 
 namespace otelprof::testing {
 namespace {
@@ -24,12 +24,12 @@ size_t read_all() {
   return completed.size();
 }
 
-TEST(cupti_is_never_refused_a_buffer_and_what_has_no_room_is_counted) {
+TEST_CASE("cupti is never refused a buffer and what has no room is counted") {
   for (int round = 0; round < 1000; ++round) {
     fill_one();
   }
   const size_t kept = read_all();
-  CHECK(kept > 0 && kept <= Buffers::kCount);
+  CHECK((kept > 0 && kept <= Buffers::kCount));
   CHECK_EQ(kept + Buffers::instance().take_thrown_away(), 1000U);
   fill_one();
   CHECK_EQ(read_all(), 1U);

@@ -1,13 +1,13 @@
 #include "channel/channel.h"
 
-#include <thread>
+#include <doctest/doctest.h>
 
-#include "tests/check.h"
+#include <thread>
 
 namespace otelprof::testing {
 namespace {
 
-TEST(messages_arrive_whole_and_in_order_as_the_queue_wraps) {
+TEST_CASE("messages arrive whole and in order as the queue wraps") {
   constexpr int kMessages = 300;
   const auto payload = [](int number) { return std::string(100'003 + number, static_cast<char>(number)); };
   const std::shared_ptr<Channel> channel = Channel::create();
@@ -28,7 +28,7 @@ TEST(messages_arrive_whole_and_in_order_as_the_queue_wraps) {
   CHECK_EQ(whole, kMessages);
 }
 
-TEST(a_full_queue_refuses_and_keeps_its_reserve) {
+TEST_CASE("a full queue refuses and keeps its reserve") {
   const std::shared_ptr<Channel> channel = Channel::create();
   const std::string quarter(Channel::kQueueBytes / 4, 'x');
   int pushed = 0;
@@ -39,7 +39,7 @@ TEST(a_full_queue_refuses_and_keeps_its_reserve) {
   CHECK(channel->push("", quarter));
 }
 
-TEST(a_slot_holds_its_latest_value_for_another_attachment) {
+TEST_CASE("a slot holds its latest value for another attachment") {
   const std::shared_ptr<Channel> channel = Channel::create();
   CHECK(!channel->has_peer());
   for (const char* value : {"the first", "second", "third"}) {

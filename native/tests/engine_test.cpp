@@ -1,10 +1,11 @@
 // All of a session's threads at once, for the sanitizers: the job's, the drain, the GPU's worker and readers.
-#include "live/engine.h"
+#include "session/engine.h"
+
+#include <doctest/doctest.h>
 
 #include <thread>
 
-#include "live/tap.h"
-#include "tests/check.h"
+#include "session/callbacks.h"
 
 extern "C" void double_launch(int kind, const char* name, int64_t nanos, int gpu, int stream, int count,
                               int flaws);
@@ -18,21 +19,20 @@ constexpr OtelprofProbe kProbe{[] { return true; },
                                []() -> uint64_t { return 0; },
                                []() -> const void* { return nullptr; },
                                [](const void*) { return false; },
-                               [] { return false; },
                                [](int, OtelprofDeviceMemory* memory) { return (*memory = {1, 2, 3}, true); },
                                [](int) -> void* { return nullptr; },
                                [] {}};
 
 void serve(int requests) {
-  const OtelprofCore& core = tap::core();
+  const OtelprofCore& core = callbacks::core();
   while (requests-- > 0) {
-    const StepId step = tap::stepper()->begin_marked("request", {});
+    const StepId step = callbacks::tracker()->begin_marked("request", {});
     for (uint64_t op = 1; op <= 10; ++op) {
       core.begin_op(op, "aten::mm", false);
       double_launch(10, "gemm", 100, 0, 7, 1, 0);
       core.end_op(op);
     }
-    tap::stepper()->end_marked(step);
+    callbacks::tracker()->end_marked(step);
     std::this_thread::sleep_for(std::chrono::microseconds(500));
   }
 }
@@ -40,7 +40,8 @@ void serve(int requests) {
 class Faulty final : public Pipeline {
  public:
   explicit Faulty(int faults)
-      : Pipeline({}, {}, std::make_shared<Planner>(PaceOptions{}), 0, Counting::Nothing), faults_(faults) {}
+      : Pipeline({}, {}, std::make_shared<Planner>(ScheduleOptions{}), 0, Counting::Nothing),
+        faults_(faults) {}
   std::atomic<bool> has_worked = false;
   std::atomic<bool> has_given_up = false;
 
@@ -56,7 +57,7 @@ class Faulty final : public Pipeline {
   int faults_;
 };
 
-TEST(a_passing_fault_is_counted_and_a_lasting_one_ends_recording) {
+TEST_CASE("a passing fault is counted and a lasting one ends recording") {
   for (const int faults : {3, 1000}) {
     Faulty pipeline(faults);
     pipeline.wake();
@@ -69,34 +70,46 @@ TEST(a_passing_fault_is_counted_and_a_lasting_one_ends_recording) {
   }
 }
 
-TEST(requests_on_many_threads_are_all_counted_while_a_rival_comes_and_goes) {
-  for (int session = 0; session < 2; ++session) {
-    Engine engine(kProbe, {.pace = {.level = Level::Ops, .keep_all = true},
-                           .read_stacks = [](uint64_t, bool) { return std::vector<ThreadStack>(1); }});
-    tap::wake();
-    engine.gpu().attach();
-    {
-      const std::jthread reader([&](const std::stop_token& stop) {
-        for (int round = 1; !stop.stop_requested(); ++round) {
-          engine.snapshot();
-          while (engine.channel()->pop()) {
-          }
-          std::this_thread::sleep_for(std::chrono::milliseconds(1));
-          if (round % 100 == 0) {
-            engine.gpu().give_way();
-            engine.gpu().rival_stopped();
-          }
+// Serves 800 requests of ten ops each, on four threads, while another thread reads the results.
+Snapshot run_session(bool with_torch_profiler) {
+  Engine engine(kProbe, {.schedule = {.level = Level::Ops, .keep_all = true},
+                         .read_stacks = [](uint64_t, bool) { return std::vector<ThreadStack>(1); }});
+  callbacks::wake();
+  engine.gpu().attach();
+  // This step keeps tracing on, so that no launch can come before CUPTI has been switched on.
+  const StepId outer = engine.tracker().begin_marked("outer", {});
+  {
+    const std::jthread reader([&](const std::stop_token& stop) {
+      for (int round = 1; !stop.stop_requested(); ++round) {
+        engine.snapshot();
+        while (engine.channel()->pop()) {
         }
-      });
-      std::array<std::jthread, 4> servers;
-      std::ranges::generate(servers, [] { return std::jthread(serve, 200); });
-    }
-    engine.stop();
-    const StepTotals totals = engine.snapshot().totals.steps.at("request");
-    CHECK_EQ(totals.steps, 800U);
-    CHECK_EQ(totals.ops.at("aten::mm").calls, 8000U);
-    CHECK(totals.kernels.at("gemm").calls <= 8000U);
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        if (with_torch_profiler && round % 20 == 0) {
+          engine.gpu().torch_profiler_starts();
+          engine.gpu().torch_profiler_stopped();
+        }
+      }
+    });
+    std::array<std::jthread, 4> servers;
+    std::ranges::generate(servers, [] { return std::jthread(serve, 200); });
   }
+  engine.tracker().end_marked(outer);
+  engine.stop();
+  return engine.snapshot();
+}
+
+TEST_CASE("requests on many threads are all counted with each kernel once") {
+  const StepTotals totals = run_session(false).totals.steps.at("request");
+  CHECK_EQ(totals.steps, 800U);
+  CHECK_EQ(totals.ops.at("aten::mm").calls, 8000U);
+  CHECK_EQ(totals.kernels.at("gemm").calls, 8000U);
+}
+
+TEST_CASE("requests are all counted while torch.profiler comes and goes") {
+  const StepTotals totals = run_session(true).totals.steps.at("request");
+  CHECK_EQ(totals.steps, 800U);
+  CHECK_EQ(totals.ops.at("aten::mm").calls, 8000U);
 }
 
 }  // namespace

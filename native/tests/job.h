@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "convert/converter.h"
-#include "live/watchdog.h"
+#include "session/converter.h"
+#include "session/watchdog.h"
 
 namespace otelprof::testing {
 
@@ -16,13 +16,13 @@ constexpr Nanos operator""_ms(unsigned long long count) { return static_cast<Nan
 class Job {
  public:
   // The model then takes an op to cost 500 ns.
-  static constexpr double kRehearsed = 100;
+  static constexpr double kCalibrated = 100;
   static constexpr const char* kLoader = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__";
   using Body = std::function<void()>;
 
-  explicit Job(PaceOptions pace = {}, const ConvertOptions& options = {})
-      : planner(pace),
-        converter(options, planner, kRehearsed),
+  explicit Job(ScheduleOptions schedule = {}, const ConvertOptions& options = {})
+      : planner(schedule),
+        converter(options, planner, kCalibrated),
         watchdog(converter, planner,
                  {.set_level = [this](StepId, Level to) { level = to; },
                   .cut_window = [](StepId, bool) {},
@@ -38,7 +38,7 @@ class Job {
     converter.assembler().on(Stamp{now, thread, text}, event);
   }
 
-  // Time passes at this line, while the drain thread does its rounds.
+  // Time passes at this line, while the drain thread runs every 10 ms.
   void spend(Nanos time, const std::string& site = "train.py:1", bool inside_op = false) {
     const size_t colon = site.find(':');
     stack_.frames = library_frames;
@@ -47,11 +47,11 @@ class Job {
          std::stoi(site.substr(colon + 1))});
     inside_op_ = inside_op;
     for (const Nanos end = now + time; now < end;) {
-      now = std::min(end, next_patrol_);
-      if (now == next_patrol_) {
-        next_patrol_ += 10_ms;
+      now = std::min(end, next_check_);
+      if (now == next_check_) {
+        next_check_ += 10_ms;
         converter.assembler().advance(now);
-        watchdog.patrol(now);
+        watchdog.check(now);
         take_notices();
       }
     }
@@ -102,6 +102,12 @@ class Job {
     begin_step();
   }
 
+  // A second optimizer has stepped.
+  void extend_step() {
+    emit(StepBegin{.id = ++token_, .number = number, .plan = plans.back(), .extends_previous = true},
+         "train");
+  }
+
   const StepTotals& finish() {
     converter.assembler().finish(now);
     take_notices();
@@ -136,7 +142,7 @@ class Job {
   ThreadStack stack_;
   bool inside_op_ = false;
   uint64_t token_ = 0;
-  Nanos next_patrol_ = now + 5_ms;
+  Nanos next_check_ = now + 5_ms;
 };
 
 }  // namespace otelprof::testing

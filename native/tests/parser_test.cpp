@@ -2,7 +2,7 @@
 #include <numeric>
 #include <random>
 
-#include "tests/hostile.h"
+#include "tests/fuzz_targets.h"
 
 namespace otelprof::testing {
 namespace {
@@ -32,7 +32,7 @@ std::string any_trace(std::mt19937& random, size_t events) {
   return text + "]}";
 }
 
-TEST(every_event_of_any_trace_is_in_exactly_one_step) {
+TEST_CASE("every event of any trace is in exactly one step") {
   for (unsigned seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
     kineto::Reader reader;
@@ -42,18 +42,19 @@ TEST(every_event_of_any_trace_is_in_exactly_one_step) {
         std::ranges::count(profile->activities, "ProfilerStep#1", [](auto& each) { return *each.name; });
     const auto allocations = std::ranges::count_if(profile->activities, &kineto::Activity::is_allocation);
     ptrdiff_t ranges = 0;
-    kineto::Replay replay(profile, {}, [&](Step& step) {
-      ranges += std::ranges::count_if(step.nodes, [](const Node& node) { return node.kind > Kind::Phase; });
+    Replay replay(profile, {}, [&](Step& step) {
+      ranges +=
+          std::ranges::count_if(step.tree.nodes, [](const Node& node) { return node.kind > Kind::Phase; });
       CHECK_EQ(std::reduce(step.phases.times().begin(), step.phases.times().end()), step.root().duration());
     });
-    while (replay.steps_left() > 0) {
-      replay.next_step([](std::string_view) { return 0; });
+    while (replay.player.steps_left() > 0) {
+      replay.assembler.replay(replay.player.next_step([](std::string_view) { return 0; }));
     }
     CHECK_EQ(ranges + marks + allocations, 60);
   }
 }
 
-TEST(a_spoilt_trace_is_read_or_refused) {
+TEST_CASE("a spoilt trace is read or refused") {
   constexpr std::string_view kSharp = "\"\\{}[],:-e9\n\xFF";
   size_t read = 0;
   for (unsigned seed = 0; seed < 1000; ++seed) {
@@ -67,7 +68,7 @@ TEST(a_spoilt_trace_is_read_or_refused) {
   CHECK(read > 800);
 }
 
-TEST(any_cupti_record_is_decoded_or_skipped) {
+TEST_CASE("any cupti record is decoded or skipped") {
   std::mt19937 random(0);
   size_t decoded = 0;
   for (int round = 0; round < 5000; ++round) {

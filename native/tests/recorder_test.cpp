@@ -1,10 +1,10 @@
 #include "record/recorder.h"
 
+#include <doctest/doctest.h>
+
 #include <map>
 #include <random>
 #include <thread>
-
-#include "tests/check.h"
 
 namespace otelprof::testing {
 namespace {
@@ -33,11 +33,11 @@ struct Checker {
   }
 
   void drain() {
-    scale.advance(Anchor::now());
+    scale.advance(ClockReading::now());
     Recorder::instance().drain(scale, *this);
   }
 
-  TickScale scale{Anchor::now()};
+  TickScale scale{ClockReading::now()};
   std::map<ThreadId, uint64_t> next;
   uint64_t seen = 0;
   uint64_t others = 0;
@@ -49,7 +49,7 @@ void write_ranges(uint64_t from, uint64_t to) {
   }
 }
 
-TEST(under_stress_every_record_arrives_whole_and_in_order_or_is_counted) {
+TEST_CASE("under stress every record arrives whole and in order or is counted") {
   Recorder::instance().discard();
   Checker checker;
   std::atomic<bool> writing = true;
@@ -75,7 +75,7 @@ TEST(under_stress_every_record_arrives_whole_and_in_order_or_is_counted) {
   CHECK(checker.seen > written / 2);
 }
 
-TEST(a_full_pool_drops_ranges_but_not_step_edges_and_recovers) {
+TEST_CASE("a full pool drops ranges but not step edges and recovers") {
   Recorder::instance().discard();
   Checker checker;
   write_ranges(0, 200'000);
@@ -89,12 +89,25 @@ TEST(a_full_pool_drops_ranges_but_not_step_edges_and_recovers) {
   CHECK_EQ(checker.seen + dropped, 201'000U);
 }
 
-TEST(ticks_become_the_time_at_which_they_were_read) {
+TEST_CASE("records from before a restart of the counter do not block their ring") {
+  Recorder::instance().discard();
+  Checker checker;
+  checker.drain();
+  write_ranges(0, 10);
+  for (const Ticks ticks : {100, 200}) {
+    checker.scale.advance({.ticks = ticks, .time = monotonic_now()});
+    Recorder::instance().drain(checker.scale, checker);
+  }
+  CHECK_EQ(checker.seen, 10U);
+}
+
+TEST_CASE("ticks become the time at which they were read") {
   TickScale scale({.ticks = 1000, .time = 500});
   scale.advance({.ticks = 4000, .time = 1500});
   CHECK_EQ(scale.time_of(2500), 1000);
   // The counter restarts.
   scale.advance({.ticks = 10, .time = 2000});
+  CHECK_EQ(scale.time_of(4), 1998);
   scale.advance({.ticks = 310, .time = 2100});
   CHECK_EQ(scale.time_of(160), 2050);
 }

@@ -1,12 +1,12 @@
-#include "convert/tree.h"
+#include <doctest/doctest.h>
 
 #include <numeric>
 #include <random>
 #include <set>
 
-#include "convert/assembler.h"
-#include "tests/check.h"
+#include "assemble/assembler.h"
 #include "tests/job.h"
+#include "trace/shape.h"
 
 namespace otelprof::testing {
 namespace {
@@ -51,7 +51,7 @@ void feed_at_random(Assembler& assembler, unsigned seed) {
 
 size_t spans_in(const Step& step, const std::vector<NodeIndex>& nodes) {
   return std::accumulate(nodes.begin(), nodes.end(), size_t{0},
-                         [&](size_t sum, NodeIndex node) { return sum + 1 + step.nodes[node].folded; });
+                         [&](size_t sum, NodeIndex node) { return sum + 1 + step.tree.nodes[node].folded; });
 }
 
 void check_step(Step& step) {
@@ -59,25 +59,25 @@ void check_step(Step& step) {
   CHECK_EQ(std::reduce(times.begin(), times.end()), step.root().duration());
   CHECK(std::ranges::min(times) >= 0);
   add_phase_spans(step);
-  for (const Node& node : step.nodes) {
-    CHECK(step.root().start <= node.start && node.start <= node.end && node.end <= step.root().end);
+  for (const Node& node : step.tree.nodes) {
+    CHECK((step.root().start <= node.start && node.start <= node.end && node.end <= step.root().end));
     CHECK(node.self >= 0);
   }
   const size_t recorded = spans_in(step, fold(step, 0));
   for (const size_t max_spans : {1, 2, 7, 50}) {
     Step copy = step;
     const std::vector<NodeIndex> kept = fold(copy, max_spans);
-    CHECK_EQ(kept.size(), std::min(max_spans, step.nodes.size()));
+    CHECK_EQ(kept.size(), std::min(max_spans, step.tree.nodes.size()));
     CHECK_EQ(spans_in(copy, kept), recorded);
     std::set<NodeIndex> seen{kRoot};
     for (const NodeIndex node : kept) {
-      CHECK(seen.contains(copy.nodes[node].parent));
+      CHECK(seen.contains(copy.tree.nodes[node].parent));
       seen.insert(node);
     }
   }
 }
 
-TEST(any_events_give_whole_trees_that_fold_without_loss) {
+TEST_CASE("any events give whole trees that fold without loss") {
   size_t steps = 0;
   for (unsigned seed = 0; seed < 200; ++seed) {
     Losses losses;
@@ -90,17 +90,17 @@ TEST(any_events_give_whole_trees_that_fold_without_loss) {
   CHECK(steps > 1000);
 }
 
-TEST(folding_keeps_the_costliest) {
+TEST_CASE("folding keeps the costliest") {
   Step step(Stamp{}, StepBegin{});
   step.root().end = 100;
-  step.nodes.push_back({.end = 10, .kind = Kind::Op});
-  step.nodes.push_back({.end = 1, .kind = Kind::Op});
+  step.tree.nodes.push_back({.end = 10, .kind = Kind::Op});
+  step.tree.nodes.push_back({.end = 1, .kind = Kind::Op});
   // Work on a device can outlast the op that launched it.
-  step.nodes.push_back({.end = 50, .parent = 2, .kind = Kind::Kernel});
+  step.tree.nodes.push_back({.end = 50, .parent = 2, .kind = Kind::Kernel});
   CHECK((fold(step, 3) == std::vector<NodeIndex>{0, 2, 3}));
 }
 
-TEST(ops_past_the_node_limit_are_still_counted) {
+TEST_CASE("ops past the node limit are still counted") {
   Job job({.level = Level::Ops}, {.max_spans = 0, .capacity = {.nodes = 100}});
   for (int op = 0; op < 5000; ++op) {
     job.op("aten::add", kMicrosecond);
@@ -111,7 +111,7 @@ TEST(ops_past_the_node_limit_are_still_counted) {
   CHECK_EQ(job.converter.traces().pop()->chunks.at(0).count, 101U);
 }
 
-TEST(a_lost_end_does_not_spoil_later_steps) {
+TEST_CASE("a lost end does not spoil later steps") {
   Job job;
   job.open(Kind::Phase, "backward");
   job.emit(Gap{1});
@@ -120,7 +120,7 @@ TEST(a_lost_end_does_not_spoil_later_steps) {
   CHECK_EQ(job.finish().phases[index(Phase::Forward)], 200_ms);
 }
 
-TEST(a_window_begins_with_its_work_whatever_was_collected_before) {
+TEST_CASE("a window begins with its work whatever was collected before") {
   Losses losses;
   Nanos duration = 0;
   Assembler assembler({}, losses, [&](Step& step) { duration = step.root().duration(); });
@@ -133,7 +133,7 @@ TEST(a_window_begins_with_its_work_whatever_was_collected_before) {
   CHECK_EQ(duration, 5_ms);
 }
 
-TEST(names_that_fall_out_of_use_make_room) {
+TEST_CASE("names that fall out of use make room") {
   Job job({}, {.capacity = {.names = 64}});
   job.range(Kind::Annotation, "epoch", [&] {
     job.steps(2000, [&] { job.range(Kind::Annotation, "batch " + std::to_string(job.number), 0); });
@@ -142,7 +142,7 @@ TEST(names_that_fall_out_of_use_make_room) {
   CHECK(job.converter.losses().counts().empty());
 }
 
-TEST(a_full_queue_drops_its_oldest_traces_and_counts_them) {
+TEST_CASE("a full queue drops its oldest traces and counts them") {
   Job job({.keep_all = true}, {.max_spans = 3, .queue_bytes = 10'000});
   job.steps(100);
   job.finish();

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import click
 
-from otelprof import log
-from otelprof.errors import ProbeError
+from otelprof.core import log
+from otelprof.core.errors import ProbeError
 
 
 @click.command()

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import click
 
-from otelprof import control
-from otelprof.identity import process_status
+from otelprof.core import control
+from otelprof.core.identity import process_status
 
 
 @click.command()

@@ -9,18 +9,19 @@ from pathlib import Path
 
 import click
 
-from otelprof import _native, log
+from otelprof import _native
 from otelprof.cli.build import build_and_load
-from otelprof.errors import OptionError, ProbeError
-from otelprof.options import Options
-from otelprof.settings import Endpoint, Settings
+from otelprof.core import log
+from otelprof.core.errors import OptionError, ProbeError
+from otelprof.core.options import Options
+from otelprof.core.settings import Endpoint, Settings
 
 
 class _Broken(Exception):
     pass
 
 
-class _Caution(Exception):
+class _Note(Exception):
     pass
 
 
@@ -42,8 +43,8 @@ def doctor() -> None:
     for name, check in checks.items():
         try:
             status, colour, text = "ok", "green", check()
-        except _Caution as caution:
-            status, colour, text = "note", "yellow", str(caution)
+        except _Note as note:
+            status, colour, text = "note", "yellow", str(note)
         except (_Broken, OptionError, ProbeError) as problem:
             status, colour, text, healthy = "FAIL", "red", str(problem), False
         click.echo(f"{click.style(status.ljust(4), fg=colour)}  {name:<9}  {log.printable(text)}")
@@ -60,18 +61,18 @@ def _torch() -> str:
 
 def _compiler() -> str:
     if importlib.util.find_spec("torch") is None:
-        raise _Caution("not checked without torch")
+        raise _Note("not checked without torch")
     from otelprof.sources import probe
 
     try:
         return str(shutil.which(probe.compiler()[0]))
     except ProbeError:
-        raise _Caution("none found; one is needed only to build the probe") from None
+        raise _Note("none found; one is needed only to build the probe") from None
 
 
 def _gpu() -> str:
     if importlib.util.find_spec("torch") is None:
-        raise _Caution("not checked without torch")
+        raise _Note("not checked without torch")
     import torch
 
     if Options.resolve({}).gpu == "off":
@@ -81,13 +82,13 @@ def _gpu() -> str:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        raise _Caution(
+        raise _Note(
             f"CUDA does not start ({str(error).splitlines()[0]}), so only the host is recorded"
         ) from None
     try:
         _native.check_cupti()
     except RuntimeError as error:
-        raise _Caution(f"{error}. Steps are timed with CUDA events, and kernels are not recorded") from None
+        raise _Note(f"{error}. Steps are timed with CUDA events, and kernels are not recorded") from None
     return f"kernels are recorded through the CUPTI of CUDA {torch.version.cuda}"
 
 
@@ -115,7 +116,7 @@ def _folder() -> str:
 def _settings() -> Settings:
     settings = Settings.from_environment()
     if settings.disabled:
-        raise _Caution("OTEL_SDK_DISABLED is true, so otelprof stays off")
+        raise _Note("OTEL_SDK_DISABLED is true, so otelprof stays off")
     return settings
 
 
@@ -138,7 +139,7 @@ def _metrics() -> str:
         try:
             listen(host, port).close()
         except OSError as error:
-            raise _Caution(
+            raise _Note(
                 f"cannot listen on {host}:{port} ({os.strerror(abs(error.errno or 0))}). A job takes a free "
                 "port instead; OTEL_EXPORTER_PROMETHEUS_HOST and _PORT choose another address"
             ) from None

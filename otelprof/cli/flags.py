@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
-from otelprof.errors import OptionError
-from otelprof.options import OPTIONS, Option
+from otelprof.core.errors import OptionError
+from otelprof.core.options import OPTIONS, Option
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otelprof import _native, identity, log
+from otelprof import _native
 from otelprof.cli.flags import option_flags
-from otelprof.errors import OptionError
-from otelprof.options import Options
-from otelprof.settings import Settings
+from otelprof.core import identity, log
+from otelprof.core.errors import OptionError
+from otelprof.core.options import Options
+from otelprof.core.settings import Settings
+from otelprof.findings import analysis
 from otelprof.sources import files
-from otelprof.summary import analysis, screen
+from otelprof.views import screen
 
 if TYPE_CHECKING:
     from otelprof.importer import Importer
@@ -71,9 +73,7 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
     if importer.processes:
         summary = analysis.analyse(importer.processes)
         screen.show(summary)
-        complete &= not any(
-            loss.startswith(("spans", "trace_files", "metric")) for loss in summary["dropped"]
-        )
+        complete &= not any(loss.startswith(("spans", "trace_files", "metric")) for loss in summary.dropped)
     sys.exit(0 if complete else 1)
 
 

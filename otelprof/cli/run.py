@@ -6,12 +6,15 @@ from pathlib import Path
 
 import click
 
-from otelprof import identity, launch, log
+from otelprof import launch
 from otelprof.cli import supervise
 from otelprof.cli.flags import option_flags
-from otelprof.errors import OptionError
-from otelprof.options import OPTIONS, Options
-from otelprof.summary import analysis, runs, screen
+from otelprof.core import identity, log
+from otelprof.core.errors import OptionError
+from otelprof.core.options import OPTIONS, Options
+from otelprof.findings import analysis
+from otelprof.model import stored
+from otelprof.views import screen
 
 _EXPORTER_SECONDS = 10
 
@@ -66,8 +69,8 @@ def _wait_for_exporters(launch_id: str) -> None:
 def _summarise(options: Options, launch_id: str, started_unix_ns: int) -> None:
     # The run has another name if torchrun gave it one, or if its rank 0 is on another host.
     for run_id in (identity.given_run_id(options.run_id) or launch_id, None):
-        with contextlib.suppress(runs.NoRun):
-            processes = runs.latest(options.dir, run_id, started_unix_ns)
+        with contextlib.suppress(stored.NoRun):
+            processes = stored.latest(options.dir, run_id, started_unix_ns)
             screen.show(analysis.analyse(processes), stderr=True)
             return
     log.say(

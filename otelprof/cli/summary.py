@@ -2,9 +2,12 @@ import json
 from pathlib import Path
 
 import click
+import msgspec
 
-from otelprof import log
-from otelprof.summary import analysis, runs, screen
+from otelprof.core import log
+from otelprof.findings import analysis
+from otelprof.model import stored
+from otelprof.views import screen
 
 
 @click.command()
@@ -13,10 +16,10 @@ from otelprof.summary import analysis, runs, screen
 def summary(folder: Path, as_json: bool) -> None:
     """Summarise the latest run in DIR, or the run that DIR is. It may still be running."""
     try:
-        found = analysis.analyse(runs.latest(folder))
-    except runs.NoRun as error:
+        found = analysis.analyse(stored.latest(folder))
+    except stored.NoRun as error:
         raise click.ClickException(log.printable(str(error))) from None
     if as_json:
-        click.echo(json.dumps(found, indent=2))
+        click.echo(json.dumps(msgspec.to_builtins(found), indent=2))
     else:
         screen.show(found)

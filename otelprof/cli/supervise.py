@@ -1,6 +1,4 @@
-"""Runs a command so that its signals and its exit status are what they would have been without `otelprof
-run`.
-"""
+"""Runs a command with the signals and the exit status that it would have had without `otelprof run`."""
 
 import contextlib
 import os
@@ -28,7 +26,7 @@ _PASSED_ON = {
 _SAME_SIGNAL_SECONDS = 0.1
 
 
-class _Witness:
+class _SignalProbe:
     """Tells a signal for this process alone from one that every process of the job was sent.
 
     Nothing in a signal says which it is. So an idle process, with its signals blocked, stands beside the job.
@@ -64,7 +62,7 @@ def run(command: Sequence[str], environment: dict[str, str]) -> int:
         signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    witness = _Witness(command)
+    probe = _SignalProbe(command)
     job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=restore_signals)
     while job.poll() is None:
         received = {signal.sigwait({*_PASSED_ON, signal.SIGCHLD})} - {signal.SIGCHLD}
@@ -77,13 +75,13 @@ def run(command: Sequence[str], environment: dict[str, str]) -> int:
         with contextlib.suppress(OSError):
             # A job that has left the process group does not get what is sent to that.
             if os.getpgid(job.pid) == os.getpgrp():
-                missed = {number for number in received if not witness.was_sent(number)}
-            # A blocked signal stays pending, so each witness serves once.
-            used, witness = witness, _Witness(command)
+                missed = {number for number in received if not probe.was_sent(number)}
+            # A blocked signal stays pending, so each probe serves once.
+            used, probe = probe, _SignalProbe(command)
             used.close()
         for number in missed:
             job.send_signal(number)
-    witness.close()
+    probe.close()
     return job.returncode
 
 

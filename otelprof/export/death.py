@@ -1,4 +1,4 @@
-"""Says how a job ended that did not stop otelprof itself.
+"""Works out how a job ended, when it ended without stopping otelprof.
 
 The exporter is not its parent, and so cannot wait for it.
 """
@@ -11,9 +11,10 @@ import signal
 import struct
 import time
 
-from otelprof import cgroup
-from otelprof.identity import process_status
-from otelprof.report import Incident, Position
+from otelprof.core import cgroup
+from otelprof.core.identity import process_status
+from otelprof.model.job import Position
+from otelprof.model.totals import Incident
 
 # A loop whose steps follow each other at once was not idle, even if it was caught between two of them.
 _IDLE_NS = 50_000_000
@@ -86,19 +87,15 @@ def describe(position: Position, was_idle: bool, code: int | None, lacked_memory
         how = f": it exited at once with status {code}" if code >= 0 else f": it was killed by {_name(-code)}"
     else:
         how = ""
-    return {
-        "kind": "died",
-        "step_name": position["step_name"],
-        "number": position["number"],
-        "end_unix_ns": time.time_ns(),
-        "duration_ns": 0,
-        "usual_ns": 0,
-        "collective_ns": 0,
-        "cause": "memory" if lacked_memory else "unknown",
-        "explanation": f"died {where}{how}",
-        "trace_id": "",
-        "has_parent": False,
-    }
+    cause = "memory" if lacked_memory else "unknown"
+    return Incident(
+        "died",
+        position["step_name"],
+        position["number"],
+        time.time_ns(),
+        cause=cause,
+        explanation=f"died {where}{how}",
+    )
 
 
 def _name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""One sink's own thread, with the requests that wait for it and its retries."""
+"""Sends requests to one sink on a thread of its own, with a bounded backlog and retries."""
 
 import math
 import threading
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from otelprof import log
+from otelprof.core import log
 from otelprof.export.transport import Sink, Undelivered, out_of_traces
 
 _FIRST_PAUSE_SECONDS = 0.25
@@ -23,23 +23,23 @@ class Request:
     weight: int
     spans: int
     # Each destination calls it once, with how many of the spans it lost, and why.
-    settle: Callable[[int, str], None]
+    finish: Callable[[int, str], None]
 
 
 class Destination:
-    """`changed` guards the requests. Whoever takes one away settles it, outside the lock."""
+    """`changed` guards the requests. Whoever removes one calls its `finish`, outside the lock."""
 
-    def __init__(self, name: str, sink: Sink, patience: float, changed: threading.Condition) -> None:
+    def __init__(self, name: str, sink: Sink, retry_seconds: float, changed: threading.Condition) -> None:
         self._name = name
         self._sink = sink
-        self._patience = patience
+        self._retry_seconds = retry_seconds
         self._changed = changed
         self._backlog: deque[Request] = deque()
         self._backlog_bytes = 0
         self._sending: Request | None = None
         # The reason why the last attempt failed, if it did.
-        self._trouble = ""
-        self._ran_out_of_patience = False
+        self._last_failure = ""
+        self._timed_out = False
         self._stopping = threading.Event()
         self._deadline = math.inf
         self._persists = False
@@ -56,7 +56,7 @@ class Destination:
 
     @property
     def has_given_up(self) -> bool:
-        return self._ran_out_of_patience or not self._thread.is_alive()
+        return self._timed_out or not self._thread.is_alive()
 
     def add(self, request: Request) -> None:
         with self._changed:
@@ -71,9 +71,9 @@ class Destination:
             while self._backlog_bytes > _BACKLOG_BYTES:
                 evicted.append(self._take_oldest())
         for request in evicted:
-            request.settle(request.spans, "queue_full")
+            request.finish(request.spans, "queue_full")
 
-    def hurry(self, deadline: float, persist: bool) -> None:
+    def begin_close(self, deadline: float, persist: bool) -> None:
         """After the last `add`.
 
         Each request gets one more try, or more with `persist` or if the collector asks.
@@ -84,15 +84,15 @@ class Destination:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """After `hurry`. What has not been sent by its deadline is counted as dropped."""
+        """After `begin_close`. What has not been sent by its deadline is counted as dropped."""
         self._thread.join(self._deadline - time.monotonic())
         with self._changed:
             unsent = [request for request in (self._sending, *self._backlog) if request]
             self._sending = None
             self._backlog.clear()
         for request in unsent:
-            request.settle(request.spans, self._trouble or "shutdown")
-        if unsent and not self._trouble:
+            request.finish(request.spans, self._last_failure or "shutdown")
+        if unsent and not self._last_failure:
             spans = sum(request.spans for request in unsent)
             log.say(f"{spans:,} spans are lost: {self._name} did not take them in time for the stop")
 
@@ -108,7 +108,7 @@ class Destination:
                         still_ours, self._sending = self._sending is not None, None
                         self._changed.notify_all()
                     if still_ours:
-                        request.settle(*outcome)
+                        request.finish(*outcome)
             finally:
                 self._sink.close()
 
@@ -122,27 +122,27 @@ class Destination:
 
     def _deliver(self, request: Request) -> tuple[int, str] | None:
         """The spans lost, and why. `None` if there is no time left before the stop's deadline."""
-        give_up_at = time.monotonic() + self._patience
+        give_up_at = time.monotonic() + self._retry_seconds
         pause = _FIRST_PAUSE_SECONDS
         while time.monotonic() < self._deadline:
             last_try = self._stopping.is_set()
             try:
                 return self._attempt(request), "rejected"
             except Undelivered as failure:
-                # The stop has written it off, and said so.
+                # `close` has already counted it as dropped.
                 if time.monotonic() >= self._deadline:
                     break
-                self._trouble, asked = failure.reason, failure.retry_after
+                self._last_failure, asked = failure.reason, failure.retry_after
                 warn_undelivered(self._name, failure)
             if last_try and self._persists and asked == 0:
                 asked = _LAST_PAUSE_SECONDS
             if asked is None or (last_try and not asked):
-                return request.spans, self._trouble
+                return request.spans, self._last_failure
             not_before = time.monotonic() + asked
-            self._stopping.wait(min(max(pause, asked), self._patience))
+            self._stopping.wait(min(max(pause, asked), self._retry_seconds))
             if max(not_before, time.monotonic()) > give_up_at:
-                self._ran_out_of_patience = True
-                return request.spans, self._trouble
+                self._timed_out = True
+                return request.spans, self._last_failure
             if not_before > self._deadline:
                 break
             # A stop cuts our own pause short, but not the one that the collector asked for.
@@ -158,7 +158,7 @@ class Destination:
         except Exception as error:
             # One odd request must not end the thread that sends all the others.
             raise Undelivered("refused", type(error).__name__) from None
-        self._trouble = ""
+        self._last_failure = ""
         if rejected:
             log.say_once("rejected", f"{self._name} rejected some spans; otelprof_dropped_total counts them")
         return rejected

@@ -5,8 +5,8 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-from otelprof.identity import Identity, clean
-from otelprof.version import __version__
+from otelprof.core.identity import Identity, clean
+from otelprof.core.version import __version__
 
 SCOPE = InstrumentationScope(name="otelprof", version=__version__)
 

@@ -7,12 +7,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from otelprof import _native, control, log
+import msgspec
+
+from otelprof import _native
+from otelprof.core import control, log
+from otelprof.core.identity import Identity
+from otelprof.core.settings import Settings
 from otelprof.export import transport
 from otelprof.export.outputs import Outputs
-from otelprof.identity import Identity
-from otelprof.report import Incident, Job, Ledger, Report, Totals
-from otelprof.settings import Settings
+from otelprof.model.job import Job
+from otelprof.model.report import ExportCounts, Report
+from otelprof.model.totals import Incident
 
 POLL_SECONDS = 0.1
 # The job waits 5 s from the start of its stop. The rest of that is for the summary.
@@ -23,28 +28,30 @@ _LOG_PERIOD_SECONDS = 30
 
 
 class Exporter:
-    def __init__(self, channel: _native.Channel, settings: Settings, patience: float | None = None) -> None:
-        """A caller that can wait for the destinations says for how many seconds. It logs no steps."""
+    def __init__(
+        self, channel: _native.Channel, settings: Settings, retry_seconds: float | None = None
+    ) -> None:
+        """With `retry_seconds`, the caller waits for the destinations, and no steps are logged."""
         self._channel = channel
-        self._is_live = patience is None
+        self._is_live = retry_seconds is None
         self._described = channel.job()
         self.job: Job = json.loads(self._described)
         self._identity = Identity(**self.job["identity"])
-        self._ledger = Ledger(channel.ledger())
-        self._ledger.write_off_pending()
+        self._counts = ExportCounts(channel.export_counts())
+        self._counts.drop_pending()
         self._death: Incident | None = None
-        self._log_paid_until = 0.0
+        self._log_used_until = 0.0
         if not self._needs_port():
             settings = dataclasses.replace(settings, prometheus=None)
         self.outputs = Outputs(
-            Path(self.job["dir"]), settings, self._ledger, self._identity, self.report, patience
+            Path(self.job["dir"]), settings, self._counts, self._identity, self.report, retry_seconds
         )
         self._listener = self._listen() if self._is_live else None
         channel.stage = _native.Stage.SERVING
 
     def _needs_port(self) -> bool:
         """Not for a job that has died already, or that ends having only loaded a model."""
-        steps = {name: each["steps"] for name, each in self.report().totals["steps"].items()}
+        steps = {name: each.steps for name, each in self.report().totals.steps.items()}
         only_loaded = self._channel.stopping_since_ns and steps == {"window": 1}
         return (self._channel.is_local or self._channel.has_peer()) and not only_loaded
 
@@ -56,10 +63,10 @@ class Exporter:
             return None
 
     def report(self) -> Report:
-        totals: Totals = json.loads(self._channel.totals())
+        report = self._counts.report(self._identity, self._channel.totals(), self.job["ended_normally"])
         if self._death:
-            totals["incidents"].append(self._death)
-        return self._ledger.report(self._identity, totals, self.job["ended_normally"])
+            report.totals.incidents.append(self._death)
+        return report
 
     def poll(self) -> None:
         """Takes what the job has written since the last call."""
@@ -73,17 +80,17 @@ class Exporter:
         self.outputs.send_what_is_due()
         for steps in self._listener.captures() if self._listener else ():
             self._channel.request_capture(steps)
-        self._save_ledger()
+        self._save_counts()
 
-    def _save_ledger(self) -> None:
-        if self._ledger.has_changed:
-            self._channel.save_ledger(self._ledger.save())
+    def _save_counts(self) -> None:
+        if self._counts.has_changed:
+            self._channel.save_export_counts(self._counts.save())
 
     def _take(self, header: Any, payload: bytes) -> None:
         if "incident" in header:
-            self._log(header["incident"])
-        elif "remark" in header:
-            log.say(header["remark"])
+            self._log(msgspec.convert(header["incident"], Incident))
+        elif "warning" in header:
+            log.say(header["warning"])
         elif "fault" in header:
             log.say(f"internal error; {header['fault']}")
         else:
@@ -92,21 +99,21 @@ class Exporter:
     def _log(self, incident: Incident) -> None:
         if not self._is_live:
             return
-        if incident["kind"] != "slow":
+        if incident.kind != "slow":
             # The job, and this process with it, may be killed next.
             self.outputs.write_summary_soon()
         now = time.monotonic()
-        paid_until = max(self._log_paid_until, now) + _LOG_PERIOD_SECONDS
-        if paid_until > now + _LOG_BURST * _LOG_PERIOD_SECONDS:
-            self._ledger.add_dropped("log_lines", "rate_limited")
+        used_until = max(self._log_used_until, now) + _LOG_PERIOD_SECONDS
+        if used_until > now + _LOG_BURST * _LOG_PERIOD_SECONDS:
+            self._counts.add_dropped("log_lines", "rate_limited")
             return
-        self._log_paid_until = paid_until
-        outcome = {"slow": f"was slow ({incident['cause']})", "error": "failed", "stalled": "is stalled"}
-        trace_id = incident["trace_id"]
-        exported = trace_id and self.outputs.samples(trace_id, incident["step_name"], incident["has_parent"])
+        self._log_used_until = used_until
+        outcome = {"slow": f"was slow ({incident.cause})", "error": "failed", "stalled": "is stalled"}
+        trace_id = incident.trace_id
+        exported = trace_id and self.outputs.samples(trace_id, incident.step_name, incident.has_parent)
         self._say(
-            f"{incident['step_name']} step {incident['number']} {outcome[incident['kind']]}: "
-            f"{incident['explanation']}{f'. Trace {trace_id}' if exported else ''}"
+            f"{incident.step_name} step {incident.number} {outcome[incident.kind]}: "
+            f"{incident.explanation}{f'. Trace {trace_id}' if exported else ''}"
         )
 
     def _say(self, message: str) -> None:
@@ -128,7 +135,7 @@ class Exporter:
         self._death = death
         self.job["ended_normally"] = death is None
         if death:
-            self._say(f"the process {death['explanation']}")
+            self._say(f"the process {death.explanation}")
         self._close(deadline, True)
 
     def _close(self, deadline: float, persist: bool) -> None:
@@ -136,7 +143,7 @@ class Exporter:
         if self._listener:
             self._listener.close()
         self.outputs.close(deadline, finished=self._death is None, persist=persist)
-        self._save_ledger()
+        self._save_counts()
 
     def abandon(self) -> None:
         if self._listener:

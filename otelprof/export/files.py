@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from otelprof import _native, log
+from otelprof import _native
+from otelprof.core import log
+from otelprof.core.identity import Identity
 from otelprof.export.transport import Undelivered
-from otelprof.identity import Identity
-from otelprof.report import Ledger, Report
-from otelprof.summary import runs
+from otelprof.model import stored
+from otelprof.model.report import ExportCounts, Report
 
 # With the summary, these stay within 256 MiB.
 _FILE_BYTES = 31 * 2**20
@@ -25,14 +26,17 @@ _FIRST_WRITE_SECONDS = 1
 
 class RunFolder:
     def __init__(self, root: Path, identity: Identity) -> None:
-        self.path = root / runs.file_name(identity.run_id)
-        self._host = runs.file_name(identity.host)
+        self.path = root / stored.file_name(identity.run_id)
+        self._host = stored.file_name(identity.host)
         self.stem = f"rank{identity.rank}-{self._host}-{identity.pid}"
         # Outside the run's folder, because Prometheus takes a wildcard only in a path's last part.
         self._target = root / "targets" / f"{self.stem}.json"
 
     def write_summary(self, report: Report, service: str, finished: bool) -> None:
-        self._replace(self.path / (self.stem + runs.SUFFIX), runs.content(report, service, finished))
+        self._replace(
+            self.path / (self.stem + stored.SUFFIX),
+            stored.as_stored(stored.content(report, service, finished)),
+        )
 
     def list_target(self, address: str, service: str) -> None:
         # A process that was killed could not take its own entry away.
@@ -115,9 +119,9 @@ class SummaryWriter:
 class FileSink:
     """Traces in the OTLP file format. When the last file is full, the oldest is deleted."""
 
-    def __init__(self, folder: RunFolder, ledger: Ledger) -> None:
+    def __init__(self, folder: RunFolder, counts: ExportCounts) -> None:
         self._folder = folder
-        self._ledger = ledger
+        self._counts = counts
         self._number = -1
 
     def _last_number(self) -> int:
@@ -147,7 +151,7 @@ class FileSink:
             self._number += 1
             if (oldest := self._path(self._number - _FILES)).exists():
                 oldest.unlink()
-                self._ledger.add_dropped("trace_files", "rotated")
+                self._counts.add_dropped("trace_files", "rotated")
 
     def _append(self, line: bytes) -> None:
         with open(self._path(self._number), "ab", buffering=0) as file:

@@ -7,8 +7,8 @@ import grpc
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
+from otelprof.core.settings import Endpoint
 from otelprof.export.transport import Undelivered, headers_of, provided_credentials, rejected_in
-from otelprof.settings import Endpoint
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",

@@ -8,9 +8,9 @@ import zlib
 
 import requests
 
+from otelprof.core.settings import Endpoint
+from otelprof.core.version import __version__
 from otelprof.export.transport import Undelivered, headers_of, provided_credentials, rejected_in
-from otelprof.settings import Endpoint
-from otelprof.version import __version__
 
 _RETRYABLE = (429, 502, 503, 504)
 _COMPRESSORS = {"none": bytes, "gzip": lambda body: gzip.compress(body, 6), "deflate": zlib.compress}

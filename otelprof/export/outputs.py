@@ -8,7 +8,9 @@ from pathlib import Path
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
-from otelprof import log
+from otelprof.core import log
+from otelprof.core.identity import Identity
+from otelprof.core.settings import Settings
 from otelprof.export import transport
 from otelprof.export.envelope import Envelope
 from otelprof.export.files import FileSink, RunFolder, SummaryWriter
@@ -17,9 +19,8 @@ from otelprof.export.push import Pusher
 from otelprof.export.scrape import ScrapeServer
 from otelprof.export.sdk import SdkSink
 from otelprof.export.sender import Sender
-from otelprof.identity import Identity
-from otelprof.report import Chunk, Ledger, Report
-from otelprof.settings import Settings
+from otelprof.model.job import Chunk
+from otelprof.model.report import ExportCounts, Report
 
 # The last push counts the last spans, so it comes after them and needs time of its own.
 _LAST_PUSH_SHARE = 0.25
@@ -31,10 +32,10 @@ class Outputs:
         self,
         root: Path,
         settings: Settings,
-        ledger: Ledger,
+        counts: ExportCounts,
         identity: Identity,
         report: Callable[[], Report],
-        patience: float | None = None,
+        retry_seconds: float | None = None,
     ) -> None:
         self._settings = settings
         self._report = report
@@ -44,28 +45,28 @@ class Outputs:
         self._is_sampled = True
         self._server: ScrapeServer | None = None
         self._pusher: Pusher | None = None
-        sinks = self._open_sinks(ledger)
+        sinks = self._open_sinks(counts)
         metrics = []
         if settings.prometheus:
             metrics.append(self._serve(*settings.prometheus, identity))
         if endpoint := settings.otlp_metrics:
             try:
-                self._pusher = Pusher(endpoint, settings.push_seconds, report, self._envelope, ledger)
+                self._pusher = Pusher(endpoint, settings.push_seconds, report, self._envelope, counts)
                 metrics.append(f"to {endpoint.shown}")
             except Exception as error:
                 metrics.append(f"not pushed ({error})")
-        rank = f"rank {identity.rank}: " if identity.world_size > 1 and patience is None else ""
+        rank = f"rank {identity.rank}: " if identity.world_size > 1 and retry_seconds is None else ""
         traces = f"to {' and '.join(sinks)}" if sinks else "off"
         log.say_once("outputs", f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}")
-        self.sender = Sender(sinks, self._envelope, ledger, patience)
+        self.sender = Sender(sinks, self._envelope, counts, retry_seconds)
         address = self._server.address if self._server else None
         self._summary = SummaryWriter(self._folder, report, self._envelope.service, address)
 
-    def _open_sinks(self, ledger: Ledger) -> dict[str, transport.Sink]:
+    def _open_sinks(self, counts: ExportCounts) -> dict[str, transport.Sink]:
         settings = self._settings
         sinks: dict[str, transport.Sink] = {}
         if settings.to_files:
-            sinks[str(self._folder.path)] = FileSink(self._folder, ledger)
+            sinks[str(self._folder.path)] = FileSink(self._folder, counts)
         if settings.span_exporter is not None:
             sinks[type(settings.span_exporter).__name__] = SdkSink(settings.span_exporter, owned=False)
         # These read files and variables of the user's, and may raise anything.

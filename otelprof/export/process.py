@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from otelprof import _native, log
+from otelprof import _native
+from otelprof.core import log
 from otelprof.export.death import JobProcess
-from otelprof.report import Job
+from otelprof.model.job import Job
 
 # The manual promises that it ends within 10 s of the job.
 _FLUSH_SECONDS = 8
@@ -40,8 +41,8 @@ def _serve(channel: _native.Channel, ended_at: list[float]) -> None:
     job: Job = json.loads(channel.job())
     process = JobProcess(job["identity"]["pid"], job["oom_kills"])
     sys.path += [entry for entry in job["library_path"] if entry not in sys.path]
+    from otelprof.core.settings import Settings
     from otelprof.export.exporter import POLL_SECONDS, Exporter
-    from otelprof.settings import Settings
 
     exporter = Exporter(channel, Settings.from_environment())
     while not channel.closed and channel.has_peer():

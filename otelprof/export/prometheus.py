@@ -10,7 +10,7 @@ from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
 from otelprof.export import metrics
-from otelprof.report import Report
+from otelprof.model.report import Report
 
 _BOUNDS = [*map(floatToGoString, metrics.BUCKET_SECONDS), "+Inf"]
 

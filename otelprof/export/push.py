@@ -10,14 +10,14 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.metrics.v1 import metrics_pb2 as otlp
 
-from otelprof import log
+from otelprof.core import log
+from otelprof.core.settings import Endpoint
 from otelprof.export import metrics
 from otelprof.export.destination import warn_undelivered
 from otelprof.export.envelope import SCOPE, Envelope
 from otelprof.export.prometheus import process_metrics
 from otelprof.export.transport import Undelivered, connect, out_of_traces
-from otelprof.report import Ledger, Report
-from otelprof.settings import Endpoint
+from otelprof.model.report import ExportCounts, Report
 
 _CUMULATIVE = otlp.AGGREGATION_TEMPORALITY_CUMULATIVE
 _RETRY_SECONDS = 0.25
@@ -34,14 +34,14 @@ class Pusher:
         seconds: float,
         report: Callable[[], Report],
         envelope: Envelope,
-        ledger: Ledger,
+        counts: ExportCounts,
     ) -> None:
         self._envelope = envelope
         self._url = endpoint.shown
         self._sink = connect(endpoint)
         self._seconds = seconds
         self._report = report
-        self._ledger = ledger
+        self._counts = counts
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otelprof-push", daemon=True)
         self._thread.start()
@@ -79,7 +79,7 @@ class Pusher:
 
     def _count(self, failure: Undelivered | None) -> None:
         if failure:
-            self._ledger.add_dropped("metric_pushes", failure.reason)
+            self._counts.add_dropped("metric_pushes", failure.reason)
             warn_undelivered(self._url, failure)
 
     def _push(self, report: Report) -> Undelivered | None:
@@ -92,7 +92,7 @@ class Pusher:
                 )
         except Undelivered as failure:
             return failure
-        self._ledger.add_dropped("metric_points", "rejected", rejected)
+        self._counts.add_dropped("metric_points", "rejected", rejected)
         return None
 
 

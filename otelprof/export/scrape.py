@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from otelprof import log
+from otelprof.core import log
 
 _MAX_CONNECTIONS = 8
 _CLIENT_SECONDS = 10

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from otelprof.export.destination import Destination, Request
 from otelprof.export.envelope import Envelope
 from otelprof.export.transport import Sink
-from otelprof.report import Chunk, Exemplar, Ledger
+from otelprof.model.job import Chunk
+from otelprof.model.report import Exemplar, ExportCounts
 
 _REQUEST_BYTES = 2**20
 _LINGER_SECONDS = 0.2
 _POLL_SECONDS = 0.5
 # Backends do not find spans that arrive much later than this.
-_PATIENCE_SECONDS = 300
+_RETRY_SECONDS = 300
 # A recorded profile gives all its steps at once, so they count for less in a backlog.
 _RECORDED_DISCOUNT = 16
 
@@ -30,53 +31,57 @@ class _Batch:
     send_at: float = math.inf
 
 
-class _Tally:
+class _Delivery:
     """A request's spans count as exported once every destination has them."""
 
-    def __init__(self, batch: _Batch, destinations: int, ledger: Ledger) -> None:
+    def __init__(self, batch: _Batch, destinations: int, counts: ExportCounts) -> None:
         self._spans, self._exemplars = batch.spans, batch.exemplars
-        self._ledger = ledger
+        self._counts = counts
         self._lock = threading.Lock()
         self._awaited = destinations
         self._worst = 0, ""
 
-    def settle(self, lost: int, reason: str) -> None:
+    def finish(self, lost: int, reason: str) -> None:
         with self._lock:
             self._worst = lost, reason = max(self._worst, (lost, reason))
             self._awaited -= 1
             if self._awaited:
                 return
-        self._ledger.settle(self._spans - lost, lost, reason)
+        self._counts.finish(self._spans - lost, lost, reason)
         if not lost:
             for label, exemplar in self._exemplars:
-                self._ledger.add_exemplar(label, exemplar)
+                self._counts.add_exemplar(label, exemplar)
 
 
 class Sender:
     def __init__(
-        self, sinks: dict[str, Sink], envelope: Envelope, ledger: Ledger, patience: float | None = None
+        self,
+        sinks: dict[str, Sink],
+        envelope: Envelope,
+        counts: ExportCounts,
+        retry_seconds: float | None = None,
     ) -> None:
-        """A caller that can wait for the destinations says for how many seconds."""
+        """A caller that gives `retry_seconds` waits for room, so nothing is evicted from the backlogs."""
         self._envelope = envelope
-        self._ledger = ledger
-        self._caller_waits = patience is not None
+        self._counts = counts
+        self._caller_waits = retry_seconds is not None
         self._changed = threading.Condition()
-        patience = _PATIENCE_SECONDS if patience is None else patience
+        retry_seconds = _RETRY_SECONDS if retry_seconds is None else retry_seconds
         self._destinations = [
-            Destination(name, sink, patience, self._changed) for name, sink in sinks.items()
+            Destination(name, sink, retry_seconds, self._changed) for name, sink in sinks.items()
         ]
         self._batch = _Batch()
 
     def add(self, chunk: Chunk, spans: bytes) -> None:
         if not self._destinations:
-            self._ledger.add_dropped("spans", "refused", chunk["spans"])
+            self._counts.add_dropped("spans", "refused", chunk["spans"])
             return
         if chunk["first"] and not self._caller_waits:
             for each in self._destinations:
                 each.trim()
         if self._batch.size + len(spans) > _REQUEST_BYTES:
             self._dispatch()
-        self._ledger.add_pending(chunk["spans"])
+        self._counts.add_pending(chunk["spans"])
         batch = self._batch
         batch.send_at = min(batch.send_at, time.monotonic() + _LINGER_SECONDS)
         batch.chunks.append(spans)
@@ -92,7 +97,7 @@ class Sender:
             self._dispatch()
 
     def wait_for_room(self) -> bool:
-        """False if a destination has run out of patience."""
+        """False if a destination has been retried for too long."""
         return self._wait_until(lambda each: not each.has_backlog)
 
     def wait_until_sent(self) -> bool:
@@ -111,14 +116,16 @@ class Sender:
         """What cannot be sent by the deadline is counted as dropped."""
         self._dispatch()
         for each in self._destinations:
-            each.hurry(deadline, persist)
+            each.begin_close(deadline, persist)
         for each in self._destinations:
             each.close()
 
     def _dispatch(self) -> None:
         batch, self._batch = self._batch, _Batch()
         if batch.chunks:
-            tally = _Tally(batch, len(self._destinations), self._ledger)
-            request = Request(self._envelope.request(batch.chunks), batch.weight, batch.spans, tally.settle)
+            delivery = _Delivery(batch, len(self._destinations), self._counts)
+            request = Request(
+                self._envelope.request(batch.chunks), batch.weight, batch.spans, delivery.finish
+            )
             for each in self._destinations:
                 each.add(request)

@@ -13,8 +13,8 @@ from urllib.parse import unquote
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from otelprof import log
-from otelprof.settings import Endpoint
+from otelprof.core import log
+from otelprof.core.settings import Endpoint
 
 _MODULES = {"http/protobuf": "otelprof.export.otlp_http", "grpc": "otelprof.export.otlp_grpc"}
 

@@ -1,40 +1,28 @@
-"""The seams in torch's Python that mark steps and phases. Each has a contract test."""
+"""Patches of torch's Python that mark steps and phases. Each has a contract test."""
 
 import contextlib
+import importlib
 
-from otelprof import log
-from otelprof.hooks import (
-    backward,
-    checkpoint,
-    compilation,
-    distributed,
-    evaluation,
-    garbage,
-    modules,
-    optimizer,
-    scaler,
-    shortcut,
-    threads,
-)
+from otelprof.core import log
 from otelprof.hooks.patch import Target
 
-__all__ = ["Target", "install"]
+# Each of these modules has `install(undo, target)`.
+_HOOKS = (
+    "optimizer",
+    "backward",
+    "scaler",
+    "garbage",
+    "compilation",
+    "evaluation",
+    "checkpoint",
+    "modules",
+    "distributed",
+    "threads",
+)
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
-    """A seam that a release of torch has moved costs its own phase and no more."""
-    for hook in (
-        optimizer,
-        backward,
-        scaler,
-        garbage,
-        compilation,
-        evaluation,
-        checkpoint,
-        modules,
-        shortcut,
-        distributed,
-        threads,
-    ):
-        with log.contained(f"the {hook.__name__.rpartition('.')[2]} hook"):
-            hook.install(undo, target)
+    """If a release of torch has moved what one hook patches, the other hooks still work."""
+    for name in _HOOKS:
+        with log.contained(f"the {name} hook"):
+            importlib.import_module(f"{__name__}.{name}").install(undo, target)

@@ -1,4 +1,4 @@
-"""Backward passes. Observing autograd's nodes instead would cost a launch-bound step over 2 %."""
+"""Backward passes. One wrapper marks the whole pass, which is cheaper than observing each of its nodes."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import functools
 import torch
 
 from otelprof import _native
-from otelprof.hooks.patch import Target, disguise, patched
+from otelprof.hooks.patch import Target, copy_metadata, patched
 
 
 class _NativeWrapper(functools.partial):  # type: ignore[type-arg]
@@ -21,7 +21,7 @@ class _NativeWrapper(functools.partial):  # type: ignore[type-arg]
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     original = torch.autograd._engine_run_backward
     wrapper = _NativeWrapper(_native.wrap_backward(original))
-    disguise(wrapper, original)
+    copy_metadata(wrapper, original)
     # Pickle looks for it in the module that defines it.
     for module in (torch.autograd, torch.autograd.graph):
         undo.enter_context(patched(module, "_engine_run_backward", lambda _: wrapper))

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from otelprof import _native, log
+from otelprof import _native
+from otelprof.core import log
 from otelprof.hooks.patch import Target, patched, when_imported
 
 

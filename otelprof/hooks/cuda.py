@@ -6,7 +6,8 @@ import weakref
 
 import torch
 
-from otelprof import _native, log
+from otelprof import _native
+from otelprof.core import log
 from otelprof.hooks import profiler
 
 
@@ -14,9 +15,9 @@ def install(undo: contextlib.ExitStack, engine: _native.Engine) -> None:
     # On ROCm, `torch.cuda` is AMD's.
     if torch.version.cuda is None:
         return
-    profiler.install(undo, engine.give_way, engine.rival_stopped)
+    profiler.install(undo, engine.torch_profiler_starts, engine.torch_profiler_stopped)
     if torch.autograd.profiler._is_profiler_enabled:
-        engine.give_way()
+        engine.torch_profiler_starts()
     # torch keeps the callback for good, and a forked child inherits it.
     reference, owner = weakref.ref(engine), os.getpid()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from otelprof import log
+from otelprof.core import log
 from otelprof.hooks.patch import Target, patched
 
 

@@ -16,9 +16,9 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _wrap_train(train: Callable[..., Any]) -> Callable[..., Any]:
-    def train_and_tell(self: object, mode: bool = True) -> Any:
+    def train_and_notify(self: object, mode: bool = True) -> Any:
         if not is_dynamo_compiling():
             _native.set_evaluating(mode is False)
         return train(self, mode)
 
-    return train_and_tell
+    return train_and_notify

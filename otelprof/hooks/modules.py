@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from otelprof import _native, log, signals
+from otelprof import _native
+from otelprof.core import log, signals
 from otelprof.hooks.patch import Target, never_compiled
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
-    _native.trace_with(Helper(target.interpreter))
+    _native.trace_with(TracerHelper(target.interpreter))
     undo.callback(_native.trace_with, None)
 
 
-class Helper:
+class TracerHelper:
     def __init__(self, interpreter: _native.Interpreter) -> None:
         self.is_users = interpreter.is_users
         self.module_call = torch.nn.Module._call_impl.__code__
@@ -35,7 +36,7 @@ class Helper:
 
     @never_compiled
     def footprint(self) -> tuple[int, int, int]:
-        """Bytes of parameters, gradients and optimizer state. Frozen parameters are found in models."""
+        """Bytes of parameters, gradients and optimizer state. Snapshot parameters are found in models."""
         optimizers = list(self._optimizers.values())
         parameters = [p for each in optimizers for group in each.param_groups for p in group["params"]]
         for model in list(self._models.values()):
@@ -47,7 +48,7 @@ class Helper:
 
     @never_compiled
     def raised_by_us(self, error: BaseException, stack: TracebackType | None) -> bool:
-        """Or else by the job, in a signal handler that happened to run here."""
+        """False if one of the job's signal handlers raised it while our code was running."""
         return isinstance(error, Exception) and not signals.came_from_handler(error.with_traceback(stack))
 
     def fail(self, message: str) -> None:

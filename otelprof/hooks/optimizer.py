@@ -11,7 +11,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from otelprof import _native, log
+from otelprof import _native
+from otelprof.core import log
 from otelprof.hooks.patch import Target, never_compiled_alone, patched
 
 
@@ -24,13 +25,14 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 def _after_step(optimizer: object, args: object, kwargs: object) -> None:
     global _stepped_in_graph
     if is_dynamo_compiling():
-        # A call would break the graph. A store does not: torch repeats it after each run of the graph.
+        # A native call would break the graph. An assignment to a global does not: torch repeats it after each
+        # run of the graph, and `_StoreObserver` sees that.
         _stepped_in_graph = optimizer
     else:
         _native.optimizer_stepped(optimizer)
 
 
-class _HearsStores(ModuleType):
+class _StoreObserver(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if name == "_stepped_in_graph":
             _native.optimizer_stepped(value)
@@ -39,15 +41,16 @@ class _HearsStores(ModuleType):
 
 
 _stepped_in_graph: object = None
-never_compiled_alone(_HearsStores.__setattr__)
-sys.modules[__name__].__class__ = _HearsStores
+never_compiled_alone(_StoreObserver.__setattr__)
+sys.modules[__name__].__class__ = _StoreObserver
 
 
 def _wrap_init(target: Target, init: Callable[..., None]) -> Callable[..., None]:
-    def init_and_tell(*args: Any, **kwargs: Any) -> None:
+    def init_and_notify(*args: Any, **kwargs: Any) -> None:
         if is_dynamo_compiling():
             return init(*args, **kwargs)
-        # Before, because the first optimizer spends seconds on imports; after, to end start-up.
+        # Called before, because the first optimizer spends seconds on imports, in which start-up would become
+        # a window. Called after, so that those seconds do not count as a forward pass.
         _native.optimizer_built()
         init(*args, **kwargs)
         # Some launchers set the rank's variables only after torch has been imported.
@@ -55,4 +58,4 @@ def _wrap_init(target: Target, init: Callable[..., None]) -> Callable[..., None]
             target.identify()
         return _native.optimizer_built()
 
-    return init_and_tell
+    return init_and_notify

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from otelprof import _native, imports, log, signals
+from otelprof import _native
+from otelprof.core import imports, log, signals
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,12 +27,12 @@ class Target:
 
 
 def never_compiled_alone(function: _Function) -> _Function:
-    """torch.compile may trace through it, but when it runs eagerly it is not taken for a new frame."""
+    """torch.compile may trace through this function, but never starts a compilation at it."""
     return _skip_frame(function, callees="DEFAULT")
 
 
 def never_compiled(function: _Function) -> _Function:
-    """Nor is anything that it calls."""
+    """torch.compile compiles neither this function nor anything that it calls."""
     return _skip_frame(function, callees="SKIP")
 
 
@@ -43,7 +44,7 @@ def _skip_frame(function: _Function, callees: str) -> _Function:
     return function
 
 
-def disguise(wrapper: Any, original: Callable[..., Any]) -> None:
+def copy_metadata(wrapper: Any, original: Callable[..., Any]) -> None:
     functools.update_wrapper(wrapper, original)
     # `inspect.getfullargspec` does not follow `__wrapped__`. Some built-in functions have no signature.
     with signals.suppress(ValueError):
@@ -55,7 +56,7 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
     original = getattr(owner, name)
     wrapper = wrap(original)
     if isinstance(wrapper, FunctionType):
-        disguise(never_compiled_alone(wrapper), original)
+        copy_metadata(never_compiled_alone(wrapper), original)
         if isinstance(owner, ModuleType):
             # Pickle finds a function by its module and name.
             wrapper.__module__ = owner.__name__

@@ -20,22 +20,22 @@ def install(
 
 
 def _wrap_enter(on_begin: Callable[[Any], None], enter: Callable[..., Any]) -> Callable[..., Any]:
-    def enter_and_tell(self: Any) -> Any:
+    def enter_and_notify(self: Any) -> Any:
         entered = enter(self)
         if not is_dynamo_compiling():
             _native.begin_range(id(self), str(self.name))
             on_begin(self)
         return entered
 
-    return enter_and_tell
+    return enter_and_notify
 
 
 def _wrap_exit(on_end: Callable[[Any], None], leave: Callable[..., Any]) -> Callable[..., Any]:
-    def leave_and_tell(self: Any, *error: object) -> Any:
+    def leave_and_notify(self: Any, *error: object) -> Any:
         left = leave(self, *error)
         if not is_dynamo_compiling():
             _native.end_range(id(self), str(self.name))
             on_end(self)
         return left
 
-    return leave_and_tell
+    return leave_and_notify

@@ -6,12 +6,13 @@ import sys
 import threading
 from collections.abc import Callable
 
-from otelprof import _native, log
+from otelprof import _native
+from otelprof.core import log
 from otelprof.hooks.patch import Target, patched
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
-    # The layout of frames is private, so check that this one reads true.
+    # The layout of frames is private, so check that this frame is read correctly.
     if f"line {sys._getframe().f_lineno}, in install" not in target.interpreter.own_stack():
         log.say_once(
             "stacks", "Python's stacks cannot be read here, so slow and stalled steps will name no line"

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 
-from otelprof import _native, log, signals
-from otelprof.errors import ProbeError
+from otelprof import _native
+from otelprof.core import log, signals
+from otelprof.core.errors import ProbeError
 
 _SOURCES = Path(_native.__file__).parent / "probe"
 _BUILD_SECONDS = 300

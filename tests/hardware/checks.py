@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 import otelprof
-from otelprof.summary import runs
 from tests.hardware import overhead
-from tests.support.spans import Recording, steps_in
+from tests.support.spans import Recording, processes_in, steps_in
 
 _folders = (Path(os.environ.get("OTELPROF_DIR", "."), str(number)) for number in range(1000))
 
@@ -145,7 +144,7 @@ def graph_soak():
             if replay in (5000, 30_999):
                 resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
                 used.append((resident, -torch.cuda.mem_get_info()[0]))
-    (totals,) = runs.latest(folder)
+    (totals,) = processes_in(folder)
     growth = [(last - first) >> 20 for first, last in zip(*used, strict=True)]
     kernels = sum(each["calls"] for each in totals["steps"]["train"]["kernels"].values())
     assert (kernels, totals["dropped"]) == (31_000_000, []), f"{kernels} kernels; {totals['dropped']}"

@@ -9,9 +9,7 @@ from unittest import mock
 
 import pytest
 from support.jobs import ROOT
-from support.spans import steps_in
-
-from otelprof.summary import runs
+from support.spans import processes_in, steps_in
 
 
 def call(*command, **options):
@@ -52,7 +50,7 @@ class Environment:
             trouble in said
             for trouble in ("internal error", "probe cannot", "does not build", "built without")
         ), said
-        (process,) = runs.latest(self.folder / "out")
+        (process,) = processes_in(self.folder / "out")
         assert process["steps"]["train"]["slow"]["data"] >= 1
         assert all(
             process["steps"]["train"]["phases_ns"][phase] for phase in ("forward", "backward", "optimizer")

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cupti/abi.h"
+#include "sources/cupti/abi.h"
 
 using namespace otelprof::cupti;
 

@@ -17,7 +17,7 @@
 #include <utility>
 #include <vector>
 
-#include "cupti/abi.h"
+#include "sources/cupti/abi.h"
 
 namespace otelprof::cupti::made_up {
 

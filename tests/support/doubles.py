@@ -31,7 +31,7 @@ def _built(name, command, *sources):
 def variables(cupti="libcupti.so.13", *defines):
     """What a job needs to `import gpu`."""
     sources = [_HERE / "cupti_double.cpp", _HERE / "driver_double.cpp"]
-    headers = [_HERE / "device_double.h", ROOT / "native/cupti/abi.h"]
+    headers = [_HERE / "device_double.h", ROOT / "native/sources/cupti/abi.h"]
     allocator = _HERE / "allocator_double.cpp"
     compile = [*probe.compiler(), "-std=c++20", "-shared", "-fPIC", "-pthread", f"-I{ROOT / 'native'}"]
     double = _built(cupti, [*compile, *defines, *sources, f"-Wl,-soname,{cupti}"], *sources, *headers)

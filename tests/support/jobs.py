@@ -13,11 +13,13 @@ import time
 import urllib.request
 from pathlib import Path
 
+import msgspec
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from otelprof.summary import analysis, runs
-from support.spans import steps_in
+from otelprof.findings import analysis
+from otelprof.model import stored
+from support.spans import processes_in, steps_in
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -180,7 +182,7 @@ class Job:
 
     @property
     def summary(self):
-        return analysis.analyse(self.processes)
+        return msgspec.to_builtins(analysis.analyse(stored.latest(self.out)))
 
     @property
     def steps(self):
@@ -188,4 +190,4 @@ class Job:
 
     @property
     def processes(self):
-        return runs.latest(self.out)
+        return processes_in(self.out)

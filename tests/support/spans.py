@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import otelprof
-from otelprof.summary import runs
+from otelprof.model import stored
 
 
 def value_of(value):
@@ -109,6 +109,11 @@ def steps_in(folder):
     return steps_of(map(parse_line, lines))
 
 
+def processes_in(folder):
+    """The latest run's summaries, as they are stored."""
+    return [json.loads(json.dumps(stored.as_stored(each))) for each in stored.latest(folder)]
+
+
 class Recording:
     def __init__(self, folder, **options):
         self.folder = folder
@@ -121,7 +126,7 @@ class Recording:
     def __exit__(self, *error):
         self._profile.__exit__(*error)
         self.steps = steps_in(self.folder)
-        (self.summary,) = runs.latest(self.folder)
+        (self.summary,) = processes_in(self.folder)
 
     def phases(self, name="train"):
         return {phase: time for phase, time in self.summary["steps"][name]["phases_ns"].items() if time}

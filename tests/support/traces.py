@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from click.testing import CliRunner
 
-from otelprof import log
 from otelprof.cli import main
-from otelprof.summary import runs
-from support.spans import steps_in
+from otelprof.core import log
+from support.spans import processes_in, steps_in
 
 BASE = 1_760_000_000 * 10**9
 
@@ -81,7 +80,7 @@ class Importing:
         log.forget_topics()
         command = ["import", "--max-spans", "0", "--dir", str(out), *map(str, arguments)]
         result = CliRunner().invoke(main, command, catch_exceptions=False)
-        processes = runs.latest(out) if any(out.iterdir()) else []
+        processes = processes_in(out) if any(out.iterdir()) else []
         return Imported(
             result.exit_code, result.output, self._capfd.readouterr().err, steps_in(out), processes
         )

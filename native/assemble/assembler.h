@@ -1,0 +1,124 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "assemble/details.h"
+#include "assemble/memory.h"
+#include "assemble/pending_steps.h"
+#include "assemble/ranges.h"
+#include "base/losses.h"
+#include "model/names.h"
+#include "model/recorded_step.h"
+#include "model/step.h"
+#include "record/events.h"
+
+namespace otelprof {
+
+// Takes events in order of time, gives each to its step, and passes on the steps that end.
+class Assembler {
+ public:
+  using OpenSteps = std::map<StepId, std::unique_ptr<Step>>;
+
+  Assembler(const Capacity& capacity, Losses& losses, std::function<void(Step&)> on_finished);
+
+  void on(const Stamp& stamp, const RangeBegin& range);
+  void on(const Stamp& stamp, const RangeEnd& range);
+  void on(const Stamp& stamp, const RangeNote& note);
+  void on(const Stamp& stamp, const StepBegin& begin);
+  void on(const Stamp& stamp, const StepEnd& end);
+  void on(const Stamp& stamp, const StepSwitch& change);
+  void on(const Stamp& stamp, const StepNumber& change);
+  void on(const Stamp& stamp, const StepAttribute& attribute);
+  void on(const Stamp& stamp, const StepFailure& failure);
+  void on(const Stamp& stamp, const OptimizerBuilt& built);
+  void on(const Stamp& stamp, const Evaluation& evaluation);
+  void on(const Stamp& stamp, const Work& work);
+  void on(const Stamp& stamp, const Gap& gap);
+  void on(const Stamp& stamp, const ThreadExit& exit);
+
+  // The events of level `deep`.
+  void on(const Stamp& stamp, const OpDescription& op) { details_.add(place_of(stamp, op.token), stamp, op); }
+  void on(const Stamp& stamp, const CollectiveDescription& collective) {
+    details_.add(place_of(stamp), stamp, collective);
+  }
+  void on(const Stamp& stamp, const ModuleClass& module) { details_.add(place_of(stamp), stamp, module); }
+  void on(const Stamp& stamp, const CallSite& site) { details_.add(stamp, site); }
+  void on(const Stamp& stamp, const Allocation& block) { memory_.add(place_of(stamp), stamp, block); }
+  void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), block); }
+  void on(const Stamp& stamp, const OutOfMemory& request) { memory_.add(place_of(stamp), stamp, request); }
+  void on(const Stamp& stamp, const Footprint& footprint);
+
+  void on(const Stamp& stamp, const DeviceMemory& reading);
+  void on(const Stamp& stamp, const DeviceCapture& capture);
+  void on(const Stamp& stamp, const DeviceEvent& event);
+  void on(const Stamp& stamp, const ThreadSeen& seen) { join().add(stamp, seen); }
+  // Takes what a live device reports.
+  DeviceJoin& join() { return pending_.join(); }
+  void on(const Stamp& stamp, const Perturbation& disturbance);
+
+  // Assembles one step of a recorded profile, which can also hold the events below.
+  void replay(const RecordedStep& recorded);
+  void on(const Stamp& stamp, const RangeMetadata& of_range);
+  void on(const Stamp& stamp, const OpMeasures& measures) {
+    DetailCollector::add(place_of(stamp, measures.token), measures);
+  }
+  void on(const Stamp& stamp, const RecordedWork& recorded);
+
+  // Passes on the steps that need wait no longer. No earlier event is still to come.
+  void advance(Nanos now);
+  // Ends all open steps. Windows and failed steps are passed on, and the others dropped.
+  void finish(Nanos now);
+
+  [[nodiscard]] const OpenSteps& open_steps() const { return open_; }
+  Step* find(StepId id);
+  // A finished copy of a step that is still open.
+  [[nodiscard]] Step copy_of_stuck(const Step& step, Nanos now) const;
+  // The job has shown that it trains.
+  [[nodiscard]] bool trains() const { return trains_; }
+  [[nodiscard]] const Memory& memory() const { return memory_; }
+  [[nodiscard]] const SortedMap<double>& work() const { return work_; }
+  [[nodiscard]] Nanos last_activity() const { return last_activity_; }
+
+ private:
+  // The marked steps that a thread is running, innermost last.
+  using MarkedSteps = std::vector<Step*>;
+
+  Step* step_of(ThreadId thread);
+  Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
+  Step* marked_step_of(ThreadId thread);
+  void note_activity(Step* step, Nanos time);
+  void pause_marked_steps(const Stamp& stamp, uint64_t token, bool paused);
+  void switch_automatic(Step& next);
+  std::unique_ptr<Step> close(Step& step, Step* next, Nanos time);
+  void release_held();
+  void pass_on(std::unique_ptr<Step> step);
+  [[nodiscard]] Nanos oldest_unheld() const;
+  void forget_names(Nanos now);
+
+  Losses& losses_;
+  size_t detail_limit_;
+  Names names_;
+  Ranges ranges_;
+  Memory memory_;
+  DetailCollector details_;
+  PendingSteps pending_;
+  OpenSteps open_;
+  Step* automatic_ = nullptr;
+  // The last training step, for as long as another optimizer could extend it.
+  std::unique_ptr<Step> held_;
+  Nanos held_until_ = 0;
+  bool capturing_ = false;
+  std::unordered_map<ThreadId, MarkedSteps> marked_;
+  std::optional<uint64_t> collecting_garbage_;
+  SortedMap<double> work_;
+  bool trains_ = false;
+  Nanos last_activity_ = 0;
+  Nanos names_forgotten_up_to_ = 0;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "assemble/memory.h"
+#include "assemble/ranges.h"
+#include "base/losses.h"
+
+namespace otelprof {
+
+// Adds to a deep step's nodes what is known of their ops, modules and call sites.
+class DetailCollector {
+ public:
+  DetailCollector(Memory& memory, Losses& losses) : memory_(memory), losses_(losses) {}
+
+  void add(const Ranges::Place& place, const Stamp& stamp, const OpDescription& op);
+  void add(const Ranges::Place& place, const Stamp& stamp, const CollectiveDescription& collective);
+  void add(const Ranges::Place& place, const Stamp& stamp, const ModuleClass& module);
+  void add(const Stamp& stamp, const CallSite& site);
+  static void add(const Ranges::Place& place, const OpMeasures& measures);
+  void forget_all() { sites_.clear(); }
+  void forget(ThreadId thread) { sites_.erase(thread); }
+
+ private:
+  Memory& memory_;
+  Losses& losses_;
+  std::unordered_map<ThreadId, std::shared_ptr<const Site>> sites_;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,163 @@
+#include "assemble/memory.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "model/inputs.h"
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxIdsPerNode = 16;
+
+// The op that the user called, and not the `aten::empty` deep inside it.
+void name_allocating_op(const Step& step, NodeIndex node, std::string& op, std::string& module) {
+  for (NodeIndex above = node; step.tree.nodes[above].kind == Kind::Op;
+       above = step.tree.nodes[above].parent) {
+    if (const std::string& name = step.tree.nodes[above].name->text;
+        !name.starts_with(kAutogradEnginePrefix)) {
+      op = name;
+    }
+  }
+  if (const NodeIndex around = step.tree.module_of(node); around != kRoot) {
+    module = path_of(step.tree.nodes[around]);
+  }
+}
+
+// Resizing moves a tensor to a new block, and it is still the same tensor.
+TensorId id_being_resized(const Step& step, NodeIndex node) {
+  const auto* facts = step.tree.find_detail<OpFacts>(node);
+  if (facts == nullptr || step.tree.nodes[node].name->text != "aten::resize_") {
+    return 0;
+  }
+  const std::vector<Input> inputs = decode_inputs(facts->inputs);
+  const Tensor* tensor = inputs.empty() ? nullptr : std::get_if<Tensor>(inputs.data());
+  return tensor != nullptr ? tensor->storage : 0;
+}
+
+}  // namespace
+
+bool reserve_details(Step& step, size_t bytes, Losses& losses) {
+  if (!step.is_deep()) {
+    return false;
+  }
+  step.tree.detail_bytes += sizeof(DetailLink) + bytes;
+  losses.add("details", "step_full", step.tree.detail_bytes > step.recording.detail_limit ? 1 : 0);
+  return step.tree.detail_bytes <= step.recording.detail_limit;
+}
+
+MemoryUse* Memory::use_of(const Ranges::Place& place) {
+  if (place.step == nullptr || !place.step->is_deep()) {
+    return nullptr;
+  }
+  if (place.step->tree.find_detail<MemoryUse>(place.node) == nullptr &&
+      reserve_details(*place.step, 0, losses_)) {
+    place.step->tree.add_detail(place.node, MemoryUse{});
+  }
+  return place.step->tree.find_detail<MemoryUse>(place.node);
+}
+
+void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation) {
+  unobserved_.erase(allocation.address);
+  if (const auto stale = blocks_.find(allocation.address); stale != blocks_.end()) {
+    release(stale, place.step);
+  }
+  if (blocks_.size() >= kMaxBlocks) {
+    losses_.add("allocations", "table_full");
+    return;
+  }
+  Block& block = blocks_[allocation.address];
+  block.info = {.bytes = allocation.bytes, .device = allocation.device, .id = ++last_id_, .time = stamp.time};
+  live_ += allocation.bytes;
+  has_device_blocks_ = has_device_blocks_ || allocation.device.index >= 0;
+  MemoryUse* use = use_of(place);
+  if (use == nullptr) {
+    return;
+  }
+  Step& step = *place.step;
+  block.step = step.begin.id;
+  if (const TensorId resized = id_being_resized(step, place.node); resized != 0) {
+    block.info.id = resized;
+  }
+  name_allocating_op(step, place.node, block.info.op, block.info.module);
+  use->allocated += allocation.bytes;
+  if (use->ids.size() < kMaxIdsPerNode) {
+    use->ids.push_back(block.info.id);
+  }
+  step.memory.live += allocation.bytes;
+  keep_if_large(step.memory.largest, block.info);
+  if (const uint64_t held = std::max(live_, allocation.total); held > step.memory.peak) {
+    step.memory.peak = held;
+    step.memory.peak_op = block.info.op;
+    step.memory.peak_module = block.info.module;
+  }
+}
+
+void Memory::add(const Ranges::Place& place, const Free& free) {
+  unobserved_.erase(free.address);
+  const auto block = blocks_.find(free.address);
+  const uint64_t bytes = free.bytes == 0 && block != blocks_.end() ? block->second.info.bytes : free.bytes;
+  if (MemoryUse* use = bytes != 0 ? use_of(place) : nullptr) {
+    use->freed += bytes;
+  }
+  if (block != blocks_.end()) {
+    release(block, place.step);
+  }
+}
+
+void Memory::release(std::unordered_map<uint64_t, Block>::iterator block, Step* step) {
+  const uint64_t bytes = block->second.info.bytes;
+  live_ -= bytes;
+  if (step != nullptr && step->begin.id == block->second.step) {
+    step->memory.live -= bytes;
+  }
+  blocks_.erase(block);
+}
+
+void Memory::add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemory& request) {
+  ++failed_allocations_[device_name(request.device)];
+  if (place.step == nullptr) {
+    return;
+  }
+  FailedAllocation failed_allocation{
+      .request = {.bytes = request.bytes, .device = request.device, .time = stamp.time}};
+  name_allocating_op(*place.step, place.node, failed_allocation.request.op, failed_allocation.request.module);
+  for (const auto& [address, block] : blocks_) {
+    keep_if_large(failed_allocation.largest_live, block.info);
+  }
+  place.step->memory.failed_allocation = std::move(failed_allocation);
+}
+
+TensorId Memory::identify(Step& step, uint64_t address, bool is_new) {
+  TensorId id = 0;
+  if (const auto block = blocks_.find(address); block != blocks_.end()) {
+    id = block->second.info.id;
+  } else if (address != 0) {
+    if (unobserved_.size() >= kMaxBlocks) {
+      losses_.add("allocations", "table_full", unobserved_.size());
+      forget_unobserved();
+    }
+    TensorId& known = unobserved_[address];
+    id = known = known == 0 || is_new ? ++last_id_ : known;
+  }
+  if (id != 0) {
+    step.memory.tensors.insert(id);
+  }
+  return id;
+}
+
+void Memory::forget_unobserved() {
+  if (!unobserved_.empty()) {
+    unobserved_.clear();
+  }
+  // A device's allocator reports frees only while it reports allocations.
+  if (std::exchange(has_device_blocks_, false)) {
+    std::erase_if(blocks_, [this](const auto& entry) {
+      const MemoryBlock& block = entry.second.info;
+      live_ -= block.device.index >= 0 ? block.bytes : 0;
+      return block.device.index >= 0;
+    });
+  }
+}
+
+}  // namespace otelprof

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_map>
+
+#include "assemble/ranges.h"
+#include "base/losses.h"
+#include "model/step.h"
+
+namespace otelprof {
+
+// Follows blocks of memory across steps. A tensor's id is that of its storage's block, so views and
+// in-place ops keep it, and a block at an old address gets a new one.
+class Memory {
+ public:
+  static constexpr size_t kMaxBlocks = 65'536;
+
+  explicit Memory(Losses& losses) : losses_(losses) {}
+
+  void add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation);
+  void add(const Ranges::Place& place, const Free& free);
+  void add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemory& request);
+
+  // The id of a storage that an op took. `is_new` gives it a new id even if its address is known.
+  TensorId identify(Step& step, uint64_t address, bool is_new);
+  // Forgets the blocks whose free would not be reported, once no deep step is open.
+  void forget_unobserved();
+
+  // By device.
+  [[nodiscard]] const std::map<std::string, uint64_t>& failed_allocations() const {
+    return failed_allocations_;
+  }
+
+ private:
+  struct Block {
+    MemoryBlock info;
+    StepId step = 0;
+  };
+
+  MemoryUse* use_of(const Ranges::Place& place);
+  void release(std::unordered_map<uint64_t, Block>::iterator block, Step* step);
+
+  Losses& losses_;
+  std::unordered_map<uint64_t, Block> blocks_;
+  std::unordered_map<uint64_t, TensorId> unobserved_;
+  bool has_device_blocks_ = false;
+  uint64_t live_ = 0;
+  TensorId last_id_ = 0;
+  std::map<std::string, uint64_t> failed_allocations_;
+};
+
+// Whether a step is deep and may hold one more detail with this much text.
+bool reserve_details(Step& step, size_t bytes, Losses& losses);
+
+}  // namespace otelprof

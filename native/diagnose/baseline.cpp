@@ -1,0 +1,143 @@
+#include "diagnose/baseline.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+namespace otelprof {
+namespace {
+
+constexpr Nanos kLeastExcess = 20 * kMillisecond;
+// This many slow steps in a row are a lasting change.
+constexpr size_t kLastingChange = Baseline::kMinSteps;
+constexpr size_t kMaxOps = 1024;
+
+bool paused(const Step& step) {
+  return step.phases.saw_evaluation() || step.work_time() < step.root().duration();
+}
+
+template <class Samples, class Value>
+Nanos percentile(const Samples& samples, Value value, size_t percent) {
+  std::array<Nanos, Baseline::kMaxSteps> storage{};
+  const std::span values(storage.begin(), std::ranges::transform(samples, storage.begin(), value).out);
+  const auto rank = values.begin() + static_cast<ptrdiff_t>((values.size() - 1) * percent / 100);
+  std::ranges::nth_element(values, rank);
+  return *rank;
+}
+
+// The spread is measured upward alone, since lengths that vary by nature have a long upper tail.
+Nanos beyond_spread(Nanos median, Nanos ninetieth) { return ninetieth + (3 * (ninetieth - median)); }
+
+}  // namespace
+
+void UsualTimes::learn(const OpTotals& totals) {
+  for (const auto& [name, total] : totals) {
+    const auto time = static_cast<double>(total.*measure_);
+    if (const auto known = times_.find(name->text); known != times_.end()) {
+      // The average falls faster than it rises, because the first steps are the slowest and recorded steps
+      // can be rare.
+      known->second += (time - known->second) / (time < known->second ? 2 : 8);
+    } else if (times_.size() < kMaxOps) {
+      times_.emplace(name->text, time);
+    }
+  }
+}
+
+Excess UsualTimes::largest_excess(const OpTotals& totals) const {
+  if (times_.empty()) {
+    return {};
+  }
+  const bool of_kernels = measure_ == &OpTotal::device;
+  Excess worst;
+  Nanos all = 0;
+  for (const auto& [name, total] : totals) {
+    const auto known = times_.find(name->text);
+    const Nanos usual = known != times_.end() ? static_cast<Nanos>(known->second) : 0;
+    const Nanos excess = name->collective_kernel ? 0 : total.*measure_ - usual;
+    all += excess;
+    if (excess > worst.time) {
+      worst = {
+          excess,
+          (of_kernels ? "the kernel " : "") + name->text + " took " + format_duration(total.*measure_) +
+              (usual > 0 ? ", against a usual " + format_duration(usual) : ", and does not usually run")};
+    }
+  }
+  // An oversized batch slows several ops. The worst is named, with the excess of them all.
+  if (all > worst.time + (worst.time / 2) && all < 4 * worst.time) {
+    worst.text += (of_kernels ? ", and others " : ", and other ops ") + format_duration(all - worst.time) +
+                  " more than usual";
+    worst.time = all;
+  }
+  return worst;
+}
+
+void Baseline::add(const Step& step, Nanos cost, bool slow) {
+  spillover_ = kernels_.largest_excess(step.gpu.kernels);
+  Nanos beyond = 0;
+  for (const auto& [device, use] : step.gpu.devices) {
+    beyond = std::max(beyond, use.busy.back().end - step.root().end);
+  }
+  spillover_.time = std::min(spillover_.time, beyond);
+  // The estimate of cost is taken out, so that steps of every level share one baseline.
+  const Nanos time = std::max(step.work_time() - cost, step.work_time() / 4);
+  recent_.push_back({time, step.phases.times(), step.gpu.timing.behind, paused(step)});
+  sorted_times_.insert(std::ranges::upper_bound(sorted_times_, time), time);
+  slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
+  const bool changed = slow_in_a_row_ == kLastingChange;
+  while (recent_.size() > (changed ? kLastingChange : kMaxSteps)) {
+    sorted_times_.erase(std::ranges::lower_bound(sorted_times_, recent_.front().time));
+    recent_.pop_front();
+  }
+  if (changed) {
+    slow_in_a_row_ = 0;
+    ops_.clear();
+    kernels_.clear();
+  }
+  median_ = sorted_times_[(recent_.size() - 1) / 2];
+  ninetieth_ = sorted_times_[(recent_.size() - 1) * 9 / 10];
+  if (!slow && step.fully_recorded()) {
+    ops_.learn(step.ops);
+    if (step.gpu.capture == Capture::Whole && spillover_.time < kLeastExcess) {
+      kernels_.learn(step.gpu.kernels);
+    }
+  }
+}
+
+Nanos Baseline::in_phase(Phase phase, size_t percent) const {
+  return percentile(recent_, [phase](const Sample& sample) { return sample.phases[index(phase)]; }, percent);
+}
+
+Nanos Baseline::usual(Phase phase) const { return in_phase(phase, 50); }
+
+Nanos Baseline::usual_device_lag() const { return percentile(recent_, &Sample::device_lag, 50); }
+
+Nanos Baseline::least_slow(double factor) const {
+  const double multiple = std::min(factor * static_cast<double>(median_), 1e18);
+  return std::max(static_cast<Nanos>(multiple), median_ + kLeastExcess);
+}
+
+Nanos Baseline::slow_after(double factor) const {
+  return std::max(least_slow(factor), beyond_spread(median_, ninetieth_));
+}
+
+bool Baseline::finds_slow(const Step& step, Nanos cost, double factor) const {
+  const Nanos time = step.work_time() - (2 * cost);
+  if (!ready() || time <= least_slow(factor)) {
+    return false;
+  }
+  // Each wait is also compared with its own spread. Otherwise compute time that varies would hide it.
+  const auto is_made_slow_by = [&](Phase wait) {
+    const Nanos waited = step.phases.times()[index(wait)];
+    const Nanos excess = waited - usual(wait);
+    return median_ + excess > least_slow(factor) && 2 * excess >= step.work_time() - median_ &&
+           waited > beyond_spread(usual(wait), in_phase(wait, 90));
+  };
+  return time > slow_after(factor) || std::ranges::any_of(kWaitPhases, is_made_slow_by);
+}
+
+bool Baseline::has_unusual_pause(const Step& step) const {
+  return paused(step) &&
+         2 * static_cast<size_t>(std::ranges::count_if(recent_, &Sample::paused)) <= recent_.size();
+}
+
+}  // namespace otelprof

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "base/units.h"
+#include "model/names.h"
+#include "model/step.h"
+
+namespace otelprof {
+
+// The phases that can be the cause of a slow step.
+inline constexpr std::array kWaitPhases{Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective};
+
+// Time beyond the usual that one cause accounts for, and a clause that says so.
+struct Excess {
+  Nanos time = 0;
+  std::string text;
+  // Set if it was found by sampling.
+  std::string stack;
+};
+
+// The time that each op, or each kernel, takes in a usual step.
+class UsualTimes {
+ public:
+  explicit UsualTimes(Nanos OpTotal::* measure) : measure_(measure) {}
+
+  void learn(const OpTotals& totals);
+  void clear() { times_.clear(); }
+  // Of the one that is furthest over its usual time. Zero until a usual step has been recorded.
+  [[nodiscard]] Excess largest_excess(const OpTotals& totals) const;
+
+ private:
+  Nanos OpTotal::* measure_;
+  StringMap<double> times_;
+};
+
+// The recent steps of one name, which say what is usual.
+class Baseline {
+ public:
+  static constexpr size_t kMinSteps = 8;
+  static constexpr size_t kMaxSteps = 128;
+
+  // `cost` is what recording added to the step.
+  void add(const Step& step, Nanos cost, bool slow);
+
+  [[nodiscard]] bool ready() const { return recent_.size() >= kMinSteps; }
+  [[nodiscard]] Nanos usual() const { return median_; }
+  [[nodiscard]] Nanos usual(Phase phase) const;
+  [[nodiscard]] Nanos excess(const Step& step, Phase phase) const {
+    return step.time_in(phase) - usual(phase);
+  }
+  [[nodiscard]] Nanos usual_device_lag() const;
+  [[nodiscard]] const UsualTimes& ops() const { return ops_; }
+  [[nodiscard]] const UsualTimes& kernels() const { return kernels_; }
+  // The part of a slow kernel in the last step that ran after that step's end.
+  [[nodiscard]] const Excess& spillover() const { return spillover_; }
+  [[nodiscard]] Nanos slow_after(double factor) const;
+  [[nodiscard]] bool finds_slow(const Step& step, Nanos cost, double factor) const;
+  // The step evaluated or saved a checkpoint, and most steps do not.
+  [[nodiscard]] bool has_unusual_pause(const Step& step) const;
+
+ private:
+  struct Sample {
+    Nanos time;
+    PhaseTimes phases;
+    Nanos device_lag;
+    bool paused;
+  };
+
+  [[nodiscard]] Nanos least_slow(double factor) const;
+  [[nodiscard]] Nanos in_phase(Phase phase, size_t percent) const;
+
+  std::deque<Sample> recent_;
+  // Their times, kept in order because each step needs two percentiles.
+  std::vector<Nanos> sorted_times_;
+  Nanos median_ = 0;
+  Nanos ninetieth_ = 0;
+  size_t slow_in_a_row_ = 0;
+  UsualTimes ops_{&OpTotal::self};
+  UsualTimes kernels_{&OpTotal::device};
+  Excess spillover_;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+
+#include "diagnose/baseline.h"
+
+namespace otelprof {
+
+// Says whether a step was slow, and why. It reads no clock, so tests can give it made-up steps.
+class SlowStepDetector {
+ public:
+  explicit SlowStepDetector(double slow_factor) : slow_factor_(slow_factor) {}
+
+  // Also adds the step to its baseline. `cost` is what recording added to it.
+  std::optional<SlowStep> check(const Step& step, Nanos cost);
+  // How long a step may run before it is overdue. Empty until its name has a baseline.
+  [[nodiscard]] std::optional<Nanos> overdue_after(std::string_view name) const;
+
+ private:
+  double slow_factor_;
+  SortedMap<Baseline> baselines_;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,165 @@
+#include "model/phase_clock.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxOpen = 64;
+constexpr size_t kMaxInferred = 4096;
+
+}  // namespace
+
+void PhaseClock::advance(Nanos time) {
+  const Nanos elapsed = std::max<Nanos>(std::min(time, end_) - now_, 0);
+  now_ += elapsed;
+  (current() == Phase::Collective ? wait_ : open_.back().undecided) += elapsed;
+}
+
+void PhaseClock::decide(Open& open, Phase phase) { times_[index(phase)] += std::exchange(open.undecided, 0); }
+
+void PhaseClock::end_wait(bool was_waiting) {
+  (was_waiting ? times_[index(Phase::Collective)] : open_.back().undecided) += std::exchange(wait_, 0);
+  waiting_ = false;
+}
+
+void PhaseClock::infer(Phase phase, Nanos start) {
+  if (inferred_.size() < kMaxInferred) {
+    inferred_.push_back({phase, start, now_});
+  }
+}
+
+bool PhaseClock::inside(Phase phase) const {
+  return std::ranges::find(open_, phase, &Open::phase) != open_.end();
+}
+
+Phase PhaseClock::pause() const {
+  if (inside(Phase::Checkpoint)) {
+    return Phase::Checkpoint;
+  }
+  if (before_evaluation_) {
+    return Phase::Eval;
+  }
+  return inside(Phase::Compile) ? Phase::Compile : Phase::Other;
+}
+
+void PhaseClock::settle(Nanos time) {
+  advance(time);
+  for (Open& open : open_) {
+    decide(open, open.phase);
+  }
+  forward_from_ = now_;
+}
+
+void PhaseClock::enter(Phase phase, uint64_t token, Nanos time) {
+  // The compiler traces backward passes and optimizers without running them.
+  if (open_.size() >= kMaxOpen || (phase != Phase::Gc && inside(Phase::Compile))) {
+    return;
+  }
+  advance(time);
+  // A collection may be another thread's, and says nothing of whether this one still waits.
+  if (phase != Phase::Gc) {
+    end_wait(false);
+  }
+  if (phase == Phase::Backward && !inside(Phase::Backward)) {
+    for (Open& open : open_) {
+      decide(open,
+             open.phase == Phase::Other || open.phase == Phase::Optimizer ? Phase::Forward : open.phase);
+    }
+    infer(Phase::Forward, forward_from_);
+    saw_backward_ = true;
+    optimizer_followed_backward_ = false;
+  }
+  open_.push_back({.phase = phase, .token = token});
+}
+
+void PhaseClock::leave(uint64_t token, Nanos time) {
+  const auto open = std::ranges::find(open_.begin() + 1, open_.end(), token, &Open::token);
+  if (open == open_.end()) {
+    return;
+  }
+  const Phase phase = open->phase;
+  advance(time);
+  if (phase != Phase::Gc) {
+    // A backward pass cannot return before its last collective has.
+    end_wait(phase == Phase::Backward);
+  }
+  decide(*open, phase);
+  open_.erase(open);
+  optimizer_followed_backward_ = optimizer_followed_backward_ || phase == Phase::Optimizer;
+  if (phase == Phase::Data || phase == Phase::Backward || phase == Phase::Checkpoint) {
+    settle(time);
+  }
+}
+
+void PhaseClock::collective_launched(Nanos time) {
+  advance(time);
+  // A thread that launches another was not blocked on the last.
+  end_wait(false);
+  ++collectives_;
+  waiting_ = true;
+}
+
+void PhaseClock::collective_done(Nanos time) {
+  collectives_ = std::max(collectives_ - 1, 0);
+  if (collectives_ == 0 && waiting_) {
+    advance(time);
+    waiting_ = false;
+    // Gradients are reduced while the backward pass runs on. Only its last reduction is waited for.
+    if (!inside(Phase::Backward)) {
+      end_wait(true);
+    }
+  }
+}
+
+void PhaseClock::evaluation(Evaluation::Edge edge, Nanos time) {
+  if (edge == Evaluation::Edge::Ended) {
+    before_evaluation_.reset();
+  } else if (edge == Evaluation::Edge::Begin) {
+    saw_evaluation_ = true;
+    advance(time);
+    before_evaluation_ = {.time = now_, .times = times_, .inferred = inferred_.size()};
+    before_evaluation_->times[index(Phase::Collective)] += wait_;
+    for (const Open& open : open_) {
+      before_evaluation_->times[index(open.phase)] += open.undecided;
+    }
+  } else if (before_evaluation_) {
+    const Before before = *before_evaluation_;
+    // All of it was evaluation, whatever phases it seemed to have.
+    settle(time);
+    wait_ = 0;
+    times_ = before.times;
+    times_[index(Phase::Eval)] += now_ - before.time;
+    inferred_.resize(before.inferred);
+    infer(Phase::Eval, before.time);
+  }
+}
+
+void PhaseClock::finish(Nanos time, Phase rest) {
+  advance(time);
+  end_wait(true);
+  decide(open_.front(), rest);
+  settle(time);
+}
+
+// The host waits for this at its next synchronisation, which no range marks. So the time is taken from the
+// longest phases, which most likely held that wait.
+void PhaseClock::waited_on_device(Nanos time) {
+  std::array phases{Phase::Forward, Phase::Backward, Phase::Optimizer, Phase::Other};
+  std::ranges::sort(phases, std::greater(), [&](Phase phase) { return times_[index(phase)]; });
+  Nanos& collective = times_[index(Phase::Collective)];
+  for (const Phase phase : phases) {
+    const Nanos moved = std::clamp<Nanos>(time - collective, 0, times_[index(phase)]);
+    times_[index(phase)] -= moved;
+    collective += moved;
+  }
+}
+
+void PhaseClock::append(const PhaseClock& tail) {
+  std::ranges::transform(times_, tail.times_, times_.begin(), std::plus());
+  inferred_.insert(inferred_.end(), tail.inferred_.begin(), tail.inferred_.end());
+  saw_evaluation_ = saw_evaluation_ || tail.saw_evaluation_;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "record/events.h"
+
+namespace otelprof {
+
+using PhaseTimes = std::array<Nanos, kPhaseLabels.size()>;
+
+// A phase that no range marks, and that is known only once it is over.
+struct InferredPhase {
+  Phase phase = Phase::Other;
+  Nanos start = 0;
+  Nanos end = 0;
+};
+
+// Assigns each nanosecond of a step to one phase, the innermost. Nothing marks a forward pass, so time in no
+// phase, or in `Optimizer.step`, stays undecided. It becomes `forward` if a backward pass comes next.
+class PhaseClock {
+ public:
+  // Where the step's end is known ahead, time stops there.
+  explicit PhaseClock(Nanos start, Nanos end = INT64_MAX)
+      : now_(start), end_(end), forward_from_(start), open_{Open{}} {}
+
+  void enter(Phase phase, uint64_t token, Nanos time);
+  void leave(uint64_t token, Nanos time);
+  // Assigns the undecided time to the phases that are open, so that it cannot become `forward` later.
+  void settle(Nanos time);
+
+  void collective_launched(Nanos time);
+  void collective_done(Nanos time);
+  void evaluation(Evaluation::Edge edge, Nanos time);
+
+  // `rest` takes the time that is still undecided.
+  void finish(Nanos time, Phase rest);
+  // A finished step's device spent this long on nothing but collectives.
+  void waited_on_device(Nanos time);
+  // See `Step::append`.
+  void append(const PhaseClock& tail);
+
+  [[nodiscard]] const PhaseTimes& times() const { return times_; }
+  [[nodiscard]] const std::vector<InferredPhase>& inferred() const { return inferred_; }
+  [[nodiscard]] Phase current() const {
+    return waiting_ && open_.back().phase != Phase::Gc ? Phase::Collective : open_.back().phase;
+  }
+  [[nodiscard]] bool inside(Phase phase) const;
+  // Evaluation, a checkpoint or compilation, if one is under way; else `Other`.
+  [[nodiscard]] Phase pause() const;
+  [[nodiscard]] bool saw_evaluation() const { return saw_evaluation_; }
+  [[nodiscard]] bool saw_backward() const { return saw_backward_; }
+  [[nodiscard]] bool optimizer_followed_backward() const { return optimizer_followed_backward_; }
+
+ private:
+  struct Open {
+    Phase phase = Phase::Other;
+    uint64_t token = 0;
+    Nanos undecided = 0;
+  };
+  struct Before {
+    Nanos time;
+    PhaseTimes times;
+    size_t inferred;
+  };
+
+  void advance(Nanos time);
+  void decide(Open& open, Phase phase);
+  void end_wait(bool was_waiting);
+  void infer(Phase phase, Nanos start);
+
+  Nanos now_;
+  Nanos end_;
+  Nanos forward_from_;
+  PhaseTimes times_{};
+  std::vector<Open> open_;
+  std::vector<InferredPhase> inferred_;
+  std::optional<Before> before_evaluation_;
+  int collectives_ = 0;
+  // Time since the last launch of a collective, which is waiting unless the thread moves on first.
+  Nanos wait_ = 0;
+  bool waiting_ = false;
+  bool saw_backward_ = false;
+  bool saw_evaluation_ = false;
+  bool optimizer_followed_backward_ = false;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,111 @@
+#include "model/step.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxSamples = 64;
+
+// These bind every member of the tail by name, so a new member does not compile until it is merged here.
+void merge(Tree& tree, Tree& tail) {
+  auto& [nodes, details, detail_bytes, only_while_open, only_while_recording, only_at_export] = tail;
+  const auto node_offset = static_cast<NodeIndex>(tree.nodes.size()) - 1;
+  const auto detail_offset = static_cast<uint32_t>(tree.details.size());
+  for (auto node = nodes.begin() + 1; node != nodes.end(); ++node) {
+    node->parent += node->parent != kRoot ? node_offset : 0;
+    node->details += node->details != 0 ? detail_offset : 0;
+    tree.nodes.push_back(*node);
+  }
+  for (DetailLink& link : details) {
+    if (auto* facts = std::get_if<OpFacts>(&link.detail)) {
+      facts->forward = kRoot;
+    }
+    tree.details.push_back({std::move(link.detail), link.older != 0 ? link.older + detail_offset : 0});
+  }
+  tree.detail_bytes += detail_bytes;
+  tree.nodes[kRoot].end = nodes[kRoot].end;
+  tree.nodes[kRoot].folded += nodes[kRoot].folded;
+}
+
+void merge(Counts& counts, const Counts& tail) {
+  const auto& [ops, ranges, model_ops, compilations, flops] = tail;
+  counts = {counts.ops + ops, counts.ranges + ranges, counts.model_ops + model_ops,
+            counts.compilations + compilations, counts.flops + flops};
+}
+
+void merge(Evidence& evidence, const Evidence& tail) {
+  const auto& [samples, last_collective, compile_reason] = tail;
+  for (const StackSample& sample : samples) {
+    evidence.add(sample);
+  }
+  evidence.last_collective = last_collective.empty() ? evidence.last_collective : last_collective;
+  evidence.compile_reason = compile_reason.empty() ? evidence.compile_reason : compile_reason;
+}
+
+// Kernels are joined to a step only after this.
+void merge(DeviceActivity& gpu, const DeviceActivity& tail) {
+  for (const DeviceMemory& reading : tail.memory) {
+    gpu.add(reading);
+  }
+  const auto& [ends_with, tails_own_start, end, awaited, behind, behind_until] = tail.timing;
+  gpu.timing = {ends_with, gpu.timing.start,           end,
+                awaited,   gpu.timing.behind + behind, std::max(gpu.timing.behind_until, behind_until)};
+  gpu.capture = gpu.capture == tail.capture ? gpu.capture : Capture::Partial;
+  gpu.launches_so_far += tail.launches_so_far;
+}
+
+}  // namespace
+
+void Evidence::add(StackSample sample) {
+  const auto key = [](const StackSample& each) { return std::tie(each.site, each.phase, each.inside_op); };
+  if (const auto known = std::ranges::find(samples, key(sample), key); known != samples.end()) {
+    known->count += sample.count;
+    known->time += sample.time;
+    known->last_seen = sample.last_seen;
+    return;
+  }
+  if (samples.size() == kMaxSamples) {
+    samples.erase(std::ranges::min_element(samples, {}, &StackSample::time));
+  }
+  samples.push_back(std::move(sample));
+}
+
+const StackSample* Evidence::longest_sample() const {
+  return samples.empty() ? nullptr : &*std::ranges::max_element(samples, {}, &StackSample::time);
+}
+
+Step::Step(const Stamp& stamp, const StepBegin& begin)
+    : begin(begin),
+      name(stamp.text),
+      tree{.nodes = {{.start = stamp.time, .end = stamp.time, .thread = stamp.thread}}},
+      phases(stamp.time),
+      recording{.records_ops = begin.plan.level != Level::Steps},
+      progress{.last_activity = stamp.time},
+      gpu{.timing = {.ends_with = begin.id}} {}
+
+void Step::add_device_time(NodeIndex op, Nanos time) {
+  ops[tree.nodes[op].name].device += time;
+  if (auto* known = tree.find_detail<DeviceTime>(op)) {
+    known->time += time;
+  } else {
+    tree.add_detail(op, DeviceTime{time});
+  }
+}
+
+void Step::append(Step& tail) {
+  merge(tree, tail.tree);
+  merge(counts, tail.counts);
+  merge(evidence, tail.evidence);
+  merge(gpu, tail.gpu);
+  phases.append(tail.phases);
+  memory.append(tail.memory);
+  for (const auto& [op, total] : tail.ops) {
+    ops[op] += total;
+  }
+  recording.has_gaps = recording.has_gaps || !tail.fully_recorded();
+  recording.perturbed = recording.perturbed || tail.recording.perturbed;
+}
+
+}  // namespace otelprof

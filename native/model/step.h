@@ -1,0 +1,133 @@
+// All that is known of one step. Only the drain thread touches it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/device.h"
+#include "model/memory.h"
+#include "model/phase_clock.h"
+#include "model/tree.h"
+
+namespace otelprof {
+
+// How much of the step is being recorded.
+struct Recording {
+  bool records_ops = false;
+  // Events were lost, or recording was cut short.
+  bool has_gaps = false;
+  // See `Perturbation`.
+  bool perturbed = false;
+  // It has run long enough that it may turn out slow, so its stack is being sampled.
+  bool overdue = false;
+  // The bytes of details that it may hold. 0 unless it is deep.
+  size_t detail_limit = 0;
+};
+
+struct Counts {
+  // What the callbacks saw, whether or not it was recorded. The estimate of cost follows from these two.
+  uint64_t ops = 0;
+  uint64_t ranges = 0;
+  uint64_t model_ops = 0;
+  uint64_t compilations = 0;
+  uint64_t flops = 0;
+};
+
+// What the watchdog needs in order to end windows and to find stalls.
+struct Progress {
+  // Both are 0 until the step has run an op or a range, other than a garbage collection.
+  Nanos first_work = 0;
+  Nanos last_work = 0;
+  Nanos last_activity = 0;
+  int open_ops = 0;
+};
+
+// The samples that found the step's thread at one line of the user's code.
+struct StackSample {
+  std::string site;
+  std::string stack;
+  Phase phase = Phase::Other;
+  bool inside_op = false;
+  int count = 0;
+  Nanos time = 0;
+  Nanos last_seen = 0;
+};
+
+// What can explain a slow step, beyond its phases, ops and kernels.
+struct Evidence {
+  void add(StackSample sample);
+  // The sample with the most time, or null.
+  [[nodiscard]] const StackSample* longest_sample() const;
+
+  std::vector<StackSample> samples;
+  std::string last_collective;
+  std::string compile_reason;
+};
+
+struct Failure {
+  std::string type;
+  std::string message;
+  std::string stack;
+};
+
+struct Stall {
+  std::string explanation;
+  std::string stacks;
+  std::vector<std::string> open_ranges;
+};
+
+struct SlowStep {
+  // The label of a `Cause`.
+  std::string_view cause;
+  Nanos usual = 0;
+  std::string explanation;
+  // Set if the cause is a line of code.
+  std::string stack;
+};
+
+// All are empty for a healthy step.
+struct Outcome {
+  std::optional<Failure> failure;
+  std::optional<Stall> stall;
+  std::optional<SlowStep> slow;
+};
+
+struct Step {
+  Step(const Stamp& stamp, const StepBegin& begin);
+
+  Node& root() { return tree.nodes[kRoot]; }
+  [[nodiscard]] const Node& root() const { return tree.nodes[kRoot]; }
+  [[nodiscard]] Nanos time_in(Phase phase) const { return phases.times()[index(phase)]; }
+  // The step's time without evaluation and checkpoints. The histogram and the baseline use this.
+  [[nodiscard]] Nanos work_time() const {
+    return root().duration() - time_in(Phase::Eval) - time_in(Phase::Checkpoint);
+  }
+  // Inputs, allocations, modules and call sites are being recorded.
+  [[nodiscard]] bool is_deep() const { return recording.detail_limit != 0 && recording.records_ops; }
+  // Loading a model runs ops too, but no matrix product and no backward pass.
+  [[nodiscard]] bool ran_a_model() const { return counts.model_ops != 0 || phases.saw_backward(); }
+  // Its op totals cover all of it.
+  [[nodiscard]] bool fully_recorded() const {
+    return begin.plan.level != Level::Steps && !recording.has_gaps;
+  }
+
+  void add_device_time(NodeIndex op, Nanos time);
+  // Merges in the step that followed this one, when a second optimizer shows that both were one iteration.
+  void append(Step& tail);
+
+  StepBegin begin;
+  Name name;
+  Tree tree;
+  PhaseClock phases;
+  OpTotals ops;
+  Recording recording;
+  Counts counts;
+  Progress progress;
+  DeviceActivity gpu;
+  StepMemory memory;
+  Evidence evidence;
+  Outcome outcome;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,137 @@
+#include "schedule/planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "base/hash.h"
+
+namespace otelprof {
+namespace {
+
+// Steps that are drawn for level `ops` use this part of the budget. The rest is left for steps at level
+// `deep`, for steps that start recording because they run long, and for error in the estimate of cost.
+constexpr double kRoutineShare = 0.4;
+// Very short steps use the whole budget on their fixed cost. This part is saved even then, or a slow step
+// could never be recorded.
+constexpr double kLeastSpare = 0.1;
+// The balance holds at most this period's budget, so that a quiet hour is not followed by a costly minute.
+constexpr Nanos kSavingPeriod = 60 * kSecond;
+// Steps that will be exported may take the balance this far below zero.
+constexpr Nanos kMaxDebt = 100 * kMillisecond;
+
+void smooth(double& average, Nanos sample) {
+  const auto value = static_cast<double>(sample);
+  average = average == 0 ? value : average + ((value - average) / 16);
+}
+
+}  // namespace
+
+Plan Planner::plan(std::string_view name, Origin origin, int64_t ordinal, int64_t number) {
+  const std::scoped_lock lock(mutex_);
+  StepStats& stats = entry_for(stats_, name).second;
+  const Keep keep = keep_for(stats, ordinal, number);
+  return {.level = level_for(stats, origin, keep, ordinal, number), .keep = keep};
+}
+
+Keep Planner::keep_for(StepStats& stats, int64_t ordinal, int64_t number) {
+  if (requested_ > 0) {
+    --requested_;
+    return Keep::Requested;
+  }
+  if (std::exchange(stats.after_slow, false)) {
+    return Keep::AfterSlow;
+  }
+  if (ordinal < kEarlySteps) {
+    return Keep::Early;
+  }
+  return stats.keep_stride != 0 && number % stats.keep_stride == 0 ? Keep::Periodic : Keep::No;
+}
+
+Level Planner::level_for(const StepStats& stats, Origin origin, Keep keep, int64_t ordinal,
+                         int64_t number) const {
+  if (keep == Keep::Requested) {
+    return Level::Deep;
+  }
+  if (options_.level) {
+    return *options_.level;
+  }
+  if (keep == Keep::Early) {
+    // Start-up runs far more Python than any step, and a window starts on no Python thread that could install
+    // the tracer.
+    return ordinal == 0 || origin == Origin::Window ? Level::Ops : Level::Deep;
+  }
+  if (origin == Origin::Window) {
+    return balance_ >= 0 ? Level::Ops : Level::Steps;
+  }
+  if (keep != Keep::No && balance_ > -static_cast<double>(kMaxDebt)) {
+    return Level::Deep;
+  }
+  // A hash of the number cannot line up with the job's periodic work, as a stride could. It also makes all
+  // ranks record the same steps, so they wait for each other's recording only once.
+  const bool drawn = as_fraction(scramble(static_cast<uint64_t>(number))) < stats.op_share;
+  return drawn && balance_ >= 0 ? Level::Ops : Level::Steps;
+}
+
+void Planner::add_step(const StepCost& cost) {
+  const std::scoped_lock lock(mutex_);
+  if (cost.plan.keep != Keep::Early && cost.plan.keep != Keep::Requested) {
+    const double allowed = options_.budget * static_cast<double>(cost.wall);
+    add_to_balance(std::max(allowed - static_cast<double>(cost.fixed_cost), kLeastSpare * allowed) -
+                   static_cast<double>(cost.op_cost));
+  }
+  if (cost.first) {
+    return;
+  }
+  StepStats& stats = entry_for(stats_, cost.name).second;
+  smooth(stats.wall, cost.wall);
+  smooth(stats.fixed_cost, cost.fixed_cost);
+  if (cost.plan.level == Level::Ops || (cost.plan.level == Level::Deep && stats.op_cost == 0)) {
+    smooth(stats.op_cost, cost.op_cost);
+  }
+  const double spare = (kRoutineShare * options_.budget * stats.wall) - stats.fixed_cost;
+  stats.op_share = spare / std::max(stats.op_cost, 1.0);
+
+  if (const Nanos last_start = std::exchange(stats.last_start, cost.start); last_start != 0) {
+    smooth(stats.period, std::max(std::abs(cost.start - last_start), kMicrosecond));
+    // Powers of two nest, so ranks whose estimates differ still share their periodic steps.
+    const auto doublings = std::lround(std::log2(static_cast<double>(kKeepPeriod) / stats.period));
+    stats.keep_stride = std::llround(std::exp2(std::max(doublings, 0L)));
+  }
+}
+
+void Planner::add_to_balance(double amount) {
+  balance_ = std::min(balance_ + amount, options_.budget * static_cast<double>(kSavingPeriod));
+}
+
+void Planner::add_idle_time(Nanos wall) {
+  const std::scoped_lock lock(mutex_);
+  add_to_balance(options_.budget * static_cast<double>(wall));
+}
+
+void Planner::charge(Nanos cost) {
+  const std::scoped_lock lock(mutex_);
+  add_to_balance(-static_cast<double>(cost));
+}
+
+void Planner::follow_slow_step(std::string_view name) {
+  const std::scoped_lock lock(mutex_);
+  entry_for(stats_, name).second.after_slow = true;
+}
+
+void Planner::request_deep_steps(int64_t steps) {
+  const std::scoped_lock lock(mutex_);
+  requested_ = std::max(requested_, steps);
+}
+
+Nanos Planner::allowance(std::string_view name, Nanos elapsed) {
+  if (options_.level) {
+    return std::numeric_limits<Nanos>::max();
+  }
+  const std::scoped_lock lock(mutex_);
+  const double allowed = options_.budget * static_cast<double>(elapsed);
+  return kMaxDebt + static_cast<Nanos>(balance_ + allowed + (2 * entry_for(stats_, name).second.op_cost));
+}
+
+}  // namespace otelprof

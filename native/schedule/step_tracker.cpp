@@ -1,0 +1,255 @@
+#include "schedule/step_tracker.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "record/recorder.h"
+
+namespace otelprof {
+
+StepTracker::StepTracker(Planner& planner, Observe observe, OnBoundary on_boundary)
+    : planner_(planner), observe_(std::move(observe)), on_boundary_(std::move(on_boundary)) {}
+
+void StepTracker::start() {
+  const std::scoped_lock lock(mutex_);
+  begin_automatic({.origin = Origin::Train, .first = true}, 0);
+}
+
+void StepTracker::stop() {
+  const std::scoped_lock lock(mutex_);
+  stopped_ = true;
+  observe_(kOtelprofObserveNothing);
+}
+
+void StepTracker::share_position(std::shared_ptr<Channel> channel) {
+  const std::scoped_lock lock(mutex_);
+  position_.share_through(std::move(channel));
+}
+
+void StepTracker::phase_changed(Phase phase, bool begins) {
+  const std::scoped_lock lock(mutex_);
+  position_.in_phase(phase, begins);
+}
+
+void StepTracker::note_newest_step() {
+  if (!open_.empty()) {
+    position_.at_step(open_.rbegin()->second.name, open_.rbegin()->second.number);
+  }
+}
+
+void StepTracker::optimizer_built() {
+  const std::scoped_lock lock(mutex_);
+  if (mode_ == Origin::Window) {
+    begin_automatic({.origin = Origin::Train, .first = true}, 0);
+  }
+  position_.trains();
+  Recorder::emit(OptimizerBuilt{});
+}
+
+void StepTracker::optimizer_range_began() {
+  const std::scoped_lock lock(mutex_);
+  ++optimizer_depth_;
+}
+
+// The hook runs inside the optimizer's range, and only if the step did not raise. So the hook says
+// that a step ends, and the range's end says when. A compiled optimizer has the hook alone.
+void StepTracker::optimizer_stepped(uint64_t optimizer) {
+  const std::scoped_lock lock(mutex_);
+  end_training_step(optimizer);
+}
+
+void StepTracker::optimizer_range_ended() {
+  const std::scoped_lock lock(mutex_);
+  optimizer_depth_ = std::max(optimizer_depth_ - 1, 0);
+  if (stepped_) {
+    end_training_step(*stepped_);
+  }
+}
+
+void StepTracker::backward_began() {
+  const std::scoped_lock lock(mutex_);
+  ++backward_depth_;
+  boundaries_.backward_began();
+}
+
+void StepTracker::backward_ended() {
+  const std::scoped_lock lock(mutex_);
+  backward_depth_ = std::max(backward_depth_ - 1, 0);
+  on_boundary_(0, 0);
+  if (stepped_) {
+    end_training_step(*stepped_);
+  }
+}
+
+void StepTracker::scaler_updated() {
+  const std::scoped_lock lock(mutex_);
+  if (boundaries_.saw_backward()) {
+    end_training_step(0);
+  }
+}
+
+void StepTracker::end_training_step(uint64_t optimizer) {
+  if (optimizer_depth_ > 0 || backward_depth_ > 0) {
+    stepped_ = optimizer;
+    return;
+  }
+  stepped_.reset();
+  const auto [extends, provisional] = boundaries_.optimizer_stepped(optimizer);
+  if (mode_ != Origin::Marked) {
+    begin_automatic({.origin = Origin::Train, .provisional = provisional, .extends_previous = extends},
+                    extends ? 0 : 1);
+  }
+}
+
+Plan StepTracker::training_plan(int64_t advance) {
+  const int64_t ordinal = training_.ordinal + advance;
+  if (!planned_ || planned_->first != ordinal) {
+    planned_ = {ordinal, planner_.plan("train", Origin::Train, ordinal, training_.number + advance)};
+  }
+  return planned_->second;
+}
+
+std::optional<Level> StepTracker::coming_level() {
+  const std::scoped_lock lock(mutex_);
+  if (backward_depth_ > 0) {
+    return std::nullopt;
+  }
+  if (stepped_ && optimizer_depth_ == 1 && mode_ != Origin::Marked) {
+    if (const auto [extends, provisional] = boundaries_.predict(*stepped_); !provisional) {
+      return training_plan(extends ? 0 : 1).level;
+    }
+  }
+  return level_;
+}
+
+void StepTracker::cut_window(StepId open, bool had_work) {
+  const std::scoped_lock lock(mutex_);
+  if (open == automatic_) {
+    begin_automatic({.origin = Origin::Window}, had_work ? 1 : 0);
+  }
+}
+
+void StepTracker::begin_automatic(StepBegin begin, int64_t advance) {
+  mode_ = begin.origin;
+  const std::string_view name = mode_ == Origin::Train ? "train" : "window";
+  Counter& counter = mode_ == Origin::Train ? training_ : windows_;
+  counter.ordinal += advance;
+  counter.number += advance;
+  if (begin.provisional) {
+    // What follows most likely belongs to the step before, so it keeps that level.
+    begin.plan.level = automatic_level_;
+  } else {
+    begin.plan = mode_ == Origin::Train ? training_plan(0)
+                                        : planner_.plan(name, mode_, counter.ordinal, counter.number);
+  }
+  automatic_level_ = begin.plan.level;
+  on_boundary_(automatic_, last_id_ + 1);
+  close(automatic_);
+  automatic_ = open(begin, name, name, counter);
+}
+
+StepId StepTracker::begin_marked(std::string_view name, const SpanContext& parent) {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(mode_, Origin::Marked) != Origin::Marked) {
+    Recorder::emit(StepEnd{automatic_});
+    close(std::exchange(automatic_, 0));
+  }
+  if (open_.size() >= kMaxOpenSteps) {
+    ++refused_;
+    return 0;
+  }
+  auto& [label, counter] = entry_for(marked_counters_, name);
+  const Plan plan = planner_.plan(name, Origin::Marked, counter.ordinal, counter.number);
+  on_boundary_(0, last_id_ + 1);
+  const StepId id = open({.plan = plan, .origin = Origin::Marked, .parent = parent}, name, label, counter);
+  ++counter.ordinal;
+  ++counter.number;
+  return id;
+}
+
+void StepTracker::end_marked(StepId id) {
+  const std::scoped_lock lock(mutex_);
+  on_boundary_(id, 0);
+  Recorder::emit(StepEnd{id});
+  close(id);
+  note_newest_step();
+  position_.at_boundary(!open_.empty());
+  apply_level();
+}
+
+StepId StepTracker::open(StepBegin begin, std::string_view name, std::string_view label, Counter& counter) {
+  begin.id = ++last_id_;
+  begin.number = counter.number;
+  begin.python_thread = static_cast<uint64_t>(pthread_self());
+  open_.emplace(begin.id, OpenStep{begin.plan.level, &counter, label, begin.number});
+  note_newest_step();
+  // A window is open even while the process is idle.
+  position_.at_boundary(begin.origin != Origin::Window);
+  ++open_by_level_[index(begin.plan.level)];
+  Recorder::emit(begin, name);
+  apply_level();
+  return begin.id;
+}
+
+void StepTracker::close(StepId id) {
+  if (const auto closed = open_.extract(id)) {
+    --open_by_level_[index(closed.mapped().level)];
+  }
+}
+
+void StepTracker::apply_level() {
+  size_t highest = open_by_level_.size() - 1;
+  while (highest > 0 && open_by_level_[highest] == 0) {
+    --highest;
+  }
+  level_ = static_cast<Level>(highest);
+  const auto needed = static_cast<OtelprofObserve>(kOtelprofObserveUserRanges + highest);
+  if (!stopped_ && std::exchange(observed_, needed) != needed) {
+    observe_(needed);
+  }
+}
+
+void StepTracker::set_number(StepId marked, int64_t number) {
+  const std::scoped_lock lock(mutex_);
+  const auto step = open_.find(marked != 0 ? marked : automatic_);
+  if (step != open_.end()) {
+    // A marked step's counter already stands at the next step.
+    step->second.counter->number = number + (marked != 0 ? 1 : 0);
+    step->second.number = number;
+    note_newest_step();
+    Recorder::emit(StepNumber{step->first, number});
+  }
+}
+
+void StepTracker::set_level(StepId id, Level level) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto step = open_.find(id); step != open_.end()) {
+    --open_by_level_[index(std::exchange(step->second.level, level))];
+    ++open_by_level_[index(level)];
+    apply_level();
+  }
+}
+
+int64_t StepTracker::training_number() {
+  const std::scoped_lock lock(mutex_);
+  return training_.number;
+}
+
+std::optional<int64_t> StepTracker::completed_steps() {
+  const std::scoped_lock lock(mutex_);
+  return boundaries_.completed_steps();
+}
+
+uint64_t StepTracker::take_refused() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(refused_, 0);
+}
+
+StepId StepTracker::automatic_step() {
+  const std::scoped_lock lock(mutex_);
+  return automatic_;
+}
+
+}  // namespace otelprof

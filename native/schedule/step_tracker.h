@@ -1,0 +1,115 @@
+// Begins and ends steps as they happen, on the job's own threads, because the next step's level
+// must be in force before its first op. The drain thread also calls in, to cut windows and to change
+// an open step's level. One mutex guards everything; nothing under it takes the GIL or waits for a device.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "model/step_boundaries.h"
+#include "schedule/planner.h"
+#include "schedule/position.h"
+
+namespace otelprof {
+
+class StepTracker {
+ public:
+  static constexpr size_t kMaxOpenSteps = 1024;
+
+  // `observe` is told the most detail that any open step needs, whenever that changes.
+  using Observe = std::function<void(OtelprofObserve)>;
+  // `on_boundary` is told of the steps that are about to end and begin, if any, and of each backward pass's
+  // end.
+  using OnBoundary = std::function<void(StepId ends, StepId begins)>;
+  StepTracker(Planner& planner, Observe observe, OnBoundary on_boundary = [](StepId, StepId) {});
+
+  void start();
+  void stop();
+  void share_position(std::shared_ptr<Channel> channel);
+  void phase_changed(Phase phase, bool begins);
+
+  // Automatic steps. `optimizer` is any number that tells optimizers apart.
+  void optimizer_built();
+  void optimizer_range_began();
+  void optimizer_stepped(uint64_t optimizer);
+  void optimizer_range_ended();
+  void backward_began();
+  void backward_ended();
+  // The iteration is over, whether or not the gradient scaler let an optimizer step.
+  void scaler_updated();
+  // Ends the open window, or start-up, unless `open` has ended already.
+  void cut_window(StepId open, bool had_work);
+
+  // Gives 0 when too many steps are open.
+  StepId begin_marked(std::string_view name, const SpanContext& parent);
+  void end_marked(StepId id);
+
+  // `marked` is the caller's innermost marked step, or 0.
+  void set_number(StepId marked, int64_t number);
+  void set_level(StepId id, Level level);
+  // 0 once the user marks steps.
+  StepId automatic_step();
+  int64_t training_number();
+  std::optional<int64_t> completed_steps();
+  uint64_t take_refused();
+  // The level that the caller's thread is about to need, asked while it still holds the GIL. Empty
+  // in a backward pass, whose hooks may run on autograd's threads.
+  std::optional<Level> coming_level();
+
+ private:
+  struct Counter {
+    int64_t ordinal = 0;
+    int64_t number = 0;
+  };
+  struct OpenStep {
+    Level level;
+    Counter* counter;
+    // It is a literal, or a key of `marked_counters_`.
+    std::string_view name;
+    int64_t number;
+  };
+
+  Plan training_plan(int64_t advance);
+  void end_training_step(uint64_t optimizer);
+  void begin_automatic(StepBegin begin, int64_t advance);
+  StepId open(StepBegin begin, std::string_view name, std::string_view label, Counter& counter);
+  void close(StepId id);
+  void apply_level();
+  void note_newest_step();
+
+  Planner& planner_;
+  Observe observe_;
+  OnBoundary on_boundary_;
+  std::mutex mutex_;
+  PositionTracker position_;
+
+  StepId last_id_ = 0;
+  std::map<StepId, OpenStep> open_;
+  std::array<int, kLevelLabels.size()> open_by_level_{};
+  Level level_ = Level::Steps;
+  OtelprofObserve observed_ = kOtelprofObserveNothing;
+  bool stopped_ = false;
+  uint64_t refused_ = 0;
+  SortedMap<Counter> marked_counters_;
+
+  Origin mode_ = Origin::Train;
+  StepId automatic_ = 0;
+  Level automatic_level_ = Level::Steps;
+  Counter training_;
+  Counter windows_;
+  // A plan is made once, because making it uses up a request for a deep step.
+  std::optional<std::pair<int64_t, Plan>> planned_;
+
+  int optimizer_depth_ = 0;
+  int backward_depth_ = 0;
+  // An optimizer that has stepped, while its range or a backward pass is still open.
+  std::optional<uint64_t> stepped_;
+  StepBoundaries boundaries_;
+};
+
+}  // namespace otelprof

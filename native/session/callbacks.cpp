@@ -1,0 +1,307 @@
+#include "session/callbacks.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "model/names.h"
+#include "record/recorder.h"
+
+namespace otelprof::callbacks {
+namespace {
+
+// Launchers and imports run a few ops of their own.
+constexpr int kOpsToWake = 64;
+constexpr Ticks kEvaluationTicks = Ticks{1} << 21U;
+
+struct Connection {
+  std::mutex mutex;
+  std::shared_ptr<StepTracker> tracker;
+  std::function<void()> wake;
+};
+
+std::atomic<const OtelprofProbe*> connected_probe = nullptr;
+std::atomic<bool> asleep = false;
+std::atomic<int> ops_until_wake = 0;
+std::atomic<bool> observing_deep = false;
+std::atomic<void (*)()> emit_call_site = nullptr;
+std::atomic<int> backward_passes = 0;
+// Spares most ops a look at thread-local state.
+std::atomic<int> evaluating_threads = 0;
+
+struct ThreadState {
+  bool evaluating = false;
+  uint64_t sequence_at_evaluation = 0;
+  Ticks last_confirmed = 0;
+  // Backward passes nest, so each needs a token of its own.
+  std::array<uint8_t, kPhaseLabels.size()> depth{};
+};
+constinit thread_local ThreadState this_thread;
+
+// Never destroyed, since torch's threads can outlive our static objects.
+Connection& connection() {
+  static Connection* current = [] {
+    pthread_atfork(nullptr, nullptr, [] {
+      connected_probe = nullptr;
+      ops_until_wake = 0;
+      backward_passes = 0;
+      this_thread = {};
+      current = new Connection;
+    });
+    return new Connection;
+  }();
+  return *current;
+}
+
+template <class T>
+void emit_if_connected(const T& event, std::string_view text = {}) {
+  if (connected()) {
+    Recorder::emit(event, text);
+  }
+}
+
+// User ranges come without the GIL, so only here could an allocation failure reach torch.
+template <class... Arguments>
+void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... arguments) noexcept {
+  try {
+    if (const std::shared_ptr<StepTracker> current = tracker()) {
+      (*current.*event)(arguments...);
+    }
+  } catch (const std::exception&) {
+    Recorder::emit(Gap{1});
+  }
+}
+
+void note_phase_of_range(std::string_view name, bool begins) {
+  if (const Phase phase = names_collective(name) ? Phase::Collective : phase_marked_by(name);
+      phase != Phase::Other) {
+    notify_tracker(&StepTracker::phase_changed, phase, begins);
+  }
+}
+
+// Returns whether the state changed.
+bool mark_evaluating(bool evaluating) {
+  if (std::exchange(this_thread.evaluating, evaluating) == evaluating) {
+    return false;
+  }
+  evaluating_threads += evaluating ? 1 : -1;
+  notify_tracker(&StepTracker::phase_changed, Phase::Eval, evaluating);
+  return true;
+}
+
+void confirm_evaluation() {
+  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
+  mark_evaluating(probe != nullptr && probe->autograd_sequence() == this_thread.sequence_at_evaluation);
+  this_thread.last_confirmed = ticks_now();
+  Recorder::emit(Evaluation{this_thread.evaluating ? Evaluation::Edge::Continues : Evaluation::Edge::Ended});
+}
+
+void begin_op(uint64_t token, const char* name, bool async) {
+  if (!connected()) [[unlikely]] {
+    return;
+  }
+  if (ops_until_wake.load(std::memory_order_relaxed) > 0 && ops_until_wake.fetch_sub(1) == 1) [[unlikely]] {
+    wake();
+  }
+  if (evaluating_threads.load(std::memory_order_relaxed) > 0 && this_thread.evaluating &&
+      ticks_now() - this_thread.last_confirmed > kEvaluationTicks) [[unlikely]] {
+    confirm_evaluation();
+  }
+  Recorder::emit(RangeBegin{token, Kind::Op, async}, name);
+}
+
+void end_op(uint64_t token) { emit_if_connected(RangeEnd{token, true}); }
+
+void begin_user_range(uint64_t token, const char* name, bool async) {
+  if (!connected()) {
+    return;
+  }
+  if (this_thread.evaluating) {
+    confirm_evaluation();
+  }
+  const std::string_view text = name;
+  Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
+  note_phase_of_range(text, true);
+  if (text.starts_with(kOptimizerStepPrefix)) {
+    notify_tracker(&StepTracker::optimizer_range_began);
+  }
+}
+
+void end_user_range(uint64_t token, const char* name) {
+  if (!connected()) {
+    return;
+  }
+  Recorder::emit(RangeEnd{token, false});
+  note_phase_of_range(name, false);
+  if (std::string_view(name).starts_with(kOptimizerStepPrefix)) {
+    notify_tracker(&StepTracker::optimizer_range_ended);
+  }
+}
+
+void describe(const OtelprofOp* op, const char* inputs, uint32_t bytes) {
+  if (auto* emit_site = emit_call_site.load(std::memory_order_relaxed); emit_site != nullptr && connected()) {
+    emit_site();
+  }
+  emit_if_connected(OpDescription{*op}, {inputs, bytes});
+}
+
+void describe_collective(const OtelprofCollective* collective, const char* group) {
+  emit_if_connected(CollectiveDescription{*collective}, group);
+}
+
+void allocated(uint64_t address, uint64_t bytes, OtelprofDevice device) {
+  emit_if_connected(Allocation{address, bytes, device});
+}
+void freed(uint64_t address) { emit_if_connected(Free{address}); }
+
+void out_of_memory(uint64_t bytes, OtelprofDevice device) {
+  emit_if_connected(OutOfMemory{bytes, device});
+  wake();
+}
+
+uint64_t token_of(Phase phase) {
+  const uint8_t& depth = this_thread.depth[index(phase)];
+  return reinterpret_cast<uintptr_t>(&depth) ^ (uint64_t{depth} << 56U);
+}
+
+}  // namespace
+
+const OtelprofCore& core() {
+  static constexpr OtelprofCore kCore{
+      kOtelprofApiVersion, begin_op,  end_op, begin_user_range, end_user_range, describe,
+      describe_collective, allocated, freed,  out_of_memory};
+  return kCore;
+}
+
+const OtelprofProbe& load_probe(const char* path) {
+  void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  void* attach = library != nullptr ? dlsym(library, "otelprof_attach") : nullptr;
+  if (attach == nullptr) {
+    throw std::runtime_error(dlerror());  // NOLINT(concurrency-mt-unsafe): glibc keeps one for each thread
+  }
+  const OtelprofProbe* probe = reinterpret_cast<decltype(&otelprof_attach)>(attach)(&core());
+  if (probe == nullptr) {
+    throw std::runtime_error("it was built for another version of otelprof");
+  }
+  return *probe;
+}
+
+void connect(const OtelprofProbe& probe, std::shared_ptr<StepTracker> tracker, std::function<void()> wake) {
+  const std::scoped_lock lock(connection().mutex);
+  connection().tracker = std::move(tracker);
+  connection().wake = std::move(wake);
+  connected_probe = &probe;
+  ops_until_wake = kOpsToWake;
+  asleep = true;
+}
+
+void disconnect() {
+  const std::scoped_lock lock(connection().mutex);
+  connection().tracker.reset();
+  connection().wake = nullptr;
+  connected_probe = nullptr;
+  ops_until_wake = 0;
+}
+
+std::shared_ptr<StepTracker> tracker() {
+  const std::scoped_lock lock(connection().mutex);
+  return connection().tracker;
+}
+
+void wake() {
+  if (!asleep.load(std::memory_order_relaxed)) {
+    return;
+  }
+  asleep = false;
+  ops_until_wake = 0;
+  const std::scoped_lock lock(connection().mutex);
+  try {
+    if (connection().wake) {
+      connection().wake();
+    }
+  } catch (const std::exception&) {
+    // The process may be short of threads or memory for now, so the next step tries again.
+    asleep = true;
+  }
+}
+
+bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }
+bool in_backward() { return backward_passes.load(std::memory_order_relaxed) > 0; }
+void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed); }
+bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
+void find_call_sites_with(void (*emit_site)()) { emit_call_site = emit_site; }
+
+double calibrate(const OtelprofProbe& probe) {
+  constexpr int kOps = 200;
+  Nanos best = kSecond;
+  connected_probe = &probe;
+  for (int round = 0; round < 5; ++round) {
+    const Nanos start = monotonic_now();
+    probe.calibrate(kOps);
+    best = std::min(best, monotonic_now() - start);
+    Recorder::instance().discard();
+  }
+  connected_probe = nullptr;
+  return static_cast<double>(best) / kOps;
+}
+
+void begin_phase(Phase phase) {
+  // Until the drain thread has started, garbage collections would only fill the rings.
+  const bool idle_collection = phase == Phase::Gc && ops_until_wake.load(std::memory_order_relaxed) > 0;
+  if (!connected() || idle_collection) {
+    return;
+  }
+  if (phase == Phase::Backward || phase == Phase::Checkpoint) {
+    set_evaluating(false);
+  }
+  ++this_thread.depth[index(phase)];
+  Recorder::emit(RangeBegin{token_of(phase), Kind::Phase, false}, kPhaseLabels[index(phase)]);
+  if (phase != Phase::Gc) {
+    notify_tracker(&StepTracker::phase_changed, phase, true);
+  }
+  if (phase == Phase::Backward) {
+    ++backward_passes;
+    wake();
+    share_dispatch_state();
+    notify_tracker(&StepTracker::backward_began);
+  }
+}
+
+void end_phase(Phase phase) {
+  if (this_thread.depth[index(phase)] == 0) {
+    return;
+  }
+  Recorder::emit(RangeEnd{token_of(phase), false});
+  --this_thread.depth[index(phase)];
+  if (phase != Phase::Gc) {
+    notify_tracker(&StepTracker::phase_changed, phase, false);
+  }
+  if (phase == Phase::Backward) {
+    --backward_passes;
+    notify_tracker(&StepTracker::backward_ended);
+  }
+}
+
+void set_evaluating(bool evaluating) {
+  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
+  if (this_thread.evaluating) {
+    confirm_evaluation();
+  }
+  if (probe != nullptr && mark_evaluating(evaluating)) {
+    this_thread.sequence_at_evaluation = probe->autograd_sequence();
+    Recorder::emit(Evaluation{evaluating ? Evaluation::Edge::Begin : Evaluation::Edge::Ended});
+  }
+}
+
+void share_dispatch_state() {
+  if (const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed); probe != nullptr) {
+    Recorder::share_thread_state(probe->dispatch_state());
+  }
+}
+
+}  // namespace otelprof::callbacks

@@ -1,0 +1,45 @@
+// Receives everything that happens on the job's threads, from the probe and from the Python hooks. None of it
+// waits, takes the GIL or throws. torch's callbacks take no context argument, so this state is process-wide.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string_view>
+
+#include "probe/api.h"
+#include "record/events.h"
+#include "schedule/step_tracker.h"
+
+namespace otelprof::callbacks {
+
+// Loads a compiled probe, for good. Throws if it does not load.
+const OtelprofProbe& load_probe(const char* path);
+const OtelprofCore& core();
+
+// The drain thread is not started until the process shows that it runs a model. Then `wake` is called on the
+// thread that showed it, and again later if it throws.
+void connect(const OtelprofProbe& probe, std::shared_ptr<StepTracker> tracker, std::function<void()> wake);
+void disconnect();
+// Null when disconnected.
+std::shared_ptr<StepTracker> tracker();
+void wake();
+
+// Times an op's callbacks, in nanoseconds, and leaves the recorder empty. For use before `connect`.
+double calibrate(const OtelprofProbe& probe);
+
+// Whether some open step is at level `deep`.
+void set_deep(bool deep);
+bool deep();
+bool connected();
+// On any thread.
+bool in_backward();
+// `emit_site` is called ahead of each deep op's description, on its thread and without the GIL.
+void find_call_sites_with(void (*emit_site)());
+
+void begin_phase(Phase phase);
+void end_phase(Phase phase);
+void set_evaluating(bool evaluating);
+// Lets the watchdog tell whether this thread is inside an op.
+void share_dispatch_state();
+
+}  // namespace otelprof::callbacks

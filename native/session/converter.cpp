@@ -1,0 +1,216 @@
+#include "session/converter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/utf8.h"
+#include "diagnose/causes.h"
+#include "trace/shape.h"
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxNotices = 256;
+constexpr Nanos kNegligibleShare = 100;
+// A profile gives all its steps at once, so its traces count for less against the queue's limit. The profile
+// itself takes more memory than they do.
+constexpr size_t kReplayedDiscount = 32;
+constexpr Nanos kIncidentPeriod = 10 * kSecond;
+constexpr Nanos kIncidentBurst = 20;
+
+std::mt19937_64 seeded_generator() {
+  std::random_device device;
+  std::seed_seq seed{device(), device(), device(), device(), device(), device(), device(), device()};
+  return std::mt19937_64(seed);
+}
+
+std::string explanation_of(const Step& step) {
+  if (step.memory.failed_allocation) {
+    return describe(*step.memory.failed_allocation);
+  }
+  if (step.outcome.failure) {
+    return step.outcome.failure->type + ": " +
+           step.outcome.failure->message.substr(0, step.outcome.failure->message.find('\n'));
+  }
+  if (step.outcome.stall) {
+    return step.outcome.stall->explanation;
+  }
+  return step.outcome.slow ? step.outcome.slow->explanation : "";
+}
+
+}  // namespace
+
+bool Converter::RateLimit::allow(Nanos now) {
+  const Nanos next = std::max(used_until_, now - (kIncidentBurst * kIncidentPeriod)) + kIncidentPeriod;
+  if (next > now) {
+    return false;
+  }
+  used_until_ = next;
+  return true;
+}
+
+Converter::Converter(const ConvertOptions& options, Planner& planner, double calibrated_nanos_per_op)
+    : options_(options),
+      planner_(planner),
+      assembler_(options.capacity, losses_, [this](Step& step) { on_finished(step); }),
+      costs_(calibrated_nanos_per_op),
+      detector_(options.slow_factor),
+      writer_(options.limits),
+      random_(seeded_generator()),
+      traces_(options.queue_bytes),
+      notices_(kMaxNotices) {
+  totals_.label_room = options.label_room;
+}
+
+void Converter::on_finished(Step& step) {
+  const StepCost cost{.name = step.name.text,
+                      .plan = step.begin.plan,
+                      .first = step.begin.first,
+                      .start = step.root().start,
+                      .wall = step.work_time(),
+                      .fixed_cost = costs_.fixed_cost(step),
+                      .op_cost = costs_.op_cost(step)};
+  planner_.add_step(cost);
+  totals_.overhead += cost.fixed_cost + cost.op_cost;
+  count_and_publish(step, cost.op_cost, {unix_offset_});
+}
+
+void Converter::take_replayed(Step& step, Counting counting) {
+  const Timing timing{.recorded = true};
+  if (counting == Counting::Everything) {
+    count_and_publish(step, 0, timing);
+    return;
+  }
+  if (counting == Counting::SamplesOnly) {
+    totals_.add_sample(step);
+  }
+  publish(step, Keep::No, nullptr, timing);
+}
+
+void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) {
+  step.outcome.slow = detector_.check(step, cost);
+  totals_.compilations += step.counts.compilations;
+  const std::string& label = totals_.add(step, timing.unix_offset);
+  if (step.outcome.failure || step.memory.failed_allocation) {
+    publish(step, Keep::Error, nullptr, timing);
+  } else {
+    publish(step, step.outcome.slow ? Keep::Slow : Keep::No, step.begin.first ? nullptr : &label, timing);
+  }
+}
+
+void Converter::report_stall(const Step& step, Nanos now, const std::string& site,
+                             const std::string& stacks) {
+  Step stuck = assembler_.copy_of_stuck(step, now);
+  Stall& stall = stuck.outcome.stall ? *stuck.outcome.stall : stuck.outcome.stall.emplace();
+  stall.stacks = valid_utf8(stacks);
+  stall.explanation = "no activity for " + format_duration(now - step.progress.last_activity);
+  if (!stall.open_ranges.empty()) {
+    stall.explanation += " in " + stall.open_ranges.back();
+  }
+  if (!site.empty()) {
+    stall.explanation += " at " + valid_utf8(site);
+  }
+  ++totals_.stalls;
+  publish(stuck, Keep::Stalled, nullptr, {unix_offset_});
+}
+
+Keep Converter::planned_keep(const Step& step) const {
+  if (step.begin.plan.keep == Keep::Requested) {
+    return Keep::Requested;
+  }
+  if (step.begin.parent.trace) {
+    return Keep::Parent;
+  }
+  return planner_.options().keep_all ? Keep::All : step.begin.plan.keep;
+}
+
+Keep Converter::choose(const Step& step, Keep incident) {
+  const SpanContext& parent = step.begin.parent;
+  if (!options_.traces || (parent.trace && !parent.sampled)) {
+    return Keep::No;
+  }
+  const Keep planned = planned_keep(step);
+  if (incident == Keep::No) {
+    return planned;
+  }
+  if (planned != Keep::No || limits_[index(incident)].allow(step.root().end)) {
+    return incident;
+  }
+  losses_.add("traces", "rate_limited");
+  return Keep::No;
+}
+
+void Converter::publish(Step& step, Keep incident, const std::string* histogram_label, const Timing& timing) {
+  const bool only_loaded = step.begin.first && step.begin.origin == Origin::Window && !step.ran_a_model();
+  has_results_ = has_results_ || !only_loaded;
+  const Keep keep = choose(step, incident);
+  const Nanos unix_end = step.root().end + timing.unix_offset;
+  if (keep == Keep::Slow && step.begin.plan.keep != Keep::AfterSlow) {
+    planner_.follow_slow_step(step.name.text);
+  }
+  TraceId trace;
+  if (keep != Keep::No) {
+    std::optional<Exemplar> exemplar;
+    if (histogram_label != nullptr) {
+      exemplar = {*histogram_label, step.work_time(), unix_end, keep == Keep::Slow};
+    }
+    trace = export_trace(step, keep, std::move(exemplar), timing);
+  }
+  if (incident != Keep::No) {
+    const Incident report{.kind = incident,
+                          .step_name = step.name.text,
+                          .number = step.begin.number,
+                          .unix_end = unix_end,
+                          .duration = step.work_time(),
+                          .usual = step.outcome.slow ? step.outcome.slow->usual : 0,
+                          .collective = step.phases.times()[index(Phase::Collective)],
+                          .cause = step.outcome.slow ? step.outcome.slow->cause : causes::kUnknown.label,
+                          .explanation = explanation_of(step),
+                          .trace = trace,
+                          .has_parent = static_cast<bool>(step.begin.parent.trace)};
+    totals_.add(report);
+    notify(report);
+  }
+}
+
+TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar,
+                                const Timing& timing) {
+  const bool has_parent = static_cast<bool>(step.begin.parent.trace);
+  const TraceContext context{
+      .trace = has_parent ? step.begin.parent.trace : TraceId{random_() | 1U, random_()},
+      .span_seed = random_(),
+      .keep = keep,
+      .unix_offset = timing.unix_offset,
+      .launcher = options_.launcher};
+  add_phase_spans(step);
+  if (keep == Keep::Slow) {
+    add_sample_span(step);
+  }
+  // Whoever opens a step that was kept only for being slow should see the cause without scrolling.
+  const bool for_its_cause = keep == Keep::Slow && planned_keep(step) == Keep::No;
+  const Nanos negligible = for_its_cause ? step.root().duration() / kNegligibleShare : 0;
+  Trace trace{.id = context.trace,
+              .name = step.name.text,
+              .has_parent = has_parent,
+              .recorded = timing.recorded,
+              .chunks = encode_spans(step, fold(step, options_.max_spans, negligible), context, writer_),
+              .exemplar = std::move(exemplar)};
+  size_t bytes = sizeof trace;
+  for (const Chunk& chunk : trace.chunks) {
+    bytes += chunk.spans.size();
+  }
+  for (const Trace& evicted :
+       traces_.push(std::move(trace), timing.recorded ? bytes / kReplayedDiscount : bytes)) {
+    for (const Chunk& chunk : evicted.chunks) {
+      losses_.add("spans", "queue_full", chunk.count);
+    }
+  }
+  return context.trace;
+}
+
+void Converter::notify(Notice notice) {
+  has_results_ = has_results_ || !std::holds_alternative<Warning>(notice);
+  losses_.add("notices", "queue_full", notices_.push(std::move(notice), 1).size());
+}
+
+}  // namespace otelprof

@@ -1,0 +1,129 @@
+// From events to totals and encoded traces. One thread at a time uses a converter.
+#pragma once
+
+#include <optional>
+#include <random>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "assemble/assembler.h"
+#include "base/bounded_queue.h"
+#include "base/losses.h"
+#include "diagnose/detector.h"
+#include "schedule/cost_model.h"
+#include "schedule/planner.h"
+#include "totals/totals.h"
+#include "trace/fields.h"
+
+namespace otelprof {
+
+struct ConvertOptions {
+  // False when nothing would take them.
+  bool traces = true;
+  size_t max_spans = 2000;
+  double slow_factor = 2;
+  size_t queue_bytes = size_t{8} << 20U;
+  // Multiplies the limits on op and kernel labels.
+  size_t label_room = 1;
+  Capacity capacity;
+  Limits limits;
+  SpanContext launcher;
+};
+
+// A step in the histogram, to be linked to its trace once that has been exported.
+struct Exemplar {
+  std::string step_name;
+  Nanos duration = 0;
+  Nanos unix_time = 0;
+  bool slow = false;
+};
+
+struct Trace {
+  TraceId id;
+  std::string name;
+  bool has_parent = false;
+  // It is from a recorded profile, which gives all its steps at once.
+  bool recorded = false;
+  std::vector<Chunk> chunks;
+  std::optional<Exemplar> exemplar;
+};
+
+// An internal error.
+struct Fault {
+  std::string message;
+};
+
+// A line for the log.
+struct Warning {
+  std::string text;
+};
+
+using Notice = std::variant<Incident, Fault, Warning>;
+
+// What a recorded profile adds to the totals. A live job has counted its own steps already.
+enum class Counting : uint8_t { Everything, SamplesOnly, Nothing };
+
+class Converter {
+ public:
+  Converter(const ConvertOptions& options, Planner& planner, double calibrated_nanos_per_op);
+
+  Assembler& assembler() { return assembler_; }
+  void set_unix_offset(Nanos offset) { unix_offset_ = offset; }
+  [[nodiscard]] Nanos unix_offset() const { return unix_offset_; }
+
+  void take_replayed(Step& step, Counting counting);
+  // Exports what there is so far of a step that is stuck.
+  void report_stall(const Step& step, Nanos now, const std::string& site, const std::string& stacks);
+  void notify(Notice notice);
+
+  // There is something to export. Loading a model is not enough.
+  [[nodiscard]] bool has_results() const { return has_results_; }
+  BoundedQueue<Trace>& traces() { return traces_; }
+  BoundedQueue<Notice>& notices() { return notices_; }
+  Totals& totals() { return totals_; }
+  Losses& losses() { return losses_; }
+  [[nodiscard]] const SlowStepDetector& detector() const { return detector_; }
+  [[nodiscard]] const CostModel& costs() const { return costs_; }
+
+ private:
+  // Allows a burst of incidents and then one now and again.
+  class RateLimit {
+   public:
+    bool allow(Nanos now);
+
+   private:
+    Nanos used_until_ = std::numeric_limits<Nanos>::min();
+  };
+
+  // How a step's source keeps time, and whether it gives all its steps at once.
+  struct Timing {
+    Nanos unix_offset = 0;
+    bool recorded = false;
+  };
+
+  void on_finished(Step& step);
+  void count_and_publish(Step& step, Nanos cost, const Timing& timing);
+  [[nodiscard]] Keep planned_keep(const Step& step) const;
+  Keep choose(const Step& step, Keep incident);
+  void publish(Step& step, Keep incident, const std::string* histogram_label, const Timing& timing);
+  TraceId export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar, const Timing& timing);
+
+  ConvertOptions options_;
+  Planner& planner_;
+  Losses losses_;
+  Assembler assembler_;
+  CostModel costs_;
+  SlowStepDetector detector_;
+  Totals totals_;
+  SpanWriter writer_;
+  std::array<RateLimit, kKeepLabels.size()> limits_;
+  // Not a shared generator, which would change the job's random numbers.
+  std::mt19937_64 random_;
+  Nanos unix_offset_ = 0;
+  bool has_results_ = false;
+  BoundedQueue<Trace> traces_;
+  BoundedQueue<Notice> notices_;
+};
+
+}  // namespace otelprof

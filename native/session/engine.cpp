@@ -1,0 +1,147 @@
+#include "session/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "record/recorder.h"
+#include "session/callbacks.h"
+
+namespace otelprof {
+namespace {
+
+// Keeps kernel tracing off while ops are observed only for a heartbeat. Kernels would pile up in a step that
+// may never end.
+constinit thread_local bool listening_for_heartbeat = false;
+
+}  // namespace
+
+Engine::Scheduling::Scheduling(const OtelprofProbe& probe, const EngineOptions& options)
+    : gpu(std::make_shared<Gpu>(probe, options.gpu)),
+      planner(options.schedule),
+      tracker(
+          planner,
+          [this, &probe](OtelprofObserve what) {
+            callbacks::set_deep(what == kOtelprofObserveOpsInDepth);
+            probe.observe(what);
+            gpu->want(what >= kOtelprofObserveOps && !listening_for_heartbeat);
+          },
+          std::bind_front(&Gpu::step_boundary, gpu)) {}
+
+Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options)
+    : Engine(probe, options, std::make_shared<Scheduling>(probe, options)) {}
+
+Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
+               const std::shared_ptr<Scheduling>& scheduling)
+    : Pipeline(options.convert, options.exporter, {scheduling, &scheduling->planner},
+               callbacks::calibrate(probe), options.of_profiles),
+      scheduling_(scheduling),
+      watchdog_(converter_, scheduling_->planner,
+                {.set_level = std::bind_front(&Engine::set_level, this),
+                 .cut_window = std::bind_front(&StepTracker::cut_window, &scheduling_->tracker),
+                 .read_stacks = options.read_stacks,
+                 .is_inside_op =
+                     [&probe](ThreadId thread) {
+                       return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);
+                     }},
+                options.stall_after),
+      scale_(ClockReading::now()) {
+  history_.add(scale_.latest());
+  callbacks::connect(probe, {scheduling_, &scheduling_->tracker}, [this] { wake(); });
+  scheduling_->tracker.start();
+}
+
+void Engine::set_level(StepId id, Level level) {
+  listening_for_heartbeat = !converter_.assembler().find(id)->recording.records_ops;
+  scheduling_->tracker.set_level(id, level);
+  listening_for_heartbeat = false;
+}
+
+void Engine::wake() {
+  scheduling_->tracker.share_position(channel());
+  Pipeline::wake();
+}
+
+void Engine::set_alarm(Nanos time, std::function<void()> action) {
+  const std::scoped_lock lock(mutex_);
+  alarm_time_ = time;
+  alarm_ = std::move(action);
+}
+
+void Engine::work(bool last) {
+  Gpu::leave_calls_to_worker();
+  const Nanos now = drain();
+  if (last) {
+    converter_.assembler().finish(now);
+    return;
+  }
+  watchdog_.check(now);
+  // With no probe, Python takes these requests.
+  if (counting_ != Counting::SamplesOnly) {
+    planner_->request_deep_steps(publisher_.channel()->control().capture.exchange(0));
+  }
+  if (alarm_ && now >= alarm_time_) {
+    std::exchange(alarm_, nullptr)();
+  }
+}
+
+Nanos Engine::drain() {
+  // Taken first, so that the ops which launched it are all in this pass.
+  Gpu::Results results = gpu().take_results();
+  scale_.advance(ClockReading::now());
+  history_.add(scale_.latest());
+  converter_.set_unix_offset(unix_offset());
+  Recorder::instance().drain(scale_, converter_.assembler());
+  converter_.losses().add("events", "buffer_full", Recorder::instance().take_dropped());
+  converter_.losses().add("steps", "too_many_open", scheduling_->tracker.take_refused());
+  take(std::move(results));
+  converter_.assembler().advance(scale_.latest().time);
+  return scale_.latest().time;
+}
+
+void Engine::take(Gpu::Results results) {
+  const auto time_of = [&](Nanos ticks) { return history_.time_of(static_cast<Ticks>(ticks)); };
+  DeviceJoin& join = converter_.assembler().join();
+  for (Launch& launch : results.batch.launches) {
+    launch.time = time_of(launch.time);
+    join.add(launch);
+  }
+  for (LaunchedWork& each : results.batch.work) {
+    if (!each.lost) {
+      each.work.start = time_of(each.work.start);
+      each.work.end = std::max(time_of(each.work.end), each.work.start);
+    }
+    join.add(each);
+    // So that a step which does nothing but replay graphs can overspend too.
+    for (const auto& [id, step] : converter_.assembler().open_steps()) {
+      step->gpu.launches_so_far += each.work.start >= step->root().start ? 1 : 0;
+    }
+  }
+  if (results.delivered != 0) {
+    join.delivered_up_to(time_of(static_cast<Nanos>(results.delivered)));
+  }
+  converter_.losses().add(results.batch.losses);
+  planner_->charge(results.cost);
+  converter_.totals().overhead += results.cost;
+  for (std::string& text : results.warnings) {
+    converter_.notify(Warning{std::move(text)});
+  }
+}
+
+void Engine::stop() {
+  if (std::exchange(stopped_, true)) {
+    return;
+  }
+  callbacks::disconnect();
+  gpu().stop();
+  scheduling_->tracker.stop();
+  Pipeline::stop();
+  set_alarm(0, nullptr);
+}
+
+// With no probe, a profile is of the step that has just ended.
+int64_t Engine::number_for(std::string_view name) {
+  return counting_ == Counting::SamplesOnly ? scheduling_->tracker.training_number() - 1
+                                            : Pipeline::number_for(name);
+}
+
+}  // namespace otelprof

@@ -1,0 +1,73 @@
+// One recording session. The drain thread holds the pipeline's lock for each pass over the rings. In a step,
+// the job's threads reach only the recorder, the tracker and the planner.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "base/clock.h"
+#include "probe/api.h"
+#include "schedule/step_tracker.h"
+#include "session/gpu.h"
+#include "session/pipeline.h"
+#include "session/watchdog.h"
+
+namespace otelprof {
+
+struct EngineOptions {
+  ScheduleOptions schedule;
+  ConvertOptions convert;
+  Nanos stall_after = 60 * kSecond;
+  bool gpu = true;
+  Counting of_profiles = Counting::Nothing;
+  ExporterCommand exporter;
+  ReadStacks read_stacks;
+};
+
+class Engine final : public Pipeline {
+ public:
+  // Starts recording.
+  Engine(const OtelprofProbe& probe, const EngineOptions& options);
+  ~Engine() override { Engine::stop(); }
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  void wake() override;
+  // Stops recording, and converts what is left.
+  void stop() override;
+
+  StepTracker& tracker() { return scheduling_->tracker; }
+  Gpu& gpu() { return *scheduling_->gpu; }
+  // Calls `action` on the drain thread at that time, unless another alarm replaces it.
+  void set_alarm(Nanos time, std::function<void()> action);
+
+ private:
+  // A job thread may still be inside the tracker after a stop, so it shares in owning this.
+  struct Scheduling {
+    Scheduling(const OtelprofProbe& probe, const EngineOptions& options);
+    std::shared_ptr<Gpu> gpu;
+    Planner planner;
+    StepTracker tracker;
+  };
+
+  Engine(const OtelprofProbe& probe, const EngineOptions& options,
+         const std::shared_ptr<Scheduling>& scheduling);
+  void work(bool last) override;
+  void catch_up() override { drain(); }
+  bool has_stalled_step() override { return watchdog_.has_stalled_step(); }
+  void give_up() override { scheduling_->tracker.stop(); }
+  int64_t number_for(std::string_view name) override;
+  void set_level(StepId id, Level level);
+  Nanos drain();
+  void take(Gpu::Results results);
+
+  std::shared_ptr<Scheduling> scheduling_;
+  Watchdog watchdog_;
+  TickScale scale_;
+  TickHistory history_;
+  bool stopped_ = false;
+  Nanos alarm_time_ = 0;
+  std::function<void()> alarm_;
+};
+
+}  // namespace otelprof

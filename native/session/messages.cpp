@@ -1,0 +1,107 @@
+#include "session/messages.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/json_writer.h"
+
+namespace otelprof {
+namespace {
+
+template <class Labels, class Values>
+auto by_label(const Labels& labels, const Values& values) {
+  std::vector<std::pair<std::string_view, typename Values::value_type>> pairs;
+  pairs.reserve(labels.size());
+  for (size_t at = 0; at < labels.size(); ++at) {
+    pairs.emplace_back(labels[at], values[at]);
+  }
+  return pairs;
+}
+
+}  // namespace
+
+void write(Json& out, const TraceId& id) {
+  std::string hex;
+  if (id) {
+    const std::array halves{__builtin_bswap64(id.high), __builtin_bswap64(id.low)};
+    append_hex(hex, {reinterpret_cast<const char*>(halves.data()), sizeof halves});
+  }
+  out.value(hex);
+}
+
+void write(Json& out, const MemorySummary& memory) {
+  const Footprint footprint = memory.footprint.value_or(Footprint{});
+  out.object("parameter_bytes", footprint.parameters, "gradient_bytes", footprint.gradients,
+             "optimizer_state_bytes", footprint.optimizer_state, "activation_bytes", memory.activations,
+             "peak_bytes", memory.peak, "peak_op", memory.peak_op, "peak_module", memory.peak_module);
+}
+
+void write(Json& out, const OpTotal& total) {
+  out.object("calls", total.calls, "self_ns", total.self, "gpu_ns", total.device);
+}
+
+void write(Json& out, const DeviceTotals::Device& device) {
+  out.object("busy_ns", device.busy, "observed_ns", device.observed);
+}
+
+void write(Json& out, const DeviceMemory& memory) {
+  out.object("allocated_bytes", memory.allocated, "reserved_bytes", memory.reserved, "peak_bytes",
+             memory.peak, "capacity_bytes", memory.capacity);
+}
+
+void write(Json& out, const Timeline::Point& point) { out.array(point.first_number, point.longest); }
+
+void write(Json& out, const Losses::Counts::value_type& loss) {
+  out.array(loss.first.first, loss.first.second, loss.second);
+}
+
+void write(Json& out, const StepTotals& totals) {
+  out.object("steps", totals.steps, "buckets", totals.buckets, "histogram_sum_ns", totals.histogram_sum,
+             "phases_ns", by_label(kPhaseLabels, totals.phases), "start_up_ns",
+             by_label(kPhaseLabels, totals.start_up), "slow", totals.slow, "sampled",
+             by_label(kLevelLabels, totals.sampled), "ops", totals.ops, "kernels", totals.kernels, "counters",
+             totals.counters, "memory", totals.memory, "timeline", totals.timeline.points());
+}
+
+void write(Json& out, const Incident& incident) {
+  out.object("kind", kKeepLabels[index(incident.kind)], "step_name", incident.step_name, "number",
+             incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
+             incident.usual, "collective_ns", incident.collective, "cause", incident.cause, "explanation",
+             incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent);
+}
+
+void write(Json& out, const Exemplar& exemplar) {
+  out.array(exemplar.step_name, exemplar.duration, exemplar.unix_time, exemplar.slow);
+}
+
+std::string to_json(const Snapshot& snapshot) {
+  const Totals& totals = snapshot.totals;
+  return json_object("steps", totals.steps, "incidents", totals.incidents, "dropped",
+                     snapshot.losses.counts(), "devices", totals.gpu.devices, "device_memory",
+                     totals.gpu.memory, "out_of_memory", snapshot.out_of_memory, "work", totals.work,
+                     "last_number", totals.last_number, "last_step_unix_ns", totals.last_unix_end,
+                     "last_activity_unix_ns", snapshot.last_unix_activity, "pause",
+                     snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)], "stalled",
+                     snapshot.stalled, "compilations", totals.compilations, "stalls", totals.stalls,
+                     "overhead_ns", totals.overhead, "fault", snapshot.fault);
+}
+
+std::string to_json(const Notice& notice) {
+  if (const auto* incident = std::get_if<Incident>(&notice)) {
+    return json_object("incident", *incident);
+  }
+  if (const auto* warning = std::get_if<Warning>(&notice)) {
+    return json_object("warning", warning->text);
+  }
+  return json_object("fault", std::get<Fault>(notice).message);
+}
+
+std::string to_json(const Trace& trace, size_t chunk) {
+  // A step becomes an exemplar once all its spans have been exported.
+  const bool last = chunk + 1 == trace.chunks.size();
+  return json_object("trace_id", trace.id, "name", trace.name, "has_parent", trace.has_parent, "recorded",
+                     trace.recorded, "first", chunk == 0, "spans", trace.chunks[chunk].count, "exemplar",
+                     last ? trace.exemplar : std::nullopt);
+}
+
+}  // namespace otelprof

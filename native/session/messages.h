@@ -1,0 +1,27 @@
+// What the job tells its exporter, as JSON. `otelprof/model/totals.py` has the same shapes as Python types.
+#pragma once
+
+#include <string>
+
+#include "session/converter.h"
+
+namespace otelprof {
+
+struct Snapshot {
+  Totals totals;
+  Losses losses;
+  std::map<std::string, uint64_t> out_of_memory;
+  Nanos last_unix_activity = 0;
+  // Evaluation, checkpoint or compilation, if an open step is in one.
+  Phase pause = Phase::Other;
+  bool stalled = false;
+  // Why recording ended early, if it did.
+  std::string fault;
+};
+
+std::string to_json(const Snapshot& snapshot);
+std::string to_json(const Notice& notice);
+// The header of one of a trace's chunks.
+std::string to_json(const Trace& trace, size_t chunk);
+
+}  // namespace otelprof

@@ -1,0 +1,187 @@
+#include "session/pipeline.h"
+
+#include <utility>
+
+#include "base/clock.h"
+#include "base/threads.h"
+#include "base/utf8.h"
+
+namespace otelprof {
+
+namespace {
+
+constexpr std::chrono::milliseconds kPeriod{10};
+// A fault that lasts for this many passes, which is 3 s, will not go away.
+constexpr int kMaxFaultsInARow = 300;
+
+}  // namespace
+
+// The profile is in memory already, so its steps need no limits.
+Replay::Replay(const std::shared_ptr<const kineto::Profile>& profile, const SpanContext& parent,
+               std::function<void(Step&)> on_finished)
+    : player(profile, parent),
+      assembler({UINT32_MAX / 2, SIZE_MAX, SIZE_MAX, SIZE_MAX}, losses, std::move(on_finished)) {
+  losses.add("events", "unreadable", profile->unreadable);
+}
+
+Pipeline::Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
+                   double calibrated_nanos_per_op, Counting counting)
+    : counting_(counting),
+      planner_(std::move(planner)),
+      converter_(options, *planner_, calibrated_nanos_per_op),
+      publisher_(converter_, std::move(exporter), [this] { return take_snapshot(); }) {}
+
+std::shared_ptr<Channel> Pipeline::channel() {
+  const std::scoped_lock lock(mutex_);
+  return publisher_.channel();
+}
+
+void Pipeline::describe(std::string job) {
+  const std::scoped_lock lock(mutex_);
+  publisher_.describe(std::move(job));
+}
+
+void Pipeline::start_exporter() {
+  const std::scoped_lock lock(mutex_);
+  publisher_.start_exporter();
+}
+
+bool Pipeline::publish() {
+  const std::scoped_lock lock(mutex_);
+  return publisher_.publish(monotonic_now());
+}
+
+bool Pipeline::close() {
+  const std::scoped_lock lock(mutex_);
+  return publisher_.close(monotonic_now());
+}
+
+void Pipeline::wake() {
+  const std::scoped_lock lock(mutex_);
+  if (!thread_.joinable() && !stopping_) {
+    thread_ = start_thread("otelprof-drain", [this] { run(); });
+  }
+}
+
+// An internal error loses only the event or step that was being handled.
+template <class Action>
+void Pipeline::contained(Action action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    try {
+      converter_.losses().add("events", "internal_error");
+      if (++faults_in_a_row_ == kMaxFaultsInARow) {
+        give_up();
+        fatal_fault_ = valid_utf8(error.what());
+        converter_.notify(Fault{"recording is off, and the job runs on (" + fatal_fault_ + ")"});
+      } else if (!std::exchange(has_warned_, true)) {
+        converter_.notify(
+            Fault{"an event or step is lost, and recording goes on (" + valid_utf8(error.what()) + ")"});
+      }
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // The next pass reports it, if there is memory by then.
+    }
+  }
+}
+
+void Pipeline::run() {
+  std::unique_lock lock(mutex_);
+  for (bool last = false; !last;) {
+    last = stop_requested_.wait_for(lock, kPeriod, [this] { return stopping_; });
+    const int faults = faults_in_a_row_;
+    if (fatal_fault_.empty()) {
+      contained([&] { work(last); });
+    }
+    if (!last) {
+      contained([&] { publisher_.publish(monotonic_now()); });
+    }
+    faults_in_a_row_ = faults_in_a_row_ == faults ? 0 : faults_in_a_row_;
+  }
+}
+
+void Pipeline::stop() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  stop_requested_.notify_one();
+  if (thread.joinable()) {
+    thread.join();
+  }
+}
+
+Snapshot Pipeline::snapshot() {
+  const std::scoped_lock lock(mutex_);
+  if (thread_.joinable() && fatal_fault_.empty()) {
+    contained([&] { catch_up(); });
+  }
+  return take_snapshot();
+}
+
+Snapshot Pipeline::take_snapshot() {
+  const Assembler& assembler = converter_.assembler();
+  Snapshot snapshot{converter_.totals(), converter_.losses(), assembler.memory().failed_allocations()};
+  snapshot.totals.work = assembler.work();
+  snapshot.stalled = has_stalled_step();
+  snapshot.fault = fatal_fault_;
+  for (const auto& [device, count] : earlier_failed_allocations_) {
+    snapshot.out_of_memory[device] += count;
+  }
+  if (assembler.last_activity() != 0) {
+    snapshot.last_unix_activity = assembler.last_activity() + converter_.unix_offset();
+  }
+  for (const auto& [id, step] : assembler.open_steps()) {
+    snapshot.pause = std::min(snapshot.pause, step->phases.pause());
+  }
+  return snapshot;
+}
+
+void Pipeline::resume(const Snapshot& earlier) {
+  const std::scoped_lock lock(mutex_);
+  converter_.totals() = earlier.totals;
+  converter_.losses() = earlier.losses;
+  earlier_failed_allocations_ = earlier.out_of_memory;
+  for (const auto& [name, totals] : earlier.totals.steps) {
+    replayed_steps_[name] = static_cast<int64_t>(totals.steps);
+  }
+}
+
+void Pipeline::charge(Nanos cost) {
+  planner_->charge(cost);
+  const std::scoped_lock lock(mutex_);
+  converter_.totals().overhead += cost;
+}
+
+void Pipeline::count_loss(std::string_view what, std::string_view reason) {
+  const std::scoped_lock lock(mutex_);
+  converter_.losses().add(what, reason);
+}
+
+std::unique_ptr<Replay> Pipeline::replay(const std::shared_ptr<const kineto::Profile>& profile,
+                                         const SpanContext& parent) {
+  return std::make_unique<Replay>(profile, parent, [this](Step& step) {
+    const std::scoped_lock lock(mutex_);
+    converter_.take_replayed(step, counting_);
+  });
+}
+
+bool Pipeline::replay_step(Replay& replay) {
+  if (replay.player.steps_left() == 0) {
+    return false;
+  }
+  replay.assembler.replay(replay.player.next_step([this](std::string_view name) {
+    const std::scoped_lock lock(mutex_);
+    return number_for(name);
+  }));
+  if (replay.player.steps_left() == 0) {
+    const std::scoped_lock lock(mutex_);
+    converter_.losses().add(replay.losses);
+    for (const auto& [device, count] : replay.assembler.memory().failed_allocations()) {
+      earlier_failed_allocations_[device] += counting_ == Counting::Everything ? count : 0;
+    }
+  }
+  return true;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,94 @@
+// A converter, the thread that publishes its results, and the lock that guards both. It takes recorded
+// profiles; an `Engine` adds the live job. Nothing that holds the lock takes the GIL or waits for the
+// exporter.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "schedule/planner.h"
+#include "session/converter.h"
+#include "session/publisher.h"
+#include "sources/kineto/player.h"
+
+namespace otelprof {
+
+// A recorded profile that is being converted. It has its own assembler, since live steps may be open
+// meanwhile.
+struct Replay {
+  Replay(const std::shared_ptr<const kineto::Profile>& profile, const SpanContext& parent,
+         std::function<void(Step&)> on_finished);
+
+  Losses losses;
+  kineto::Player player;
+  Assembler assembler;
+};
+
+class Pipeline {
+ public:
+  Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
+           double calibrated_nanos_per_op, Counting counting);
+  virtual ~Pipeline() { Pipeline::stop(); }
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+
+  // Each of these is as in `Publisher`.
+  std::shared_ptr<Channel> channel();
+  void describe(std::string job);
+  void start_exporter();
+  bool publish();
+  // After `stop`.
+  bool close();
+
+  // Starts the thread, unless it runs already.
+  virtual void wake();
+  virtual void stop();
+  Snapshot snapshot();
+  // Counts on from where another pipeline stopped.
+  void resume(const Snapshot& earlier);
+  // For what Python's part of otelprof costs the job, and loses. The labels are literals.
+  void charge(Nanos cost);
+  void count_loss(std::string_view what, std::string_view reason);
+
+  // The replay must not outlive the pipeline. One thread at a time calls `replay_step`.
+  std::unique_ptr<Replay> replay(const std::shared_ptr<const kineto::Profile>& profile,
+                                 const SpanContext& parent);
+  // False once there is none left.
+  bool replay_step(Replay& replay);
+
+ protected:
+  // These run under the lock. The thread calls `work` every 10 ms, and once more at the stop.
+  virtual void work(bool /*last*/) {}
+  virtual void catch_up() {}
+  virtual void give_up() {}
+  virtual bool has_stalled_step() { return false; }
+  // For a replayed step that its profiler did not number.
+  virtual int64_t number_for(std::string_view name) { return replayed_steps_[std::string(name)]++; }
+
+  const Counting counting_;
+  std::shared_ptr<Planner> planner_;
+  std::mutex mutex_;
+  Converter converter_;
+  Publisher publisher_;
+
+ private:
+  void run();
+  template <class Action>
+  void contained(Action action);
+  Snapshot take_snapshot();
+
+  std::map<std::string, uint64_t> earlier_failed_allocations_;
+  SortedMap<int64_t> replayed_steps_;
+  std::condition_variable stop_requested_;
+  bool stopping_ = false;
+  int faults_in_a_row_ = 0;
+  bool has_warned_ = false;
+  std::string fatal_fault_;
+  std::thread thread_;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,119 @@
+#include "session/publisher.h"
+
+#include <utility>
+
+namespace otelprof {
+namespace {
+
+// The assembler holds a step for up to 150 ms, so a step is published within half a second of its end.
+constexpr Nanos kTotalsPeriod = 200 * kMillisecond;
+// Traces leave this much of the queue to other messages.
+constexpr size_t kReserve = Channel::kQueueBytes / 8;
+constexpr size_t kLargestChunk = Channel::kQueueBytes / 2;
+// At a stop, traces that have found no room by then are dropped, so that the exporter has time to finish.
+constexpr Nanos kLongestHandOver = 3 * kSecond;
+
+}  // namespace
+
+const std::shared_ptr<Channel>& Publisher::channel() {
+  if (!channel_) {
+    channel_ = Channel::create();
+    channel_->set(Channel::Slot::Job, job_);
+  }
+  return channel_;
+}
+
+void Publisher::describe(std::string job) {
+  job_ = std::move(job);
+  if (channel_) {
+    channel_->set(Channel::Slot::Job, job_);
+  }
+}
+
+void Publisher::start_exporter() {
+  if (!wanted_) {
+    publish_totals();
+    channel()->control().exporter = Channel::Stage::Starting;
+    wanted_ = true;
+  }
+}
+
+void Publisher::publish_totals() {
+  if (!channel()->set(Channel::Slot::Totals, to_json(snapshot_()))) {
+    converter_.losses().add("totals", "too_large");
+  }
+}
+
+void Publisher::supervise(Nanos now, bool urgent) {
+  given_up_ = given_up_ || !exporter_.keep_running(*channel_, now, urgent);
+}
+
+bool Publisher::publish(Nanos now) {
+  if (converter_.has_results()) {
+    start_exporter();
+  }
+  if (!wanted_) {
+    return true;
+  }
+  // Totals go first, so that a step which is logged has been counted.
+  if (now >= totals_due_ || !converter_.notices().empty()) {
+    totals_due_ = now + kTotalsPeriod;
+    publish_totals();
+    supervise(now, false);
+  }
+  while (const std::optional<Notice> notice = converter_.notices().pop()) {
+    if (!channel_->push(to_json(*notice), {})) {
+      converter_.losses().add("notices", "queue_full");
+    }
+  }
+  if (given_up_) {
+    drop_traces("exporter_died");
+  }
+  return push_traces();
+}
+
+bool Publisher::push_traces() {
+  while (trace_ || (trace_ = converter_.traces().pop())) {
+    for (; next_chunk_ < trace_->chunks.size(); ++next_chunk_) {
+      const Chunk& chunk = trace_->chunks[next_chunk_];
+      if (chunk.spans.size() > kLargestChunk) {
+        converter_.losses().add("spans", "too_large", chunk.count);
+      } else if (!channel_->push(to_json(*trace_, next_chunk_), chunk.spans, kReserve)) {
+        return false;
+      }
+    }
+    trace_.reset();
+    next_chunk_ = 0;
+  }
+  return true;
+}
+
+void Publisher::drop_traces(std::string_view reason) {
+  while (trace_ || (trace_ = converter_.traces().pop())) {
+    for (size_t chunk = std::exchange(next_chunk_, 0); chunk < trace_->chunks.size(); ++chunk) {
+      converter_.losses().add("spans", reason, trace_->chunks[chunk].count);
+    }
+    trace_.reset();
+  }
+}
+
+bool Publisher::close(Nanos now) {
+  if (!wanted_ && converter_.totals().steps.empty() && !converter_.has_results()) {
+    return true;
+  }
+  Channel::Control& control = channel()->control();
+  if (control.stopping_since == 0) {
+    control.stopping_since = now;
+    start_exporter();
+    exporter_.resume();
+  }
+  if (!control.closed && (publish(now) || now - control.stopping_since > kLongestHandOver)) {
+    drop_traces("shutdown");
+    publish_totals();
+    control.closed = true;
+  }
+  supervise(now, true);
+  return given_up_ || control.exporter == Channel::Stage::Done;
+}
+
+}  // namespace otelprof

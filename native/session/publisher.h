@@ -1,0 +1,50 @@
+// Moves a converter's results into the channel, and sees that an exporter is there to read them. It never
+// waits for the exporter. One thread at a time calls in.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "channel/channel.h"
+#include "channel/exporter_process.h"
+#include "session/messages.h"
+
+namespace otelprof {
+
+class Publisher {
+ public:
+  Publisher(Converter& converter, ExporterCommand command, std::function<Snapshot()> snapshot)
+      : converter_(converter), exporter_(std::move(command)), snapshot_(std::move(snapshot)) {}
+
+  // It is made on first use, so that a process which only imports torch has none.
+  const std::shared_ptr<Channel>& channel();
+  // JSON that says which process this is.
+  void describe(std::string job);
+  void start_exporter();
+
+  // False while traces are waiting for room.
+  bool publish(Nanos now);
+  // For each try at stopping. True once the exporter has finished, or there is none to wait for.
+  bool close(Nanos now);
+
+ private:
+  bool push_traces();
+  void publish_totals();
+  void supervise(Nanos now, bool urgent);
+  void drop_traces(std::string_view reason);
+
+  Converter& converter_;
+  ExporterProcess exporter_;
+  std::function<Snapshot()> snapshot_;
+  std::shared_ptr<Channel> channel_;
+  std::string job_;
+  bool wanted_ = false;
+  bool given_up_ = false;
+  Nanos totals_due_ = 0;
+  std::optional<Trace> trace_;
+  size_t next_chunk_ = 0;
+};
+
+}  // namespace otelprof

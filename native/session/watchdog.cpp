@@ -1,0 +1,153 @@
+#include "session/watchdog.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "model/step_boundaries.h"
+
+namespace otelprof {
+namespace {
+
+constexpr Nanos kSamplePeriod = 5 * kMillisecond;
+// The period grows to this part of the time overdue, so a long wait costs few samples.
+constexpr Nanos kSampleBackoff = 16;
+
+constexpr Nanos kHeartbeatAfter = 5 * kSecond;
+// Saving and compiling are silent by nature, and slow on large models.
+constexpr Nanos kLongestPause = 1800 * kSecond;
+
+constexpr Nanos kWindowIdle = 50 * kMillisecond;
+constexpr size_t kWindowNodes = 100'000;
+// With no optimizer, start-up is over once a model has run, or at the latest after this long.
+constexpr uint64_t kInferenceOps = 16;
+constexpr Nanos kLongestStartUp = 30 * kSecond;
+
+bool pausing(const Step& step) { return step.phases.pause() != Phase::Other; }
+
+}  // namespace
+
+Watchdog::Watchdog(Converter& converter, Planner& planner, StepControls controls, Nanos stall_after)
+    : converter_(converter), planner_(planner), controls_(std::move(controls)), stall_after_(stall_after) {}
+
+void Watchdog::check(Nanos now) {
+  const bool trains = converter_.assembler().trains();
+  for (const auto& [id, open] : converter_.assembler().open_steps()) {
+    Step& step = *open;
+    if (step.begin.origin == Origin::Window || (step.begin.first && !trains)) {
+      watch_window(step, now);
+    } else {
+      watch_overdue(step, now);
+      watch_silence(step, now);
+    }
+    watch_budget(step, now);
+    set_level(step, now);
+  }
+  std::erase_if(watches_,
+                [&](const auto& each) { return converter_.assembler().find(each.first) == nullptr; });
+  last_check_ = now;
+}
+
+bool Watchdog::has_stalled_step() const {
+  return std::ranges::any_of(watches_, [&](const auto& each) {
+    const Step* step = converter_.assembler().find(each.first);
+    return step != nullptr && each.second.stalled_at > step->progress.last_activity;
+  });
+}
+
+void Watchdog::watch_overdue(Step& step, Nanos now) {
+  const std::optional<Nanos> overdue_after = converter_.detector().overdue_after(step.name.text);
+  if (!overdue_after || step.begin.first) {
+    return;
+  }
+  const Nanos working = now - step.root().start - step.time_in(Phase::Checkpoint);
+  const Nanos late = working - *overdue_after - (2 * converter_.costs().op_cost(step));
+  if (pausing(step) || step.phases.saw_evaluation() || (late < 0 && !step.recording.overdue)) {
+    watch(step).last_sample = now;
+    return;
+  }
+  if (!std::exchange(step.recording.overdue, true)) {
+    watch(step).last_sample = now;
+    step.recording.records_ops = step.recording.records_ops || !planner_.options().level;
+  }
+  if (now >= watch(step).next_sample) {
+    watch(step).next_sample = now + std::max(kSamplePeriod, late / kSampleBackoff);
+    sample(step, now);
+  }
+}
+
+void Watchdog::sample(Step& step, Nanos now) {
+  const Nanos time = now - std::exchange(watch(step).last_sample, now);
+  const ThreadStack stack = controls_.read_stacks(step.begin.python_thread, false).front();
+  if (stack.frames.empty()) {
+    return;
+  }
+  step.evidence.add({.site = site_of(stack),
+                     .stack = format_stack(stack),
+                     .phase = step.phases.current(),
+                     .inside_op = controls_.is_inside_op(step.root().thread),
+                     .count = 1,
+                     .time = time,
+                     .last_seen = now});
+}
+
+void Watchdog::watch_budget(Step& step, Nanos now) {
+  if (!step.recording.records_ops || watch(step).over_budget || step.begin.plan.keep == Keep::Requested ||
+      converter_.costs().op_cost(step) <= planner_.allowance(step.name.text, now - step.root().start)) {
+    return;
+  }
+  if (step.begin.origin == Origin::Window) {
+    controls_.cut_window(step.begin.id, true);
+  } else {
+    watch(step).over_budget = step.recording.has_gaps = true;
+    step.recording.records_ops = false;
+    // Set here, so that kernel tracing stops even if `set_level` goes on observing ops for a heartbeat.
+    controls_.set_level(step.begin.id, watch(step).level = Level::Steps);
+  }
+}
+
+void Watchdog::watch_silence(Step& step, Nanos now) {
+  const Nanos timeout = pausing(step) ? std::max(stall_after_, kLongestPause) : stall_after_;
+  if (now - step.progress.last_activity >= timeout && watch(step).stalled_at < step.progress.last_activity) {
+    watch(step).stalled_at = now;
+    const std::vector<ThreadStack> stacks = controls_.read_stacks(step.begin.python_thread, true);
+    converter_.report_stall(step, now, site_of(stacks.front()), format_stacks(stacks));
+  }
+}
+
+void Watchdog::watch_window(Step& step, Nanos now) {
+  const Nanos age = now - step.root().start;
+  const bool worked = step.progress.first_work != 0;
+  if (step.begin.first) {
+    const bool ran = step.counts.model_ops >= kInferenceOps || step.phases.saw_backward();
+    if (worked && age >= (ran ? kWindowLength : kLongestStartUp)) {
+      controls_.cut_window(step.begin.id, true);
+    }
+    return;
+  }
+  if (!worked) {
+    planner_.add_idle_time(now - last_check_);
+  }
+  const bool idle = worked && step.recording.records_ops && step.progress.open_ops == 0 &&
+                    now - step.progress.last_work >= kWindowIdle;
+  // A window that is waiting for its first op has nothing to gain from a new plan.
+  const bool full = (age >= kWindowLength && (worked || !step.recording.records_ops)) ||
+                    step.tree.nodes.size() >= kWindowNodes;
+  if (idle || full) {
+    controls_.cut_window(step.begin.id, worked);
+  }
+}
+
+// A forward pass without gradients opens no user range, and would look like a stall. So after some silence,
+// ops are observed until one arrives as a heartbeat.
+void Watchdog::set_level(Step& step, Nanos now) {
+  const bool silent = now - step.progress.last_activity >= std::min(kHeartbeatAfter, stall_after_ / 2);
+  Level level = step.recording.records_ops || silent ? Level::Ops : Level::Steps;
+  if (step.recording.records_ops) {
+    level = std::max(level, step.begin.plan.level);
+  }
+  if (std::exchange(watch(step).level, level) != level) {
+    controls_.set_level(step.begin.id, level);
+  }
+}
+
+}  // namespace otelprof

@@ -1,0 +1,112 @@
+#include "sources/kineto/profile.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "sources/kineto/members.h"
+
+namespace otelprof::kineto {
+namespace {
+
+constexpr size_t kArenaBlock = size_t{1} << 20U;
+
+Kind kind_of(std::string category) {
+  // The capitalised names are those of 2022 and before.
+  std::ranges::transform(category, category.begin(), [](unsigned char c) { return std::tolower(c); });
+  constexpr std::array<std::pair<std::string_view, Kind>, 10> kKinds{{
+      {"cpu_op", Kind::Op},
+      {"operator", Kind::Op},
+      {"user_annotation", Kind::Annotation},
+      {"python_function", Kind::Python},
+      {"runtime", Kind::Runtime},
+      {"kernel", Kind::Kernel},
+      {"gpu_memcpy", Kind::Memcpy},
+      {"memcpy", Kind::Memcpy},
+      {"gpu_memset", Kind::Memset},
+      {"memset", Kind::Memset},
+  }};
+  if (category.ends_with("_runtime") || category.ends_with("_driver")) {
+    return Kind::Runtime;
+  }
+  const auto* found = std::ranges::find(kKinds, category, [](const auto& entry) { return entry.first; });
+  return found != kKinds.end() ? found->second : Kind::Other;
+}
+
+Kind refined(Kind kind, std::string_view name) {
+  // Older releases file user ranges under ops.
+  if (kind == Kind::Op && !name.starts_with("aten::") &&
+      (name.starts_with(kStepPrefix) || phase_marked_by(name) != Phase::Other || names_collective(name))) {
+    return Kind::Annotation;
+  }
+  return kind == Kind::Python && name.starts_with(kModulePrefix) ? Kind::Module : kind;
+}
+
+}  // namespace
+
+Activity& Profile::add(Activity activity, const Value& category, const Value& name,
+                       std::string_view metadata) {
+  activity.order = activities.size() + 1;
+  activity.name = intern(name);
+  activity.category = intern(category);
+  auto known = kinds_.find(*activity.category);
+  if (known == kinds_.end()) {
+    known = kinds_.emplace(*activity.category, kind_of(*activity.category)).first;
+    for (const char* type : {"xpu", "mtia", "hpu"}) {
+      device_type = activity.category->starts_with(type) ? type : device_type;
+    }
+  }
+  activity.kind = refined(known->second, *activity.name);
+  // A collective on the host runs beside the job, on its library's own threads.
+  activity.async =
+      activity.async || (activity.kind == Kind::Annotation && activity.name->starts_with("gloo:"));
+  activity.metadata = keep(metadata);
+  const bool whole = for_each_member(metadata, [&](std::string_view key, const Value& value) {
+    if (key == "correlation") {
+      activity.correlation = value.integer().value_or(0);
+    } else if (key == "External id" || key == "external id") {
+      activity.external_id = value.integer().value_or(0);
+    } else if (key == "Sequence number") {
+      activity.sequence = value.integer().value_or(-1);
+    } else if (key == "Fwd thread id") {
+      activity.backward = value.integer().value_or(0) != 0;
+    } else if (key == "Input Dims" || key == "Addr" || key == "Python id") {
+      deep = true;
+    }
+  });
+  unreadable += whole ? 0 : 1;
+  if ((activity.kind != Kind::Other && !activity.is_device_work()) || activity.is_allocation() ||
+      activity.is_failed_allocation()) {
+    hosts_.insert(activity.process);
+    origin.process = origin.process.value_or(activity.process);
+  }
+  return activities.emplace_back(activity);
+}
+
+const std::string* Profile::intern(const Value& text) {
+  auto found = texts_.find(text.text);
+  if (found == texts_.end()) {
+    found = texts_.emplace(text.text, text.characters()).first;
+  }
+  return &found->second;
+}
+
+std::string_view Profile::keep(std::string_view text) {
+  if (arena_.empty() || arena_.back().size() + text.size() > arena_.back().capacity()) {
+    arena_.emplace_back().reserve(std::max(kArenaBlock, text.size()));
+  }
+  return std::string_view(arena_.back().append(text)).substr(arena_.back().size() - text.size());
+}
+
+void Profile::shift(Nanos offset) {
+  for (Activity& activity : activities) {
+    activity.start += offset;
+    activity.end += offset;
+  }
+}
+
+Nanos Profile::end() const {
+  return activities.empty() ? 0 : std::ranges::max(activities, {}, &Activity::end).end;
+}
+
+}  // namespace otelprof::kineto

@@ -1,0 +1,104 @@
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "base/hash.h"
+#include "tests/job.h"
+
+namespace otelprof::testing {
+namespace {
+
+// Steps of 2 ms with 200 ops. Each recorded op really costs `nanos_per_op`. Gives the total of that.
+Nanos run_launch_bound(Job& job, int steps, Nanos nanos_per_op) {
+  Nanos cost = 0;
+  while (steps-- > 0) {
+    for (int op = 0; op < 200; ++op) {
+      const Nanos added = job.level == Level::Steps ? 0 : nanos_per_op;
+      job.op("aten::add", (10 * kMicrosecond) + added);
+      cost += added;
+    }
+    job.end_step();
+  }
+  return cost;
+}
+
+TEST_CASE("recording spends a good part of the budget and no more") {
+  // The fixed cost alone is taken to cost 1 %.
+  for (const double budget : {0.04, 0.08}) {
+    Job job({.budget = budget});
+    const auto cost = static_cast<double>(run_launch_bound(job, 10'000, 500));
+    const double allowed = budget * static_cast<double>(job.now);
+    CHECK((cost > allowed / 10 && cost < allowed));
+    const double reported = static_cast<double>(job.converter.totals().overhead);
+    CHECK((reported > cost && reported < allowed));
+  }
+}
+
+TEST_CASE("recording keeps to its share where noise hides its cost") {
+  // As in the benchmark's transformer, an op costs five times what it did in the calibration.
+  constexpr Nanos kPerOp = 500;
+  Job job;
+  Nanos cost = 0;
+  for (uint64_t step = 0; step < 2000; ++step) {
+    job.spend(10_ms + static_cast<Nanos>(scramble(~step) % 5_ms));
+    cost += run_launch_bound(job, 1, kPerOp);
+  }
+  const double share = static_cast<double>(cost) / static_cast<double>(job.now);
+  CHECK((share > 0.001 && share < 0.004));
+  CHECK(job.converter.totals().overhead > cost);
+}
+
+TEST_CASE("a job with few ops has every step recorded") {
+  Job job;
+  job.steps(100);
+  const StepTotals& totals = job.finish();
+  CHECK(std::reduce(totals.sampled.begin(), totals.sampled.end()) >= 97);
+}
+
+TEST_CASE("a step that overspends stops recording") {
+  Job job;
+  for (int op = 0; op < 1'000'000; ++op) {
+    job.op("aten::add", kMicrosecond);
+  }
+  CHECK_EQ(job.level, Level::Steps);
+  job.end_step();
+  CHECK(job.finish().ops.empty());
+  CHECK(job.converter.totals().overhead < 110_ms);
+}
+
+TEST_CASE("ranks share their periodic steps about one in 30 s") {
+  std::array<std::vector<size_t>, 2> kept;
+  for (size_t rank = 0; rank < 2; ++rank) {
+    Job job;
+    job.steps(3000, [&] { job.spend(static_cast<Nanos>(rank) * 3_ms); });
+    for (size_t number = 0; number < job.plans.size(); ++number) {
+      if (job.plans[number].keep == Keep::Periodic) {
+        kept[rank].push_back(number);
+      }
+    }
+  }
+  CHECK((kept[0] == std::vector<size_t>{512, 1024, 1536, 2048, 2560}));
+  CHECK(kept[0] == kept[1]);
+}
+
+TEST_CASE("buckets show a change of 20 percent") {
+  const std::vector<Nanos>& bounds = duration_buckets();
+  CHECK_EQ(bounds.front(), 100 * kMicrosecond);
+  CHECK_EQ(bounds.back(), 600 * kSecond);
+  for (size_t at = 1; at < bounds.size(); ++at) {
+    CHECK((bounds[at] > bounds[at - 1] && 5 * bounds[at] <= 6 * bounds[at - 1]));
+  }
+}
+
+TEST_CASE("the timeline keeps its size and its peaks") {
+  Timeline timeline;
+  for (int64_t number = 0; number < 100'000; ++number) {
+    timeline.add(number, number == 777 ? 9 : 1);
+  }
+  CHECK(timeline.points().size() <= Timeline::kMaxPoints);
+  CHECK_EQ(std::ranges::max(timeline.points(), {}, &Timeline::Point::longest).first_number, 512);
+}
+
+}  // namespace
+}  // namespace otelprof::testing

@@ -1,0 +1,107 @@
+// Everything that metrics and the summary say. It is counted before any trace is chosen or folded.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/step.h"
+#include "totals/device_totals.h"
+
+namespace otelprof {
+
+// Upper bounds from 100 µs to 10 min. No bucket is over 20 % wide.
+const std::vector<Nanos>& duration_buckets();
+
+// A run's step times in a fixed space: each point stands for twice as many steps whenever it fills.
+class Timeline {
+ public:
+  static constexpr size_t kMaxPoints = 256;
+
+  struct Point {
+    int64_t first_number = 0;
+    uint64_t steps = 0;
+    Nanos longest = 0;
+  };
+
+  void add(int64_t number, Nanos time);
+  [[nodiscard]] const std::vector<Point>& points() const { return points_; }
+
+ private:
+  std::vector<Point> points_;
+  uint64_t steps_per_point_ = 1;
+};
+
+using LabelledTotals = SortedMap<OpTotal>;
+
+std::map<std::string_view, uint64_t> no_slow_steps();
+
+struct StepTotals {
+  // One more than there are bounds; not cumulative.
+  std::vector<uint64_t> buckets = std::vector<uint64_t>(duration_buckets().size() + 1);
+  Nanos histogram_sum = 0;
+  // Includes start-up and failed steps, which the histogram leaves out.
+  uint64_t steps = 0;
+  PhaseTimes phases{};
+  // The part of `phases` that was the first step's.
+  PhaseTimes start_up{};
+  // By cause. Each has an entry, so that its series starts at 0.
+  std::map<std::string_view, uint64_t> slow = no_slow_steps();
+  std::array<uint64_t, kLevelLabels.size()> sampled{};
+  LabelledTotals ops;
+  LabelledTotals kernels;
+  // By `StepCounter::key`.
+  std::map<std::string_view, uint64_t> counters;
+  // Of the latest deep step.
+  std::optional<MemorySummary> memory;
+  Timeline timeline;
+};
+
+// A slow, failed or stalled step.
+struct Incident {
+  Keep kind = Keep::Slow;
+  std::string step_name;
+  int64_t number = 0;
+  Nanos unix_end = 0;
+  Nanos duration = 0;
+  Nanos usual = 0;
+  Nanos collective = 0;
+  std::string_view cause;
+  std::string explanation;
+  // Zero if the step was not exported.
+  TraceId trace;
+  bool has_parent = false;
+};
+
+struct Totals {
+  // These keep a process under 1,500 series. What comes later is summed under `other`.
+  static constexpr size_t kMaxStepLabels = 7;
+  static constexpr size_t kMaxOpLabels = 128;
+  static constexpr size_t kMaxKernelLabels = 64;
+  static constexpr size_t kMaxIncidents = 100;
+
+  // Gives the step's `step_name` label.
+  const std::string& add(const Step& step, Nanos unix_offset);
+  // Adds only to the series that need recorded ops.
+  void add_sample(const Step& step);
+  void add(const Incident& incident);
+
+  SortedMap<StepTotals> steps;
+  std::deque<Incident> incidents;
+  DeviceTotals gpu;
+  SortedMap<double> work;
+  size_t label_room = 1;
+  size_t op_labels = 0;
+  size_t kernel_labels = 0;
+  int64_t last_number = 0;
+  Nanos last_unix_end = 0;
+  uint64_t compilations = 0;
+  uint64_t stalls = 0;
+  Nanos overhead = 0;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,1 @@
+"""Options, errors, logging and identity: what every other layer needs."""

@@ -1,0 +1,70 @@
+"""The few lines that otelprof writes to the job's stderr."""
+
+import contextlib
+import os
+import select
+import sys
+from collections.abc import Callable, Iterator
+
+from otelprof.core import signals
+
+_WAIT_MILLISECONDS = 1000
+
+
+def _write(line: str) -> None:
+    """One unbuffered write: ranks' lines do not mix, and a fork cannot inherit a held lock."""
+    # Once stderr has been closed, a file of the job's may have its number. Python's files are not
+    # inheritable.
+    if sys.__stderr__ is not None and os.get_inheritable(2):
+        # A pipe that is full would block the write, and one that is broken would raise SIGPIPE.
+        stderr = select.poll()
+        stderr.register(2, select.POLLOUT)
+        if stderr.poll(_WAIT_MILLISECONDS) == [(2, select.POLLOUT)]:
+            os.write(2, f"{line}\n".encode())
+
+
+_said: set[str] = set()
+_shows: list[Callable[[str], object]] = [_write]
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey: step names and exception messages are the user's text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    with signals.suppress(OSError):
+        _shows[-1](f"otelprof: {printable(message)}")
+
+
+@contextlib.contextmanager
+def shown_by(show: Callable[[str], object]) -> Iterator[None]:
+    """For a command that is drawing on the terminal."""
+    _shows.append(show)
+    try:
+        yield
+    finally:
+        _shows.pop()
+
+
+def say_once(topic: str, message: str) -> None:
+    if topic not in _said:
+        _said.add(topic)
+        say(message)
+
+
+def forget_topics() -> None:
+    _said.clear()
+
+
+@contextlib.contextmanager
+def contained(part: str) -> Iterator[None]:
+    """Keep a bug of ours from the job. With `OTELPROF_STRICT=1`, as in the tests, it is raised."""
+    try:
+        yield
+    except Exception as error:
+        if signals.came_from_handler(error):
+            raise
+        say_once(part, f"internal error; {part} is off, and the job runs on ({error!r})")
+        if os.environ.get("OTELPROF_STRICT") == "1":
+            raise

@@ -1,0 +1,45 @@
+"""Tells the processes that run a model from those that only import torch on their behalf.
+
+Others, such as a script that calls `torch.multiprocessing.spawn`, stay silent by never running one.
+"""
+
+import multiprocessing
+import sys
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+_LAUNCHERS = {"otelprof", "torchrun", "accelerate", "accelerate-launch", "deepspeed"}
+_LAUNCHER_MODULES = {
+    "otelprof",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+}
+
+
+def main_module() -> str | None:
+    """The `NAME` of `python -m NAME`. While it is being imported, `sys.argv` does not hold it yet."""
+    arguments = len(sys.argv) - 1
+    before = sys.orig_argv[: len(sys.orig_argv) - arguments]
+    return before[-1] if before[-2:-1] == ["-m"] else None
+
+
+def is_helper() -> bool:
+    script = Path(sys.argv[0] if sys.argv else "")
+    if multiprocessing.parent_process() is not None or is_being_spawned():
+        return is_loader_worker(multiprocessing.current_process())
+    return (
+        script.name in _LAUNCHERS
+        or main_module() in _LAUNCHER_MODULES
+        or script.parent.name == "compile_worker"
+    )
+
+
+def is_loader_worker(process: BaseProcess) -> bool:
+    target = getattr(process, "_target", None)
+    return str(getattr(target, "__module__", "")).endswith("._utils.worker")
+
+
+def is_being_spawned() -> bool:
+    """A spawned child imports its parent's script before it learns what it is to run."""
+    return hasattr(multiprocessing.current_process(), "_inheriting")

@@ -1,0 +1,1 @@
+"""Pure functions from a run's stored data to what it means."""

@@ -1,0 +1,92 @@
+"""All that a process knows of its run so far. Metrics and the summary are views of it."""
+
+import bisect
+import json
+import threading
+from collections import Counter
+from dataclasses import astuple, dataclass
+
+import msgspec
+
+from otelprof._native import DURATION_BUCKETS_NS
+from otelprof.core.identity import Identity
+from otelprof.model.totals import Totals
+
+# A slow step's exemplar is not replaced by an ordinary one before it has been scraped.
+_SLOW_EXEMPLAR_NS = 120 * 10**9
+
+
+@dataclass(frozen=True)
+class Exemplar:
+    trace_id: int
+    duration_ns: int
+    unix_ns: int
+    slow: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    identity: Identity
+    totals: Totals
+    exported_spans: int
+    dropped: dict[tuple[str, str], int]
+    # By step label and bucket.
+    exemplars: dict[tuple[str, int], Exemplar]
+    ended_normally: bool
+
+
+class ExportCounts:
+    """What the exporter counts. Any thread may use it."""
+
+    def __init__(self, saved: bytes = b"") -> None:
+        exported, pending, dropped, exemplars = json.loads(saved) if saved else (0, 0, [], [])
+        self._lock = threading.Lock()
+        self._exported_spans: int = exported
+        self._pending_spans: int = pending
+        self._dropped = Counter({(what, reason): count for what, reason, count in dropped})
+        self._exemplars = {(label, bucket): Exemplar(*each) for label, bucket, each in exemplars}
+        self.has_changed = False
+
+    def save(self) -> str:
+        """For `collector()` in the job, and for the exporter that takes over if this one dies."""
+        with self._lock:
+            self.has_changed = False
+            dropped = [(*key, count) for key, count in self._dropped.items()]
+            exemplars = [(*key, astuple(each)) for key, each in self._exemplars.items()]
+            return json.dumps([self._exported_spans, self._pending_spans, dropped, exemplars])
+
+    def add_pending(self, spans: int) -> None:
+        with self._lock:
+            self._pending_spans += spans
+            self.has_changed = True
+
+    def finish(self, exported: int, lost: int, reason: str) -> None:
+        with self._lock:
+            self._pending_spans -= exported + lost
+            self._exported_spans += exported
+            self._dropped["spans", reason] += lost
+            self.has_changed = True
+
+    def drop_pending(self) -> None:
+        self.finish(0, self._pending_spans, "exporter_died")
+
+    def add_dropped(self, what: str, reason: str, count: int = 1) -> None:
+        with self._lock:
+            self._dropped[what, reason] += count
+            self.has_changed = True
+
+    def add_exemplar(self, label: str, exemplar: Exemplar) -> None:
+        key = (label, bisect.bisect_left(DURATION_BUCKETS_NS, exemplar.duration_ns))
+        with self._lock:
+            old = self._exemplars.get(key)
+            if exemplar.slow or not (old and old.slow and exemplar.unix_ns - old.unix_ns < _SLOW_EXEMPLAR_NS):
+                self._exemplars[key] = exemplar
+                self.has_changed = True
+
+    def report(self, identity: Identity, totals_json: str | bytes, ended_normally: bool) -> Report:
+        totals = msgspec.json.decode(totals_json, type=Totals)
+        with self._lock:
+            dropped = self._dropped + Counter({(what, why): count for what, why, count in totals.dropped})
+            return Report(
+                identity, totals, self._exported_spans, dict(dropped), dict(self._exemplars), ended_normally
+            )

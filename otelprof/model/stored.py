@@ -1,0 +1,111 @@
+"""The summary file that each process keeps up to date, and how a run's files are found."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from otelprof import _native
+from otelprof.core import log
+from otelprof.model.report import Report
+from otelprof.model.totals import Totals
+
+# A new field with a default needs no new format. Any other change needs one, and a migration.
+FORMAT = 2
+SUFFIX = ".summary.json"
+# Format 1 had these beside a step's other totals. They are still written there, for scripts that read them.
+_FIRST_COUNTERS = ("flops", "captured_ns", "captured_waiting_ns")
+
+
+class Process(Totals, kw_only=True):
+    format: int = FORMAT
+    run_id: str
+    service: str
+    torch_version: str
+    rank: int
+    local_rank: int | None = None
+    world_size: int
+    host: str
+    pid: int
+    start_unix_ns: int
+    finished: bool
+    bucket_bounds_ns: list[int]
+    exported_spans: int
+
+
+def _gather_counters(stored: dict[str, Any]) -> None:
+    for step in stored["steps"].values():
+        step["counters"] = {key: step[key] for key in _FIRST_COUNTERS}
+
+
+# Each changes a summary of that format into one of the next.
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _gather_counters}
+
+
+class NoRun(Exception):
+    pass
+
+
+def file_name(text: str) -> str:
+    """Different texts give different names, and none of them leaves its folder."""
+    safe = re.sub(r"[^\w.-]|^\.", "_", text, flags=re.ASCII)[:80]
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def content(report: Report, service: str, finished: bool) -> Process:
+    dropped = [(what, reason, count) for (what, reason), count in report.dropped.items()]
+    fields = {
+        **msgspec.structs.asdict(report.totals),
+        **dataclasses.asdict(report.identity),
+        "service": service,
+        "dropped": dropped,
+    }
+    return Process(
+        **fields,
+        finished=finished,
+        bucket_bounds_ns=_native.DURATION_BUCKETS_NS,
+        exported_spans=report.exported_spans,
+    )
+
+
+def as_stored(process: Process) -> dict[str, Any]:
+    stored: dict[str, Any] = msgspec.to_builtins(process)
+    for step in stored["steps"].values():
+        step.update({key: step["counters"].get(key, 0) for key in _FIRST_COUNTERS})
+    return stored
+
+
+def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> list[Process]:
+    """The processes of the run that `folder` is, or of the one in it that was written last."""
+    if not folder.is_dir():
+        raise NoRun(f"{folder} is not a folder. Run a job with OTELPROF=1 first, or name its OTELPROF_DIR")
+    pattern = f"{file_name(run_id) if run_id else '*'}/*{SUFFIX}"
+    files = list(folder.glob(f"*{SUFFIX}")) or list(folder.glob(pattern))
+    if not files:
+        raise NoRun(f"{folder} holds no run: there is no *{SUFFIX} file in it or in its folders")
+    run = max(files, key=lambda file: file.stat().st_mtime_ns).parent
+    readable = filter(None, (_read(file) for file in files if file.parent == run))
+    processes = [process for process in readable if process.start_unix_ns >= since_unix_ns]
+    if not processes:
+        raise NoRun(f"{run} holds no summary that can be read")
+    return sorted(processes, key=lambda process: (process.rank, process.start_unix_ns))
+
+
+def _read(file: Path) -> Process | None:
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["format"] > FORMAT:
+            raise ValueError(f"its format, {stored['format']}, needs a newer otelprof")
+        for older in range(stored["format"], FORMAT):
+            _MIGRATIONS[older](stored)
+        return msgspec.convert(stored, Process)
+    except (AttributeError, KeyError, TypeError):
+        log.say(f"{file} is left out: it is not an otelprof summary")
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        log.say(f"{file} is left out: {error}")
+    return None

@@ -1,1 +1,0 @@
-"""`otelprof summary`: reads a run's files, works out what they say, and shows it."""

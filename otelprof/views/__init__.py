@@ -1,0 +1,1 @@
+"""Shows findings to a person."""
