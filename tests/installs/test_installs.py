@@ -39,6 +39,9 @@ class Environment:
     def install(self, *requirements):
         call(self.bin / "pip", "install", "--no-compile", *requirements)
 
+    def install_with_uv(self, *requirements):
+        call(sys.executable, "-m", "uv", "pip", "install", "--python", self.bin / "python", *requirements)
+
     def run(self, *command):
         variables = {"OTELPROF": "1", "OTELPROF_DIR": "out", "OTELPROF_CACHE_DIR": str(self.folder / "cache")}
         return call(self.bin / command[0], *command[1:], cwd=self.folder, env=os.environ | variables)
@@ -100,8 +103,9 @@ with torch.profiler.profile(on_trace_ready=otelprof.trace_handler(), record_shap
 
 def test_one_wheel_survives_upgrades_of_torch(built, environment):
     environment.create().install("numpy", built["wheel"])
-    for version in ("2.9.1", "2.13.0", "2.14.1"):
-        environment.install(f"torch=={version}")
+    for version in ("2.9.1", "2.13.0", "2.14.1", "2.16"):
+        install = environment.install_with_uv if version == "2.16" else environment.install
+        install(f"torch=={version}")
         assert environment.run_demo().startswith(version)
         environment.run("python", "-c", HANDLER)
         assert any(
