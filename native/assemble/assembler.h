@@ -8,14 +8,8 @@
 #include <vector>
 
 #include "assemble/details.h"
-#include "assemble/memory.h"
 #include "assemble/pending_steps.h"
-#include "assemble/ranges.h"
-#include "base/losses.h"
-#include "model/names.h"
 #include "model/recorded_step.h"
-#include "model/step.h"
-#include "record/events.h"
 
 namespace otelprof {
 

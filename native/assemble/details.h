@@ -4,8 +4,6 @@
 #include <unordered_map>
 
 #include "assemble/memory.h"
-#include "assemble/ranges.h"
-#include "base/losses.h"
 
 namespace otelprof {
 

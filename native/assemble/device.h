@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "model/names.h"
 #include "model/step.h"
 
 namespace otelprof {

@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/losses.h"
 #include "model/step.h"
 
 namespace otelprof {

@@ -5,8 +5,6 @@
 #include <unordered_map>
 
 #include "assemble/ranges.h"
-#include "base/losses.h"
-#include "model/step.h"
 
 namespace otelprof {
 

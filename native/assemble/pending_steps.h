@@ -8,8 +8,6 @@
 
 #include "assemble/device_join.h"
 #include "assemble/ranges.h"
-#include "model/names.h"
-#include "model/step.h"
 
 namespace otelprof {
 

@@ -5,10 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/losses.h"
-#include "model/names.h"
 #include "model/step.h"
-#include "record/events.h"
 
 namespace otelprof {
 

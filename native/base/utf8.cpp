@@ -1,7 +1,5 @@
 #include "base/utf8.h"
 
-#include <cstdint>
-
 namespace otelprof {
 namespace {
 
@@ -40,6 +38,18 @@ Sequence sequence_at(std::string_view bytes) {
 }
 
 }  // namespace
+
+void append_code_point(std::string& text, uint32_t point) {
+  if (point < 0x80) {
+    text += static_cast<char>(point);
+    return;
+  }
+  const unsigned trailing = 1U + (point >= 0x800 ? 1 : 0) + (point >= 0x10000 ? 1 : 0);
+  text += static_cast<char>((0xFF80U >> trailing) | (point >> (6 * trailing)));
+  for (unsigned left = trailing; left-- > 0;) {
+    text += static_cast<char>(0x80U | ((point >> (6 * left)) & 0x3FU));
+  }
+}
 
 std::string valid_utf8(std::string_view bytes) {
   std::string text;

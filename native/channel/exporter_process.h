@@ -1,7 +1,6 @@
 // Starts a job's exporter process, and starts it again if it dies. One thread at a time calls in.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>

@@ -1,7 +1,6 @@
 #include "diagnose/baseline.h"
 
 #include <algorithm>
-#include <array>
 #include <span>
 
 namespace otelprof {

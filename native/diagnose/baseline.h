@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/units.h"
-#include "model/names.h"
 #include "model/step.h"
 
 namespace otelprof {

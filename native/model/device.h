@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "model/names.h"
-#include "record/events.h"
 
 namespace otelprof {
 

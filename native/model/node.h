@@ -9,8 +9,6 @@
 #include <vector>
 
 #include "model/device.h"
-#include "model/names.h"
-#include "record/events.h"
 
 namespace otelprof {
 

@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "model/device.h"
 #include "model/memory.h"
 #include "model/phase_clock.h"
 #include "model/tree.h"

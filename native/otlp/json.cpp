@@ -3,7 +3,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <vector>
 
 #include "base/json_writer.h"
 #include "otlp/proto.h"
@@ -126,32 +125,27 @@ class JsonWriter {
  private:
   void value(Type type, const ProtoReader::Field& field) {
     switch (type) {
-      case Type::String: string(field.bytes); break;
+      case Type::String: append_json_string(out_, field.bytes); break;
       case Type::Id: id(field.bytes); break;
-      case Type::Number: number(field.integer); break;
+      case Type::Number: append_number(out_, field.integer); break;
       case Type::Bool: out_ += field.integer != 0 ? "true" : "false"; break;
       case Type::Double: real(std::bit_cast<double>(field.integer)); break;
       case Type::Int64:
         out_ += '"';
-        number(static_cast<int64_t>(field.integer));
+        append_number(out_, static_cast<int64_t>(field.integer));
         out_ += '"';
         break;
       default: message(type, field.bytes);
     }
   }
 
-  template <class T>
-  void number(T value) {
-    append_number(out_, value);
-  }
-
   void real(double value) {
     if (std::isfinite(value)) {
-      number(value);
+      append_number(out_, value);
     } else if (std::isnan(value)) {
-      string("NaN");
+      append_json_string(out_, "NaN");
     } else {
-      string(value > 0 ? "Infinity" : "-Infinity");
+      append_json_string(out_, value > 0 ? "Infinity" : "-Infinity");
     }
   }
 
@@ -159,8 +153,6 @@ class JsonWriter {
     append_hex(out_ += '"', bytes);
     out_ += '"';
   }
-
-  void string(std::string_view text) { append_json_string(out_, text); }
 
   std::string out_;
 };

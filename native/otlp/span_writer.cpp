@@ -1,6 +1,5 @@
 #include "otlp/span_writer.h"
 
-#include <algorithm>
 #include <array>
 
 namespace otelprof {

@@ -1,7 +1,6 @@
 // The exporter's end of the channel.
 #include <pybind11/stl.h>
 
-#include "base/utf8.h"
 #include "python/bindings.h"
 
 namespace otelprof::python {

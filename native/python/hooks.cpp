@@ -5,7 +5,6 @@
 
 #include "python/bindings.h"
 #include "python/tracer.h"
-#include "record/recorder.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python {
@@ -14,12 +13,7 @@ namespace {
 // Guarded by the GIL.
 bool stepped_in_backward = false;
 
-template <class... Arguments>
-void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... arguments) {
-  if (const std::shared_ptr<StepTracker> tracker = callbacks::tracker()) {
-    (*tracker.*event)(arguments...);
-  }
-}
+using callbacks::notify_tracker;
 
 // No destructor may be pending here: at exit, Python unwinds a daemon thread without its GIL.
 PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {

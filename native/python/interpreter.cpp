@@ -48,15 +48,6 @@ std::optional<T> read_as(const void* address) {
 
 const void* after(const void* address, size_t bytes) { return static_cast<const char*>(address) + bytes; }
 
-void append_utf8(std::string& text, uint32_t point) {
-  const uint32_t more = (point > 0x7F ? 1 : 0) + (point > 0x7FF ? 1 : 0) + (point > 0xFFFF ? 1 : 0);
-  constexpr std::array<uint32_t, 4> kLeads{0, 0xC0, 0xE0, 0xF0};
-  text += static_cast<char>(kLeads[more] | (point >> (6 * more)));
-  for (uint32_t left = more; left > 0; --left) {
-    text += static_cast<char>(0x80U | ((point >> (6 * (left - 1))) & 0x3FU));
-  }
-}
-
 std::string read_text(const void* address) {
   const auto header = read_as<PyASCIIObject>(address);
   if (!header || header->ob_base.ob_type != &PyUnicode_Type || header->state.compact == 0) {
@@ -71,7 +62,7 @@ std::string read_text(const void* address) {
   for (size_t at = 0; at < raw.size(); at += width) {
     uint32_t point = 0;
     std::memcpy(&point, &raw[at], width);
-    append_utf8(text, point);
+    append_code_point(text, point);
   }
   return valid_utf8(text);
 }

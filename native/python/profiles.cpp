@@ -3,7 +3,6 @@
 
 #include <unordered_map>
 
-#include "base/utf8.h"
 #include "python/bindings.h"
 #include "sources/kineto/reader.h"
 

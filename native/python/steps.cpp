@@ -3,10 +3,8 @@
 
 #include <optional>
 
-#include "otlp/span_writer.h"
 #include "python/bindings.h"
 #include "python/tracer.h"
-#include "record/recorder.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python {

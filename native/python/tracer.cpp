@@ -9,9 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/utf8.h"
 #include "python/bindings.h"
-#include "record/recorder.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python::tracer {

@@ -12,8 +12,6 @@
 #include <string_view>
 #include <vector>
 
-#include "base/clock.h"
-#include "record/events.h"
 #include "record/ring.h"
 
 namespace otelprof {

@@ -1,6 +1,5 @@
 #include "record/ring.h"
 
-#include <memory>
 #include <utility>
 
 namespace otelprof {

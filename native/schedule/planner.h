@@ -4,7 +4,6 @@
 
 #include <mutex>
 #include <optional>
-#include <string>
 #include <string_view>
 
 #include "base/maps.h"

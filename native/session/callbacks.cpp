@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "model/names.h"
-#include "record/recorder.h"
 
 namespace otelprof::callbacks {
 namespace {
@@ -62,18 +61,6 @@ template <class T>
 void emit_if_connected(const T& event, std::string_view text = {}) {
   if (connected()) {
     Recorder::emit(event, text);
-  }
-}
-
-// User ranges come without the GIL, so only here could an allocation failure reach torch.
-template <class... Arguments>
-void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... arguments) noexcept {
-  try {
-    if (const std::shared_ptr<StepTracker> current = tracker()) {
-      (*current.*event)(arguments...);
-    }
-  } catch (const std::exception&) {
-    Recorder::emit(Gap{1});
   }
 }
 

@@ -4,10 +4,8 @@
 
 #include <functional>
 #include <memory>
-#include <string_view>
 
-#include "probe/api.h"
-#include "record/events.h"
+#include "record/recorder.h"
 #include "schedule/step_tracker.h"
 
 namespace otelprof::callbacks {
@@ -23,6 +21,18 @@ void disconnect();
 // Null when disconnected.
 std::shared_ptr<StepTracker> tracker();
 void wake();
+
+// An allocation failure here must not reach torch.
+template <class... Arguments>
+void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... arguments) noexcept {
+  try {
+    if (const std::shared_ptr<StepTracker> current = tracker()) {
+      (*current.*event)(arguments...);
+    }
+  } catch (const std::exception&) {
+    Recorder::emit(Gap{1});
+  }
+}
 
 // Times an op's callbacks, in nanoseconds, and leaves the recorder empty. For use before `connect`.
 double calibrate(const OtelprofProbe& probe);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/utf8.h"
 #include "diagnose/causes.h"
 #include "trace/shape.h"
 
@@ -208,8 +207,8 @@ TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> e
   return context.trace;
 }
 
-void Converter::notify(Notice notice) {
-  has_results_ = has_results_ || !std::holds_alternative<Warning>(notice);
+void Converter::notify(Notice notice, bool is_fault) {
+  has_results_ = has_results_ || std::holds_alternative<Incident>(notice) || is_fault;
   losses_.add("notices", "queue_full", notices_.push(std::move(notice), 1).size());
 }
 

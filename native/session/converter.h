@@ -9,7 +9,6 @@
 
 #include "assemble/assembler.h"
 #include "base/bounded_queue.h"
-#include "base/losses.h"
 #include "diagnose/detector.h"
 #include "schedule/cost_model.h"
 #include "schedule/planner.h"
@@ -49,17 +48,12 @@ struct Trace {
   std::optional<Exemplar> exemplar;
 };
 
-// An internal error.
-struct Fault {
-  std::string message;
-};
-
 // A line for the log.
 struct Warning {
   std::string text;
 };
 
-using Notice = std::variant<Incident, Fault, Warning>;
+using Notice = std::variant<Incident, Warning>;
 
 // What a recorded profile adds to the totals. A live job has counted its own steps already.
 enum class Counting : uint8_t { Everything, SamplesOnly, Nothing };
@@ -75,7 +69,8 @@ class Converter {
   void take_replayed(Step& step, Counting counting);
   // Exports what there is so far of a step that is stuck.
   void report_stall(const Step& step, Nanos now, const std::string& site, const std::string& stacks);
-  void notify(Notice notice);
+  // A warning waits until there is something to export, unless it is of an internal fault.
+  void notify(Notice notice, bool is_fault = false);
 
   // There is something to export. Loading a model is not enough.
   [[nodiscard]] bool has_results() const { return has_results_; }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "record/recorder.h"
 #include "session/callbacks.h"
 
 namespace otelprof {

@@ -5,8 +5,6 @@
 #include <functional>
 #include <memory>
 
-#include "base/clock.h"
-#include "probe/api.h"
 #include "schedule/step_tracker.h"
 #include "session/gpu.h"
 #include "session/pipeline.h"

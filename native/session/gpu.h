@@ -15,7 +15,6 @@
 #include <thread>
 #include <vector>
 
-#include "probe/api.h"
 #include "sources/cupti/event_timer.h"
 #include "sources/cupti/tracing.h"
 

@@ -1,8 +1,5 @@
 #include "session/messages.h"
 
-#include <algorithm>
-#include <bit>
-
 #include "base/json_writer.h"
 
 namespace otelprof {
@@ -87,13 +84,9 @@ std::string to_json(const Snapshot& snapshot) {
 }
 
 std::string to_json(const Notice& notice) {
-  if (const auto* incident = std::get_if<Incident>(&notice)) {
-    return json_object("incident", *incident);
-  }
-  if (const auto* warning = std::get_if<Warning>(&notice)) {
-    return json_object("warning", warning->text);
-  }
-  return json_object("fault", std::get<Fault>(notice).message);
+  const auto* incident = std::get_if<Incident>(&notice);
+  return incident != nullptr ? json_object("incident", *incident)
+                             : json_object("warning", std::get<Warning>(notice).text);
 }
 
 std::string to_json(const Trace& trace, size_t chunk) {

@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "base/threads.h"
-#include "base/utf8.h"
 
 namespace otelprof {
 
@@ -70,14 +69,17 @@ void Pipeline::contained(Action action) {
     action();
   } catch (const std::exception& error) {
     try {
+      const auto report = [&](const std::string& outcome) {
+        converter_.notify(Warning{"internal error; " + outcome + " (" + valid_utf8(error.what()) + ")"},
+                          true);
+      };
       converter_.losses().add("events", "internal_error");
       if (++faults_in_a_row_ == kMaxFaultsInARow) {
         give_up();
         fatal_fault_ = valid_utf8(error.what());
-        converter_.notify(Fault{"recording is off, and the job runs on (" + fatal_fault_ + ")"});
+        report("recording is off, and the job runs on");
       } else if (!std::exchange(has_warned_, true)) {
-        converter_.notify(
-            Fault{"an event or step is lost, and recording goes on (" + valid_utf8(error.what()) + ")"});
+        report("an event or step is lost, and recording goes on");
       }
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // The next pass reports it, if there is memory by then.

@@ -10,8 +10,6 @@
 #include <string>
 #include <thread>
 
-#include "schedule/planner.h"
-#include "session/converter.h"
 #include "session/publisher.h"
 #include "sources/kineto/player.h"
 

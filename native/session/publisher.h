@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 
-#include "channel/channel.h"
 #include "channel/exporter_process.h"
 #include "session/messages.h"
 

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "model/stacks.h"
-#include "schedule/planner.h"
 #include "session/converter.h"
 
 namespace otelprof {

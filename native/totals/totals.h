@@ -9,7 +9,6 @@
 #include <string_view>
 #include <vector>
 
-#include "model/step.h"
 #include "totals/device_totals.h"
 
 namespace otelprof {

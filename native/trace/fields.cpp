@@ -34,15 +34,9 @@ class Fields {
     }
     out_.attribute("otelprof.self_time_ns", node.self);
     out_.attribute("thread.id", node.thread);
-    if (node.folded != 0) {
-      out_.attribute("otelprof.folded.spans", node.folded);
-    }
-    if (node.async) {
-      out_.attribute("pytorch.async", true);
-    }
-    if (node.unfinished) {
-      out_.attribute("otelprof.unfinished", true);
-    }
+    given_attribute("otelprof.folded.spans", node.folded);
+    given_attribute("pytorch.async", node.async);
+    given_attribute("otelprof.unfinished", node.unfinished);
     if (node.details != 0) {
       step_.tree.for_each_detail(node, std::ref(*this));
     }
@@ -80,12 +74,8 @@ class Fields {
     if (facts.op.scope != nullptr) {
       out_.attribute("pytorch.scope", facts.op.scope);
     }
-    if (facts.flops != 0) {
-      out_.attribute("pytorch.flops", facts.flops);
-    }
-    if (facts.op.sequence >= 0) {
-      out_.attribute("pytorch.sequence_number", facts.op.sequence);
-    }
+    given_attribute("pytorch.flops", facts.flops);
+    known_attribute("pytorch.sequence_number", facts.op.sequence);
     if (facts.op.forward_thread != 0 && facts.op.forward_thread != kUnknownThread) {
       out_.attribute("pytorch.forward_thread_id", facts.op.forward_thread);
     }
@@ -117,15 +107,11 @@ class Fields {
         ids.push_back(std::to_string(id));
       }
     }
-    if (!ids.empty()) {
-      out_.attribute("pytorch.memory.tensor_ids", ids);
-    }
+    given_attribute("pytorch.memory.tensor_ids", ids);
   }
 
   void operator()(const DeviceWork& work) const {
-    if (!work.launched && work.kind != Kind::Other) {
-      out_.attribute("otelprof.launch_unknown", true);
-    }
+    given_attribute("otelprof.launch_unknown", !work.launched && work.kind != Kind::Other);
     if (work.kind == Kind::Other) {
       return;
     }
@@ -134,9 +120,7 @@ class Fields {
     if (work.kind == Kind::Kernel) {
       out_.attribute("pytorch.gpu.kernel_name", work.name);
     }
-    if (step_.tree.nodes[index_].name->collective_kernel) {
-      out_.attribute("pytorch.gpu.collective", true);
-    }
+    given_attribute("pytorch.gpu.collective", step_.tree.nodes[index_].name->collective_kernel);
     if (work.grid[0] >= 0) {
       out_.attribute("pytorch.gpu.grid", work.grid);
     }
@@ -154,6 +138,14 @@ class Fields {
   }
 
  private:
+  // Leaves out 0, false and what is empty.
+  template <class Value>
+  void given_attribute(std::string_view key, const Value& value) const {
+    if (value != Value{}) {
+      out_.attribute(key, value);
+    }
+  }
+
   void known_attribute(std::string_view key, int64_t value) const {
     if (value >= 0) {
       out_.attribute(key, value);
@@ -191,12 +183,8 @@ class Fields {
     }
     out_.attribute("pytorch.memory.activation_bytes", memory.activations);
     out_.attribute("pytorch.memory.peak_bytes", memory.peak);
-    if (!memory.peak_op.empty()) {
-      out_.attribute("pytorch.memory.peak_op", memory.peak_op);
-    }
-    if (!memory.peak_module.empty()) {
-      out_.attribute("pytorch.memory.peak_module", memory.peak_module);
-    }
+    given_attribute("pytorch.memory.peak_op", memory.peak_op);
+    given_attribute("pytorch.memory.peak_module", memory.peak_module);
   }
 
   void memory_events() {
@@ -264,9 +252,7 @@ class Fields {
     } else if (step_.outcome.slow) {
       out_.attribute("otelprof.step.cause", step_.outcome.slow->cause);
       out_.attribute("otelprof.step.explanation", step_.outcome.slow->explanation);
-      if (!step_.outcome.slow->stack.empty()) {
-        out_.attribute("code.stacktrace", step_.outcome.slow->stack);
-      }
+      given_attribute("code.stacktrace", step_.outcome.slow->stack);
     }
   }
 
@@ -274,9 +260,7 @@ class Fields {
     out_.attribute("error.type", "stalled");
     out_.attribute("otelprof.step.explanation", stall.explanation);
     out_.attribute("otelprof.step.open_ranges", stall.open_ranges);
-    if (!step_.evidence.last_collective.empty()) {
-      out_.attribute("otelprof.step.evidence.last_collective", step_.evidence.last_collective);
-    }
+    given_attribute("otelprof.step.evidence.last_collective", step_.evidence.last_collective);
     out_.attribute("code.stacktrace", stall.stacks);
   }
 

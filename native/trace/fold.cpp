@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <functional>
 #include <ranges>
-#include <utility>
 
 #include "trace/shape.h"
 

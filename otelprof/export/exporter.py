@@ -91,8 +91,6 @@ class Exporter:
             self._log(msgspec.convert(header["incident"], Incident))
         elif "warning" in header:
             log.say(header["warning"])
-        elif "fault" in header:
-            log.say(f"internal error; {header['fault']}")
         else:
             self.outputs.add(header, payload)
 

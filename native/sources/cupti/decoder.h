@@ -5,9 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "base/losses.h"
 #include "model/device.h"
-#include "model/names.h"
 #include "sources/cupti/abi.h"
 
 namespace otelprof::cupti {

@@ -6,7 +6,6 @@
 #include <array>
 #include <optional>
 
-#include "probe/api.h"
 #include "record/events.h"
 #include "sources/cupti/library.h"
 

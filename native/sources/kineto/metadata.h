@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "model/names.h"
 #include "model/step.h"
 #include "sources/kineto/profile.h"
 

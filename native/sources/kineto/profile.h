@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "model/names.h"
-#include "record/events.h"
 #include "sources/kineto/scanner.h"
 
 namespace otelprof::kineto {

@@ -2,6 +2,7 @@
 #include <charconv>
 #include <cstdlib>
 
+#include "base/utf8.h"
 #include "sources/kineto/scanner.h"
 
 namespace otelprof::kineto {
@@ -12,18 +13,6 @@ std::optional<Number> parse(std::string_view text, Base... base) {
   Number number{};
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number, base...);
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
-}
-
-void append_code_point(std::string& text, uint32_t point) {
-  if (point < 0x80) {
-    text += static_cast<char>(point);
-    return;
-  }
-  const unsigned trailing = 1U + (point >= 0x800 ? 1 : 0) + (point >= 0x10000 ? 1 : 0);
-  text += static_cast<char>((0xFF80U >> trailing) | (point >> (6 * trailing)));
-  for (unsigned left = trailing; left-- > 0;) {
-    text += static_cast<char>(0x80U | ((point >> (6 * left)) & 0x3FU));
-  }
 }
 
 // Takes `\uXXXX` off the front.
