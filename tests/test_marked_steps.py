@@ -227,7 +227,7 @@ def test_steps_that_overlap_on_one_thread_keep_none_alive(record):
             next(current)
             list(previous)
             previous = current
-        assert sum(type(each).__name__ == "_Open" for each in gc.get_objects()) == 1
+        assert sum(type(each).__name__ == "_OpenStep" for each in gc.get_objects()) == 1
 
 
 class Hostile:

@@ -28,7 +28,7 @@ struct Cause {
 };
 
 #define OTELPROF_DECLARE(name) extern const Cause name;
-#define OTELPROF_ADDRESS(name) &name,
+#define OTELPROF_ADDRESS(name) &(name),
 namespace causes {
 OTELPROF_CAUSES(OTELPROF_DECLARE)
 inline constexpr std::array kAll{OTELPROF_CAUSES(OTELPROF_ADDRESS)};

@@ -260,7 +260,7 @@ class Fields {
     out_.attribute("error.type", "stalled");
     out_.attribute("otelprof.step.explanation", stall.explanation);
     out_.attribute("otelprof.step.open_ranges", stall.open_ranges);
-    given_attribute("otelprof.step.evidence.last_collective", step_.evidence.last_collective);
+    given_attribute("otelprof.step.last_collective", step_.evidence.last_collective);
     out_.attribute("code.stacktrace", stall.stacks);
   }
 

@@ -65,7 +65,8 @@ def when_imported(name: str, on_import: "OnImport") -> "Callable[[], None]":
     waiting = _finder.waiting.setdefault(name, [])
     if (module := sys.modules.get(name)) is not None:
         on_import(module)
-    else:
+    # Python runs a `.pth` file twice where `lib64` links to `lib`.
+    elif on_import not in waiting:
         waiting.append(on_import)
         if _finder not in sys.meta_path:
             sys.meta_path.insert(0, _finder)

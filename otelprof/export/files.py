@@ -14,7 +14,7 @@ from otelprof import _native
 from otelprof.core import log
 from otelprof.core.identity import Identity
 from otelprof.export.transport import Undelivered
-from otelprof.model import stored
+from otelprof.model import SUMMARY_SUFFIX, stored
 from otelprof.model.report import ExportCounts, Report
 
 # With the summary, these stay within 256 MiB.
@@ -34,7 +34,7 @@ class RunFolder:
 
     def write_summary(self, report: Report, service: str, finished: bool) -> None:
         self._replace(
-            self.path / (self.stem + stored.SUFFIX),
+            self.path / (self.stem + SUMMARY_SUFFIX),
             stored.as_stored(stored.content(report, service, finished)),
         )
 

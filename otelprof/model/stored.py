@@ -12,12 +12,12 @@ import msgspec
 
 from otelprof import _native
 from otelprof.core import log
+from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.report import Report
 from otelprof.model.totals import Totals
 
 # A new field with a default needs no new format. Any other change needs one, and a migration.
 FORMAT = 2
-SUFFIX = ".summary.json"
 # Format 1 had these beside a step's other totals. They are still written there, for scripts that read them.
 _FIRST_COUNTERS = ("flops", "captured_ns", "captured_waiting_ns")
 
@@ -84,10 +84,10 @@ def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> l
     """The processes of the run that `folder` is, or of the one in it that was written last."""
     if not folder.is_dir():
         raise NoRun(f"{folder} is not a folder. Run a job with OTELPROF=1 first, or name its OTELPROF_DIR")
-    pattern = f"{file_name(run_id) if run_id else '*'}/*{SUFFIX}"
-    files = list(folder.glob(f"*{SUFFIX}")) or list(folder.glob(pattern))
+    pattern = f"{file_name(run_id) if run_id else '*'}/*{SUMMARY_SUFFIX}"
+    files = list(folder.glob(f"*{SUMMARY_SUFFIX}")) or list(folder.glob(pattern))
     if not files:
-        raise NoRun(f"{folder} holds no run: there is no *{SUFFIX} file in it or in its folders")
+        raise NoRun(f"{folder} holds no run: there is no *{SUMMARY_SUFFIX} file in it or in its folders")
     run = max(files, key=lambda file: file.stat().st_mtime_ns).parent
     readable = filter(None, (_read(file) for file in files if file.parent == run))
     processes = [process for process in readable if process.start_unix_ns >= since_unix_ns]
@@ -103,7 +103,7 @@ def _read(file: Path) -> Process | None:
             raise ValueError(f"its format, {stored['format']}, needs a newer otelprof")
         for older in range(stored["format"], FORMAT):
             _MIGRATIONS[older](stored)
-        return msgspec.convert(stored, Process)
+        return msgspec.convert({**stored, "format": FORMAT}, Process)
     except (AttributeError, KeyError, TypeError):
         log.say(f"{file} is left out: it is not an otelprof summary")
     except (OSError, ValueError, msgspec.ValidationError) as error:

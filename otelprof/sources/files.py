@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from otelprof import _native
-from otelprof.model import stored
+from otelprof.model import SUMMARY_SUFFIX
 
 _PIECE_CHARACTERS = 2**20
 _MAX_UNPACKED_BYTES = 64 * 2**30
@@ -28,7 +28,7 @@ def find(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
 def _traces_in(folder: Path) -> Iterator[Path]:
     for file in folder.rglob("*"):
         name = file.name.lower()
-        ours = name.endswith(stored.SUFFIX) or (file.parent.name == "targets" and name.startswith("rank"))
+        ours = name.endswith(SUMMARY_SUFFIX) or (file.parent.name == "targets" and name.startswith("rank"))
         if name.endswith((".json", ".gz")) and not name.startswith(".") and not ours and not file.is_dir():
             yield file
 
