@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from otelprof.core.errors import OptionError, ProbeError
     from otelprof.handler import trace_handler
     from otelprof.lifecycle import collector, profile, start, stop
+    from otelprof.own_summary import summary
+    from otelprof.phases import phase
     from otelprof.steps import count, set_step, step
 
 __all__ = [
@@ -19,11 +21,13 @@ __all__ = [
     "ProbeError",
     "collector",
     "count",
+    "phase",
     "profile",
     "set_step",
     "start",
     "step",
     "stop",
+    "summary",
     "trace_handler",
 ]
 
@@ -31,6 +35,8 @@ _MODULES = {
     "core.errors": ("OptionError", "ProbeError"),
     "handler": ("trace_handler",),
     "lifecycle": ("collector", "profile", "start", "stop"),
+    "own_summary": ("summary",),
+    "phases": ("phase",),
     "steps": ("count", "set_step", "step"),
     "core.version": ("__version__",),
 }

@@ -41,7 +41,14 @@ class Importer:
         self._options = options
         # Nothing would get to scrape a command.
         self._settings = dataclasses.replace(settings, prometheus=None)
-        self._identity = Identity(clean(run_id), clean(service), torch_version="", host="unknown", pid=0)
+        self._identity = Identity(
+            clean(run_id),
+            clean(service),
+            torch_version="",
+            host="unknown",
+            pid=0,
+            peak_flops=options.peak_flops,
+        )
         self._retry_seconds = retry_seconds
         self._shifts: dict[int, int] = {}
         self._imported: dict[Identity, _Imported] = {}

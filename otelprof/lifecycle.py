@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
     from prometheus_client.registry import Collector
 
-    from otelprof.session import Session
+    from otelprof.session import Recorded, Session
 
 
 class Lifecycle:
@@ -29,6 +29,7 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.session: Session | None = None
+        self.last_recorded: Recorded | None = None
         self._lock = threading.RLock()
         # Makes a session like the running one, for a child.
         self._make_session: Callable[[], Session] | None = None
@@ -80,6 +81,7 @@ class Lifecycle:
                         normally = not failures.record(_native.automatic_step(), error)
                     finally:
                         session.stop(normally)
+                    self.last_recorded = session.recorded()
                 log.forget_topics()
 
     def _run_id(self) -> str:
@@ -122,6 +124,7 @@ class Lifecycle:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
+        self.last_recorded = None
         log.forget_topics()
         if parents := self.session:
             self.session, self._inherited_run_id = None, parents.identity.run_id
@@ -187,6 +190,7 @@ def start(*, span_exporter: "SpanExporter | None" = None, **options: object) -> 
     try:
         THIS_PROCESS.start(*resolved, needs_probe=True)
         if session := THIS_PROCESS.session:
+            session.was_started_by(sys._getframe(1))
             session.start_exporting()
     except BaseException:
         stop()
@@ -197,6 +201,8 @@ def start_from_environment() -> None:
     """A wrong variable must not stop the job, so this only logs it."""
     try:
         THIS_PROCESS.start(*resolve({}, None), needs_probe=False)
+        if session := THIS_PROCESS.session:
+            session.began_with_the_process()
     except OptionError as error:
         log.say(f"{error}. The job runs without otelprof")
 
@@ -226,4 +232,6 @@ def collector() -> "Collector":
     """otelprof's metrics for the application's own registry: `REGISTRY.register(otelprof.collector())`."""
     from otelprof.export.prometheus import MetricsCollector
 
-    return MetricsCollector(lambda: session.report() if (session := THIS_PROCESS.session) else None)
+    return MetricsCollector(
+        lambda: session.recorded().report() if (session := THIS_PROCESS.session) else None
+    )

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import time
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +17,7 @@ from otelprof.core.errors import InheritedLock
 from otelprof.core.identity import Identity
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.hooks import cuda
+from otelprof.hooks import cuda, notebook
 from otelprof.hooks.patch import Target
 from otelprof.model.job import Job
 from otelprof.sources import probe, windows
@@ -30,6 +31,20 @@ _LONGEST_WAIT_SECONDS = 4.8
 _POLL_SECONDS = 0.005
 
 
+@dataclasses.dataclass(frozen=True)
+class Recorded:
+    """A session's figures, still encoded, so that a job which never reads them imports nothing for them."""
+
+    identity: Identity
+    totals: str
+    export_counts: bytes
+
+    def report(self) -> "Report":
+        from otelprof.model.report import ExportCounts
+
+        return ExportCounts(self.export_counts).report(self.identity, self.totals, ended_normally=False)
+
+
 class Session:
     # It records the job itself, and not only profiles that it is given.
     is_live = False
@@ -40,7 +55,7 @@ class Session:
         self.pipeline = pipeline
         self.settings = settings
         given = identity.given_run_id(options.run_id)
-        self.identity = Identity.of_this_process(given or run_id)
+        self.identity = Identity.of_this_process(given or run_id, options.peak_flops)
         self._run_is_named = bool(given)
         self._job: Job = {
             "identity": {},
@@ -71,6 +86,8 @@ class Session:
         self._describe()
 
     def _describe(self) -> None:
+        if self.is_live:
+            self.identity = dataclasses.replace(self.identity, device_name=cuda.device_name())
         self._job["identity"] = dataclasses.asdict(self.identity)
         self.pipeline.describe(json.dumps(self._job))
 
@@ -99,11 +116,8 @@ class Session:
         while self.pipeline.replay_step(replay):
             pass
 
-    def report(self) -> "Report":
-        from otelprof.model.report import ExportCounts
-
-        counts = ExportCounts(self.pipeline.channel().export_counts())
-        return counts.report(self.identity, self.pipeline.snapshot(), ended_normally=False)
+    def recorded(self) -> Recorded:
+        return Recorded(self.identity, self.pipeline.snapshot(), self.pipeline.channel().export_counts())
 
     def stop(self, normally: bool = False) -> None:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
@@ -114,6 +128,12 @@ class Session:
             time.sleep(_POLL_SECONDS)
         if self._thread is not None:
             self._thread.stop(deadline)
+
+    def began_with_the_process(self) -> None:
+        pass
+
+    def was_started_by(self, caller: FrameType) -> None:
+        pass
 
     def before_fork(self) -> None:
         pass
@@ -136,10 +156,10 @@ class LiveSession(Session):
         if not loaded.may_observe():
             raise InheritedLock
         command = launch.exporter_command(settings)
-        interpreter = _native.Interpreter(
+        self._interpreter = _native.Interpreter(
             [os.path.dirname(each) + os.sep for each in (os.__file__, __file__)]
         )
-        self._engine = _native.Engine(loaded, options, settings, command, interpreter)
+        self._engine = _native.Engine(loaded, options, settings, command, self._interpreter)
         # After Ctrl-C, say, nobody else could stop an engine whose session was never made.
         with contextlib.ExitStack() as unless_made:
             unless_made.callback(self._engine.stop)
@@ -147,13 +167,13 @@ class LiveSession(Session):
             self._hooks = contextlib.ExitStack()
             self._windows = windows.Windows(options, self._engine, self.take) if without_probe else None
             unless_made.callback(self.stop)
-            self._install_hooks(interpreter)
+            self._install_hooks()
             if command is None:
                 self._export_on_a_thread()
             unless_made.pop_all()
 
-    def _install_hooks(self, interpreter: _native.Interpreter) -> None:
-        hooks.install(self._hooks, Target(self._engine, interpreter, self.identify))
+    def _install_hooks(self) -> None:
+        hooks.install(self._hooks, Target(self._engine, self._interpreter, self.identify))
         if self._windows:
             self._windows.install(self._hooks)
         else:
@@ -165,6 +185,17 @@ class LiveSession(Session):
             self._hooks.close()
         finally:
             super().stop(normally)
+
+    def began_with_the_process(self) -> None:
+        """Start-up then includes the imports that came before otelprof's."""
+        self._engine.begin_run_earlier(identity.age_of_this_process())
+
+    def was_started_by(self, caller: FrameType) -> None:
+        """A script that starts otelprof in its top level may pause there, as a notebook does."""
+        script = caller.f_code
+        if script.co_name == "<module>" and caller.f_globals.get("__name__") == "__main__":
+            with log.contained("telling idle time"):
+                self._interpreter.set_idle_lines(script.co_filename, notebook.lines_outside_loops(script))
 
     def before_fork(self) -> None:
         # A child would inherit the running profiler, and never stop it.

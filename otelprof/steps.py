@@ -1,23 +1,19 @@
 """Steps that the user marks. Everything here does nothing while otelprof is off."""
 
 import contextvars
-import functools
-import inspect
 import numbers
 import sys
-import types
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from otelprof import _native, failures
 from otelprof.core import context, log, signals
-from otelprof.lifecycle import THIS_PROCESS
+from otelprof.marking import Marker, recording
 
 if TYPE_CHECKING:
     from otelprof.session import Session
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The steps that this thread or task is inside, innermost last. The references are weak, so that a step whose
 # object is dropped still ends.
@@ -26,12 +22,6 @@ _inside: "contextvars.ContextVar[tuple[weakref.ref[_OpenStep], ...]]" = contextv
 )
 # Sums of such amounts stay finite.
 _MAX_AMOUNT = 1e200
-
-
-def _recording() -> "Session | None":
-    """Inside a function that torch.compile traces, a native call would break its graph."""
-    session = THIS_PROCESS.session
-    return None if session is None or not session.is_live or session.is_being_traced() else session
 
 
 def _open_steps() -> "list[_OpenStep]":
@@ -77,7 +67,7 @@ def _add_attributes(owner: "Session", step_id: int, name: str, attributes: Any) 
             )
 
 
-class step:
+class step(Marker):
     """Marks a step, as a context manager or as a decorator of a function, coroutine or generator.
 
         with otelprof.step("generate", attributes={"model": "gpt2"}):
@@ -98,8 +88,11 @@ class step:
         """A copy is not inside the runs that this object has open."""
         return {**vars(self), "_entered": []}
 
+    def _fresh(self) -> "step":
+        return step(self._name, self._attributes)
+
     def _begin(self) -> _OpenStep | None:
-        owner = _recording()
+        owner = recording()
         return _OpenStep(owner, self._name, self._attributes) if owner else None
 
     def __enter__(self) -> None:
@@ -113,101 +106,16 @@ class step:
         if own is not None:
             own.end(error)
 
-    def __call__(self, function: _Function) -> _Function:
-        if inspect.isasyncgenfunction(function):
-            wrapper = self._wrap_async_generator(function)
-        elif inspect.iscoroutinefunction(function):
-            wrapper = self._wrap_coroutine(function)
-        elif inspect.isgeneratorfunction(function):
-            wrapper = self._wrap_generator(function)
-        else:
-            wrapper = self._wrap_function(function)
-        return cast(_Function, functools.wraps(function)(wrapper))
-
-    def _wrap_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            with step(self._name, self._attributes):
-                return function(*args, **kwargs)
-
-        return marked
-
-    def _wrap_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def marked(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            with _Suspended(self._begin()) as own:
-                return (yield from _delegate(own, function(*args, **kwargs)))
-
-        return marked
-
-    def _wrap_coroutine(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        async def marked(*args: Any, **kwargs: Any) -> Any:
-            with _Suspended(self._begin()) as own:
-                return await _delegate(own, function(*args, **kwargs))
-
-        return marked
-
-    def _wrap_async_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        async def marked(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-            with _Suspended(self._begin()) as own:
-                generator = function(*args, **kwargs)
-                turn = generator.asend(None)
-                while True:
-                    try:
-                        value = await _delegate(own, turn)
-                    except StopAsyncIteration:
-                        return
-                    try:
-                        turn = generator.asend((yield value))
-                    except BaseException as error:
-                        turn = generator.athrow(error)
-
-        return marked
-
-
-class _Suspended:
-    """The step of a generator or coroutine, which owns its thread's ops only while it is running."""
-
-    def __init__(self, own: _OpenStep | None) -> None:
-        self._own = own
-
-    def __enter__(self) -> _OpenStep | None:
-        if self._own is not None:
-            self._own.switch(False)
-        return self._own
-
-    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
-        if self._own is not None:
-            self._own.end(error)
-
-
-@types.coroutine
-def _delegate(own: _OpenStep | None, resumable: Any) -> Generator[Any, Any, Any]:
-    """Delegate to a generator or coroutine, whose ops are the step's only while it runs."""
-    resume, value = resumable.send, None
-    while True:
-        if own is not None:
-            own.switch(True)
-        try:
-            yielded = resume(value)
-        except StopIteration as done:
-            return done.value
-        finally:
-            if own is not None:
-                own.switch(False)
-        try:
-            resume, value = resumable.send, (yield yielded)
-        except BaseException as error:
-            resume, value = resumable.throw, error
-
 
 def set_step(number: int) -> None:
     """Give the open step this number, so that it matches the job's logs. Later steps count on from it."""
-    if owner := _recording():
+    if owner := recording():
         whole = -1
         with signals.suppress(Exception):
             whole = int(number) if isinstance(number, numbers.Integral) else -1
         if 0 <= whole < 2**62:
             inside = _open_steps()
-            _native.number_step(inside[-1].native.id if inside else 0, whole)
+            _native.number_step(inside[-1].native.id if inside else 0, whole, False)
         else:
             _ignore(
                 owner, "step_numbers", f"set_step({_shown(number)}) is ignored: use a whole number from 0"
@@ -216,10 +124,10 @@ def set_step(number: int) -> None:
 
 def count(unit: str, amount: float = 1) -> None:
     """Add to the work done, for throughput: `otelprof.count("tokens", batch.numel())`."""
-    if owner := _recording():
+    if owner := recording():
         value = _as_float(amount)
         if isinstance(unit, str) and 0 <= value < _MAX_AMOUNT:
-            _native.count_work(unit, value)
+            _native.count_work(unit, value, False)
         else:
             given = f"{_shown(unit)}, {_shown(amount)}"
             _ignore(owner, "counts", f"count({given}) is ignored: use a name and a number from 0")

@@ -9,32 +9,8 @@
 namespace otelprof {
 namespace {
 
-constexpr size_t kMaxWorkUnits = 16;
-// How long a training step is held back, in case another optimizer extends it.
-constexpr Nanos kHold = 150 * kMillisecond;
-constexpr Nanos kProvisionalHold = 10 * kSecond;
-
-// Which phase has the time between a step's last marked phase and its end.
-Phase rest_of(const Step& step) {
-  if (!step.phases.saw_backward()) {
-    return step.begin.origin == Origin::Train ? Phase::Other : Phase::Forward;
-  }
-  // A compiled optimizer opens no range.
-  const bool ended_by_optimizer =
-      step.begin.origin == Origin::Train && !step.outcome.failure && !step.outcome.stall;
-  return ended_by_optimizer && !step.phases.optimizer_followed_backward() ? Phase::Optimizer : Phase::Other;
-}
-
-void end_at(Step& step, Nanos time) {
-  step.root().end = std::max(time, step.root().start);
-  step.phases.finish(step.root().end, rest_of(step));
-}
-
-// A process that never trained has no `train` steps, so its start-up is reported as window 0.
-void become_window(Step& step) {
-  step.begin.origin = Origin::Window;
-  step.name = Name("window");
-}
+// No range has this address.
+constexpr uint64_t kCollectiveCallToken = 1;
 
 }  // namespace
 
@@ -88,7 +64,8 @@ void Assembler::note_activity(Step* step, Nanos time) {
 
 void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   Step* step = step_of(stamp.thread);
-  const Phase phase = range.kind == Kind::Phase ? names_.intern(stamp.text, stamp.time).labels : Phase::Other;
+  const Phase phase =
+      range.kind == Kind::Phase ? names_.intern_phase(stamp.text, stamp.time).labels : Phase::Other;
   if (phase == Phase::Gc) {
     collecting_garbage_ = range.token;
     pause_marked_steps(stamp, range.token, true);
@@ -115,7 +92,9 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
     }
   }
   if (phase == Phase::Backward) {
-    release_held();
+    if (!step->begin.provisional && !step->begin.may_be_extended) {
+      release_held();
+    }
     if (!step->phases.saw_backward()) {
       step->memory.activations = step->memory.live;
     }
@@ -153,98 +132,6 @@ void Assembler::on(const Stamp& stamp, const RangeNote& /*note*/) {
   }
 }
 
-void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
-  Step& step = *(open_[begin.id] = std::make_unique<Step>(stamp, begin));
-  if (begin.plan.level == Level::Deep) {
-    step.recording.detail_limit = detail_limit_;
-    step.memory.footprint.emplace();
-  }
-  step.gpu.capture = capturing_ ? Capture::Whole : Capture::None;
-  if (!step.is_deep() &&
-      std::ranges::none_of(open_, [](const auto& open) { return open.second->is_deep(); })) {
-    memory_.forget_unobserved();
-  }
-  if (begin.origin == Origin::Marked) {
-    marked_[stamp.thread].push_back(&step);
-    note_activity(&step, stamp.time);
-  } else {
-    switch_automatic(step);
-  }
-}
-
-void Assembler::switch_automatic(Step& next) {
-  const Nanos time = next.root().start;
-  Step* last = std::exchange(automatic_, &next);
-  if (last == nullptr) {
-    return;
-  }
-  if (next.begin.origin == Origin::Window) {
-    become_window(*last);
-  }
-  std::unique_ptr<Step> ended = close(*last, &next, time);
-  if (next.begin.origin == Origin::Train) {
-    trains_ = true;
-    note_activity(&next, time);
-  }
-  if (!next.begin.extends_previous) {
-    release_held();
-    held_ = std::move(ended);
-  } else if (held_) {
-    held_->append(*ended);
-  } else {
-    // The step that this belongs to has been passed on already. Marking it `first` keeps it out of the
-    // histogram and the baseline.
-    ended->begin.first = true;
-    --ended->begin.number;
-    held_ = std::move(ended);
-  }
-  held_until_ = time + (next.begin.provisional ? kProvisionalHold : kHold);
-  if (held_->begin.origin == Origin::Window) {
-    release_held();
-  }
-}
-
-std::unique_ptr<Step> Assembler::close(Step& step, Step* next, Nanos time) {
-  ranges_.cut(step, next, time);
-  if (step.begin.origin == Origin::Window && step.progress.first_work != 0 && !step.outcome.failure) {
-    time = std::ranges::max(step.tree.nodes, {}, &Node::end).end;
-  }
-  end_at(step, time);
-  for (auto& [thread, marked] : marked_) {
-    std::erase(marked, &step);
-  }
-  return std::move(open_.extract(step.begin.id).mapped());
-}
-
-void Assembler::on(const Stamp& stamp, const StepEnd& end) {
-  Step* step = find(end.id);
-  if (step == nullptr) {
-    return;
-  }
-  std::unique_ptr<Step> ended = close(*step, nullptr, stamp.time);
-  if (step == automatic_) {
-    // The user marks steps from here on, so this automatic step is dropped.
-    automatic_ = nullptr;
-    release_held();
-    ranges_.release_nodes(*ended);
-  } else {
-    note_activity(nullptr, stamp.time);
-    pass_on(std::move(ended));
-  }
-}
-
-void Assembler::release_held() {
-  if (held_) {
-    pass_on(std::move(held_));
-  }
-}
-
-void Assembler::pass_on(std::unique_ptr<Step> step) {
-  const Nanos now = step->root().end;
-  pending_.hold(std::move(step));
-  pending_.release(now, oldest_unheld());
-}
-
 void Assembler::on(const Stamp& stamp, const StepSwitch& change) {
   if (Step* step = find(change.id); step != nullptr) {
     MarkedSteps& marked = marked_[stamp.thread];
@@ -280,21 +167,26 @@ void Assembler::on(const Stamp& stamp, const StepFailure& failure) {
 
 void Assembler::on(const Stamp& stamp, const OptimizerBuilt& /*built*/) {
   trains_ = true;
+  forward_passes_.job_trains();
   if (automatic_ != nullptr && automatic_->begin.first) {
     automatic_->phases.settle(stamp.time);
   }
 }
 
-void Assembler::on(const Stamp& stamp, const Evaluation& evaluation) {
-  // Only a job that trains evaluates. Loading a model sets eval mode too, and a server never leaves it.
+void Assembler::on(const Stamp& stamp, const CollectiveCall& call) {
   Step* step = step_of(stamp.thread);
-  if (step != nullptr && !step->begin.first && trains_ && step->root().thread == stamp.thread) {
-    step->phases.evaluation(evaluation.edge, stamp.time);
+  if (step == nullptr || (step->root().thread != stamp.thread && !step->phases.inside(Phase::Backward))) {
+    return;
   }
+  call.begins ? step->phases.enter(Phase::Collective, kCollectiveCallToken, stamp.time)
+              : step->phases.leave(kCollectiveCallToken, stamp.time);
 }
 
-void Assembler::on(const Stamp& stamp, const Work& work) {
-  entry_for(work_, stamp.text, kMaxWorkUnits).second += work.amount;
+void Assembler::on(const Stamp& stamp, const WentIdle& /*idle*/) {
+  if (automatic_ != nullptr && automatic_->begin.origin == Origin::Train &&
+      automatic_->root().thread == stamp.thread) {
+    automatic_->phases.go_idle();
+  }
 }
 
 void Assembler::on(const Stamp& stamp, const Gap& /*gap*/) {
@@ -348,24 +240,6 @@ void Assembler::on(const Stamp& stamp, const Perturbation& /*disturbance*/) {
   }
 }
 
-void Assembler::replay(const RecordedStep& recorded) {
-  Step step(recorded.start, recorded.begin);
-  step.recording.detail_limit = detail_limit_;
-  step.gpu.capture = Capture::Whole;
-  step.gpu.captured_since = recorded.profile_start;
-  // A live window starts at its first op, but a recorded one may have only kernels.
-  step.progress.first_work = INT64_MIN;
-  step.phases = PhaseClock(recorded.start.time, recorded.end);
-  automatic_ = &step;
-  recorded.play([this](const Stamp& stamp, const RecordedEvent& event) {
-    std::visit([&](const auto& each) { on(stamp, each); }, event);
-  });
-  automatic_ = nullptr;
-  details_.forget_all();
-  end_at(step, recorded.end);
-  pending_.deliver(step);
-}
-
 void Assembler::on(const Stamp& stamp, const RangeMetadata& of_range) {
   const auto& [metadata, token] = of_range;
   const Ranges::Place place = place_of(stamp, token);
@@ -379,60 +253,6 @@ void Assembler::on(const Stamp& stamp, const RecordedWork& recorded) {
   if (const NodeIndex node = pending_.add_work(*place.step, place.node, recorded.work); node != kRoot) {
     place.step->tree.add_detail(node, recorded.metadata);
   }
-}
-
-void Assembler::advance(Nanos now) {
-  // An optimizer that is under way may yet extend the last step.
-  const bool stepping = automatic_ != nullptr && !automatic_->phases.saw_backward() &&
-                        now < held_until_ + kProvisionalHold && automatic_->phases.inside(Phase::Optimizer);
-  if (now >= held_until_ && !stepping) {
-    release_held();
-  }
-  pending_.release(now, oldest_unheld());
-  if (names_.crowded()) {
-    forget_names(now);
-  }
-}
-
-Nanos Assembler::oldest_unheld() const {
-  Nanos oldest = held_ ? held_->root().start : INT64_MAX;
-  for (const auto& [id, step] : open_) {
-    oldest = std::min(oldest, step->root().start);
-  }
-  return oldest;
-}
-
-void Assembler::forget_names(Nanos now) {
-  const Nanos oldest = std::min({now, oldest_unheld(), pending_.oldest_start()});
-  if (std::exchange(names_forgotten_up_to_, oldest) != oldest) {
-    // Threads' clocks may disagree a little, and a name in use must never go.
-    names_.forget_unused_since(oldest - kMillisecond);
-  }
-}
-
-void Assembler::finish(Nanos now) {
-  release_held();
-  if (automatic_ != nullptr && automatic_->begin.first && !trains_ && !automatic_->outcome.failure) {
-    become_window(*automatic_);
-  }
-  while (!open_.empty()) {
-    std::unique_ptr<Step> step = close(*open_.begin()->second, nullptr, now);
-    // What follows the last optimizer step is no step, unless the job died in it.
-    if (step->begin.origin == Origin::Window || step->outcome.failure || step->memory.failed_allocation) {
-      pass_on(std::move(step));
-    } else if (step->begin.origin == Origin::Marked) {
-      losses_.add("steps", "still_open");
-    }
-  }
-  automatic_ = nullptr;
-  pending_.release(INT64_MAX, INT64_MAX);
-}
-
-Step Assembler::copy_of_stuck(const Step& step, Nanos now) const {
-  Step copy = step;
-  copy.outcome.stall = {.open_ranges = ranges_.cut_copy(step, copy, now)};
-  end_at(copy, now);
-  return copy;
 }
 
 }  // namespace otelprof

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "assemble/details.h"
+#include "assemble/forward_passes.h"
 #include "assemble/pending_steps.h"
+#include "assemble/work_counts.h"
 #include "model/recorded_step.h"
 
 namespace otelprof {
@@ -30,8 +32,12 @@ class Assembler {
   void on(const Stamp& stamp, const StepAttribute& attribute);
   void on(const Stamp& stamp, const StepFailure& failure);
   void on(const Stamp& stamp, const OptimizerBuilt& built);
-  void on(const Stamp& stamp, const Evaluation& evaluation);
-  void on(const Stamp& stamp, const Work& work);
+  void on(const Stamp& stamp, const ModeSwitch& change) { pass_to_forward_passes(stamp, change); }
+  void on(const Stamp& stamp, const ModelCall& call) { pass_to_forward_passes(stamp, call); }
+  void on(const Stamp& stamp, const ModelReturn& done) { pass_to_forward_passes(stamp, done); }
+  void on(const Stamp& stamp, const CollectiveCall& call);
+  void on(const Stamp& stamp, const WentIdle& idle);
+  void on(const Stamp& stamp, const Work& work) { work_.add(step_of(stamp.thread), stamp.text, work); }
   void on(const Stamp& stamp, const Gap& gap);
   void on(const Stamp& stamp, const ThreadExit& exit);
 
@@ -75,12 +81,24 @@ class Assembler {
   // The job has shown that it trains.
   [[nodiscard]] bool trains() const { return trains_; }
   [[nodiscard]] const Memory& memory() const { return memory_; }
-  [[nodiscard]] const SortedMap<double>& work() const { return work_; }
+  [[nodiscard]] const WorkCounts& work() const { return work_; }
+  [[nodiscard]] const std::vector<std::string>& own_phases() const { return names_.own_phases(); }
+  // The phases of what has followed the last training step.
+  [[nodiscard]] PhaseTimes after_last_step(Nanos now) const;
   [[nodiscard]] Nanos last_activity() const { return last_activity_; }
 
  private:
   // The marked steps that a thread is running, innermost last.
   using MarkedSteps = std::vector<Step*>;
+
+  template <class T>
+  void pass_to_forward_passes(const Stamp& stamp, const T& event) {
+    Step* step = step_of(stamp.thread);
+    if (step != nullptr && step->begin.origin != Origin::Window && step->root().thread == stamp.thread) {
+      note_activity(step, stamp.time);
+      forward_passes_.on(*step, stamp.time, event);
+    }
+  }
 
   Step* step_of(ThreadId thread);
   Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
@@ -109,7 +127,9 @@ class Assembler {
   bool capturing_ = false;
   std::unordered_map<ThreadId, MarkedSteps> marked_;
   std::optional<uint64_t> collecting_garbage_;
-  SortedMap<double> work_;
+  ForwardPasses forward_passes_;
+  WorkCounts work_;
+  PhaseTimes after_last_step_{};
   bool trains_ = false;
   Nanos last_activity_ = 0;
   Nanos names_forgotten_up_to_ = 0;

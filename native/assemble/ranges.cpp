@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "assemble/forward_passes.h"
+
 namespace otelprof {
 namespace {
 
@@ -24,6 +26,10 @@ void Ranges::begin(Step& step, const Stamp& stamp, const RangeBegin& range, cons
     // No program nests this deep, so the oldest range was never ended.
     close_at(stack, 0, stamp.time);
     losses_.add("ranges", "never_ended");
+  }
+  // Its time stays with the op that it implements.
+  if (name.dispatches_to_python && !stack.empty() && stack.back().kind == Kind::Op) {
+    return;
   }
   Frame frame{.token = range.token,
               .name = &name,
@@ -77,21 +83,28 @@ void Ranges::open(Frame& frame, NodeIndex parent) {
   }
 }
 
-void Ranges::enter_phase(const Frame& frame) {
+void Ranges::enter_phase(Frame& frame) {
   Step& step = *frame.step;
   const Phase phase = phase_of(frame.kind, *frame.name);
   const bool in_backward = step.phases.inside(Phase::Backward);
   if (phase == Phase::Backward && !in_backward) {
     step.root().thread = frame.thread;
     step.tree.open_backward = frame.node;
+    step.counts.backward_passes += frame.carried ? 0 : 1;
   }
   if (frame.kind == Kind::Collective && !frame.carried) {
-    step.phases.collective_launched(frame.start);
+    // Python's calls show when it waits. DDP's reducer and functional collectives wait in C++.
+    frame.implies_wait =
+        !frame.name->point_to_point && (in_backward || !step.phases.inside(Phase::Collective));
+    if (frame.implies_wait) {
+      step.phases.collective_launched(frame.start);
+    }
     step.evidence.last_collective = frame.name->text;
-  } else if (phase != Phase::Other &&
+  } else if ((phase != Phase::Other || frame.kind == Kind::Phase) &&
              (frame.thread == step.root().thread || in_backward || phase == Phase::Gc)) {
     // Other threads' loading and saving overlap the step. But their garbage collections hold the GIL, and so
     // block it.
+    ForwardPasses::before(step, frame.start, phase);
     step.phases.enter(phase, frame.token, frame.start);
   }
 }
@@ -110,7 +123,7 @@ void Ranges::close(const Frame& frame, Nanos time) {
     --step.progress.open_ops;
     return;
   }
-  if (frame.kind == Kind::Collective && !frame.carried) {
+  if (frame.implies_wait && !frame.carried) {
     step.phases.collective_done(end);
   } else {
     step.phases.leave(frame.token, end);

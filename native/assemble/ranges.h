@@ -73,6 +73,8 @@ class Ranges {
     bool folded = false;
     // It began in an earlier step.
     bool carried = false;
+    // It is a collective that its thread is taken to wait for, until the thread shows otherwise.
+    bool implies_wait = false;
   };
   using Stack = std::vector<Frame>;
 
@@ -86,7 +88,7 @@ class Ranges {
 
   static NodeIndex parent_for(const Frame& frame, const Stack& stack, size_t depth);
   void open(Frame& frame, NodeIndex parent);
-  static void enter_phase(const Frame& frame);
+  static void enter_phase(Frame& frame);
   static void close(const Frame& frame, Nanos time);
   static void close_at(Stack& stack, size_t depth, Nanos time);
   static bool end_in(Stack& stack, uint64_t token, Nanos time);

@@ -6,14 +6,9 @@
 namespace otelprof {
 namespace {
 
-constexpr Nanos kLeastExcess = 20 * kMillisecond;
 // This many slow steps in a row are a lasting change.
 constexpr size_t kLastingChange = Baseline::kMinSteps;
 constexpr size_t kMaxOps = 1024;
-
-bool paused(const Step& step) {
-  return step.phases.saw_evaluation() || step.work_time() < step.root().duration();
-}
 
 template <class Samples, class Value>
 Nanos percentile(const Samples& samples, Value value, size_t percent) {
@@ -79,7 +74,8 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
   spillover_.time = std::min(spillover_.time, beyond);
   // The estimate of cost is taken out, so that steps of every level share one baseline.
   const Nanos time = std::max(step.work_time() - cost, step.work_time() / 4);
-  recent_.push_back({time, step.phases.times(), step.gpu.timing.behind, paused(step)});
+  recent_.push_back({time, step.phases.times(), step.gpu.timing.behind});
+  ++steps_;
   sorted_times_.insert(std::ranges::upper_bound(sorted_times_, time), time);
   slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
   const bool changed = slow_in_a_row_ == kLastingChange;
@@ -119,8 +115,8 @@ Nanos Baseline::slow_after(double factor) const {
   return std::max(least_slow(factor), beyond_spread(median_, ninetieth_));
 }
 
-bool Baseline::finds_slow(const Step& step, Nanos cost, double factor) const {
-  const Nanos time = step.work_time() - (2 * cost);
+bool Baseline::finds_slow(const Step& step, Nanos allowed, double factor) const {
+  const Nanos time = step.work_time() - allowed;
   if (!ready() || time <= least_slow(factor)) {
     return false;
   }
@@ -132,11 +128,6 @@ bool Baseline::finds_slow(const Step& step, Nanos cost, double factor) const {
            waited > beyond_spread(usual(wait), in_phase(wait, 90));
   };
   return time > slow_after(factor) || std::ranges::any_of(kWaitPhases, is_made_slow_by);
-}
-
-bool Baseline::has_unusual_pause(const Step& step) const {
-  return paused(step) &&
-         2 * static_cast<size_t>(std::ranges::count_if(recent_, &Sample::paused)) <= recent_.size();
 }
 
 }  // namespace otelprof

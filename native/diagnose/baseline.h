@@ -10,6 +10,9 @@
 
 namespace otelprof {
 
+// A step is not slow unless it takes this much longer than usual.
+inline constexpr Nanos kLeastExcess = 20 * kMillisecond;
+
 // The phases that can be the cause of a slow step.
 inline constexpr std::array kWaitPhases{Phase::Data, Phase::Gc, Phase::Compile, Phase::Collective};
 
@@ -36,7 +39,7 @@ class UsualTimes {
   StringMap<double> times_;
 };
 
-// The recent steps of one name, which say what is usual.
+// The recent steps of one name and kind, which say what is usual.
 class Baseline {
  public:
   static constexpr size_t kMinSteps = 8;
@@ -46,6 +49,7 @@ class Baseline {
   void add(const Step& step, Nanos cost, bool slow);
 
   [[nodiscard]] bool ready() const { return recent_.size() >= kMinSteps; }
+  [[nodiscard]] uint64_t steps() const { return steps_; }
   [[nodiscard]] Nanos usual() const { return median_; }
   [[nodiscard]] Nanos usual(Phase phase) const;
   [[nodiscard]] Nanos excess(const Step& step, Phase phase) const {
@@ -57,16 +61,14 @@ class Baseline {
   // The part of a slow kernel in the last step that ran after that step's end.
   [[nodiscard]] const Excess& spillover() const { return spillover_; }
   [[nodiscard]] Nanos slow_after(double factor) const;
-  [[nodiscard]] bool finds_slow(const Step& step, Nanos cost, double factor) const;
-  // The step evaluated or saved a checkpoint, and most steps do not.
-  [[nodiscard]] bool has_unusual_pause(const Step& step) const;
+  // `allowed` is time that the step is expected to take beyond the usual.
+  [[nodiscard]] bool finds_slow(const Step& step, Nanos allowed, double factor) const;
 
  private:
   struct Sample {
     Nanos time;
     PhaseTimes phases;
     Nanos device_lag;
-    bool paused;
   };
 
   [[nodiscard]] Nanos least_slow(double factor) const;
@@ -75,6 +77,7 @@ class Baseline {
   std::deque<Sample> recent_;
   // Their times, kept in order because each step needs two percentiles.
   std::vector<Nanos> sorted_times_;
+  uint64_t steps_ = 0;
   Nanos median_ = 0;
   Nanos ninetieth_ = 0;
   size_t slow_in_a_row_ = 0;

@@ -1,11 +1,26 @@
 #include "diagnose/detector.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "diagnose/causes.h"
 
 namespace otelprof {
 namespace {
+
+constexpr size_t kMaxKinds = 16;
+
+// What a step of another kind takes beyond the baseline's steps, in the phases in which it differs by design.
+Nanos by_design(const Step& step, const StepKind& other, const Baseline& baseline) {
+  const StepKind kind = step.kind();
+  const auto excess = [&](Phase phase) { return std::max<Nanos>(baseline.excess(step, phase), 0); };
+  Nanos time = kind.no_grad_passes != other.no_grad_passes ? excess(Phase::NoGrad) : 0;
+  if (kind.optimizers != other.optimizers || kind.backward_passes != other.backward_passes) {
+    time += excess(Phase::Forward) + excess(Phase::Backward) + excess(Phase::Optimizer) +
+            excess(Phase::Collective);
+  }
+  return time;
+}
 
 std::optional<SlowStep> explain(const Step& step, const Baseline& baseline) {
   for (const Cause* cause : causes::kAll) {
@@ -38,8 +53,8 @@ Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing,
   // or `optimizer` may have been assigned to another phase since the sample.
   Nanos in_phase = baseline.excess(step, sample->phase);
   if (sample->phase == Phase::Other || sample->phase == Phase::Optimizer) {
-    in_phase =
-        std::max({in_phase, baseline.excess(step, Phase::Forward), baseline.excess(step, Phase::Optimizer)});
+    in_phase = std::max({in_phase, baseline.excess(step, Phase::Forward),
+                         baseline.excess(step, Phase::NoGrad), baseline.excess(step, Phase::Optimizer)});
   }
   return {
       std::min(sample->time, in_phase),
@@ -53,22 +68,38 @@ std::optional<SlowStep> SlowStepDetector::check(const Step& step, Nanos cost) {
       step.begin.origin == Origin::Window) {
     return std::nullopt;
   }
-  Baseline& baseline = entry_for(baselines_, step.name.text).second;
-  const bool is_slow = baseline.finds_slow(step, cost, slow_factor_);
-  // Around an evaluation or a checkpoint there is work that no hook sees, such as computing scores.
-  auto slow = is_slow && !baseline.has_unusual_pause(step) ? explain(step, baseline) : std::nullopt;
-  baseline.add(step, cost, is_slow);
+  auto& kinds = entry_for(baselines_, step.name.text).second;
+  const bool has_room = kinds.size() < kMaxKinds || kinds.contains(step.kind());
+  Baseline* own = has_room ? &kinds[step.kind()] : nullptr;
+  // Until a kind has a baseline, the commonest kind's serves.
+  const auto& [commonest, fallback] =
+      *std::ranges::max_element(kinds, {}, [](const auto& each) { return each.second.steps(); });
+  const bool is_ready = own != nullptr && own->ready();
+  const Baseline& baseline = is_ready ? *own : fallback;
+  const Nanos allowed = is_ready || !baseline.ready() ? 0 : by_design(step, commonest, baseline);
+  const bool is_slow = baseline.finds_slow(step, (2 * cost) + allowed, slow_factor_);
+  auto slow = is_slow ? explain(step, baseline) : std::nullopt;
+  if (own != nullptr) {
+    own->add(step, cost, is_slow);
+  }
   return slow;
 }
 
 std::optional<Nanos> SlowStepDetector::overdue_after(std::string_view name) const {
   const auto found = baselines_.find(name);
-  if (found == baselines_.end() || !found->second.ready()) {
+  if (found == baselines_.end()) {
     return std::nullopt;
   }
-  // Halfway from usual to slow, so that sampling starts while the cause is still running.
-  const Baseline& baseline = found->second;
-  return baseline.usual() + ((baseline.slow_after(slow_factor_) - baseline.usual()) / 2);
+  // An open step's kind is not known yet.
+  std::optional<Nanos> latest;
+  for (const auto& [kind, baseline] : found->second) {
+    if (baseline.ready()) {
+      // Halfway from usual to slow, so that sampling starts while the cause is still running.
+      latest =
+          std::max(latest.value_or(0), std::midpoint(baseline.usual(), baseline.slow_after(slow_factor_)));
+    }
+  }
+  return latest;
 }
 
 }  // namespace otelprof

@@ -18,7 +18,7 @@ class SlowStepDetector {
 
  private:
   double slow_factor_;
-  SortedMap<Baseline> baselines_;
+  SortedMap<std::map<StepKind, Baseline>> baselines_;
 };
 
 }  // namespace otelprof

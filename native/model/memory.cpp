@@ -18,20 +18,20 @@ void keep_if_large(std::vector<MemoryBlock>& largest, const MemoryBlock& block) 
 }
 
 void StepMemory::add(const Footprint& measured) {
-  if (footprint) {
-    footprint = {std::max(footprint->parameters, measured.parameters),
-                 std::max(footprint->gradients, measured.gradients),
-                 std::max(footprint->optimizer_state, measured.optimizer_state)};
-  }
+  const Footprint known = footprint.value_or(Footprint{});
+  footprint = {std::max(known.parameters, measured.parameters), std::max(known.gradients, measured.gradients),
+               std::max(known.optimizer_state, measured.optimizer_state)};
 }
 
 void StepMemory::append(const StepMemory& tail) {
-  add(tail.footprint.value_or(Footprint{}));
+  if (tail.footprint) {
+    add(*tail.footprint);
+  }
   tensors.insert(tail.tensors.begin(), tail.tensors.end());
   for (const MemoryBlock& block : tail.largest) {
     keep_if_large(largest, block);
   }
-  if (was_measured() && tail.peak > peak) {
+  if (tail.peak > peak) {
     peak = tail.peak;
     peak_op = tail.peak_op;
     peak_module = tail.peak_module;

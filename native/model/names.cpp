@@ -16,7 +16,7 @@ constexpr std::array kModelOps{"aten::addmm"sv, "aten::mm"sv, "aten::bmm"sv, "at
 }  // namespace
 
 Phase phase_marked_by(std::string_view name) {
-  if (name.starts_with("enumerate(DataLoader)#")) {
+  if (name.starts_with("enumerate(DataLoader)#") || name == "data") {
     return Phase::Data;
   }
   return name.starts_with(kOptimizerStepPrefix) || name.starts_with("Optimizer.zero_grad#") ? Phase::Optimizer
@@ -35,6 +35,8 @@ Name::Name(std::string_view raw)
   if (const auto* label = std::ranges::find(kPhaseLabels, raw); label != kPhaseLabels.end()) {
     labels = static_cast<Phase>(label - kPhaseLabels.begin());
   }
+  point_to_point = collective && (raw.find(":send") != raw.npos || raw.find(":recv") != raw.npos);
+  dispatches_to_python = raw == "PythonSubclass" || raw == "PythonDispatchMode";
   model_op = std::ranges::find(kModelOps, raw) != kModelOps.end();
 }
 
@@ -50,6 +52,23 @@ const Name& Names::add(std::string_view raw) {
     return other_;
   }
   return table_.try_emplace(std::string(raw.substr(0, kMaxBytes)), raw).first->second;
+}
+
+const Name& Names::intern_phase(std::string_view raw, Nanos now) {
+  const Name& name = intern(raw, now);
+  if (name.labels != Phase::Other || name.text == other_.text) {
+    return name;
+  }
+  const auto own = static_cast<size_t>(std::ranges::find(own_phases_, name.text) - own_phases_.begin());
+  if (own == kMaxOwnPhases) {
+    losses_.add("phases", "table_full");
+    return name;
+  }
+  if (own == own_phases_.size()) {
+    own_phases_.push_back(name.text);
+  }
+  name.labels = static_cast<Phase>(kPhaseLabels.size() + own);
+  return name;
 }
 
 void Names::forget_unused_since(Nanos time) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/losses.h"
 #include "base/maps.h"
@@ -25,8 +26,12 @@ struct Name {
   std::string text;
   Phase marks = Phase::Other;
   // The phase that has this name, or `Other`.
-  Phase labels = Phase::Other;
+  mutable Phase labels = Phase::Other;
   bool collective = false;
+  // A send or a receive. It is pending until it is waited for.
+  bool point_to_point = false;
+  // torch's range around the Python that implements an op of a tensor subclass, such as DTensor.
+  bool dispatches_to_python = false;
   // Its time includes the wait for other ranks.
   bool collective_kernel = false;
   // A matrix product or convolution. Running a model has these, and loading one seldom does.
@@ -62,6 +67,10 @@ class Names {
     return name;
   }
 
+  // A name that is new to it becomes one of the user's own phases, if there is room.
+  const Name& intern_phase(std::string_view raw, Nanos now);
+  [[nodiscard]] const std::vector<std::string>& own_phases() const { return own_phases_; }
+
   [[nodiscard]] bool crowded() const { return table_.size() > capacity_ / 2; }
   void forget_unused_since(Nanos time);
 
@@ -72,6 +81,7 @@ class Names {
   Losses& losses_;
   StringMap<Name> table_;
   Name other_{"other"};
+  std::vector<std::string> own_phases_;
 };
 
 }  // namespace otelprof

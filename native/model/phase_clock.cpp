@@ -25,7 +25,9 @@ void PhaseClock::end_wait(bool was_waiting) {
 }
 
 void PhaseClock::infer(Phase phase, Nanos start) {
-  if (inferred_.size() < kMaxInferred) {
+  if (!inferred_.empty() && inferred_.back().phase == phase && inferred_.back().end == start) {
+    inferred_.back().end = now_;
+  } else if (inferred_.size() < kMaxInferred) {
     inferred_.push_back({phase, start, now_});
   }
 }
@@ -38,8 +40,11 @@ Phase PhaseClock::pause() const {
   if (inside(Phase::Checkpoint)) {
     return Phase::Checkpoint;
   }
-  if (before_evaluation_) {
+  if (evaluating_ || inside(Phase::Eval)) {
     return Phase::Eval;
+  }
+  if (inside(Phase::Idle)) {
+    return Phase::Idle;
   }
   return inside(Phase::Compile) ? Phase::Compile : Phase::Other;
 }
@@ -52,10 +57,37 @@ void PhaseClock::settle(Nanos time) {
   forward_from_ = now_;
 }
 
+void PhaseClock::claim(Nanos time, Phase phase) {
+  advance(time);
+  for (Open& open : open_) {
+    decide(open, open.may_be_forward() || (&open == open_.data()) ? phase : open.phase);
+  }
+  if (open_.size() == 1 || open_.back().may_be_forward()) {
+    infer(phase, forward_from_);
+  }
+  forward_from_ = now_;
+}
+
+void PhaseClock::wake(Nanos time) {
+  if (open_.front().phase == Phase::Idle) {
+    settle(time);
+    open_.front().phase = Phase::Other;
+  }
+}
+
 void PhaseClock::enter(Phase phase, uint64_t token, Nanos time) {
   // The compiler traces backward passes and optimizers without running them.
   if (open_.size() >= kMaxOpen || (phase != Phase::Gc && inside(Phase::Compile))) {
     return;
+  }
+  // Evaluation has its own fetches and collectives.
+  const bool is_fetch = phase == Phase::Data;
+  if ((inside(Phase::Eval) && phase != Phase::Checkpoint) ||
+      (is_fetch && std::exchange(fetch_evaluates_, false))) {
+    phase = Phase::Eval;
+  }
+  if (phase == Phase::Data || phase == Phase::Backward) {
+    wake(time);
   }
   advance(time);
   // A collection may be another thread's, and says nothing of whether this one still waits.
@@ -63,11 +95,7 @@ void PhaseClock::enter(Phase phase, uint64_t token, Nanos time) {
     end_wait(false);
   }
   if (phase == Phase::Backward && !inside(Phase::Backward)) {
-    for (Open& open : open_) {
-      decide(open,
-             open.phase == Phase::Other || open.phase == Phase::Optimizer ? Phase::Forward : open.phase);
-    }
-    infer(Phase::Forward, forward_from_);
+    claim(time, Phase::Forward);
     saw_backward_ = true;
     optimizer_followed_backward_ = false;
   }
@@ -81,14 +109,18 @@ void PhaseClock::leave(uint64_t token, Nanos time) {
   }
   const Phase phase = open->phase;
   advance(time);
-  if (phase != Phase::Gc) {
+  if (phase == Phase::Collective) {
+    // What the call launched may still be waited for at the end of a backward pass.
+    times_[index(phase)] += std::exchange(wait_, 0);
+  } else if (phase != Phase::Gc) {
     // A backward pass cannot return before its last collective has.
     end_wait(phase == Phase::Backward);
   }
   decide(*open, phase);
   open_.erase(open);
   optimizer_followed_backward_ = optimizer_followed_backward_ || phase == Phase::Optimizer;
-  if (phase == Phase::Data || phase == Phase::Backward || phase == Phase::Checkpoint) {
+  if (phase == Phase::Data || phase == Phase::Backward || phase == Phase::Checkpoint ||
+      phase == Phase::Eval) {
     settle(time);
   }
 }
@@ -113,34 +145,38 @@ void PhaseClock::collective_done(Nanos time) {
   }
 }
 
-void PhaseClock::evaluation(Evaluation::Edge edge, Nanos time) {
-  if (edge == Evaluation::Edge::Ended) {
-    before_evaluation_.reset();
-  } else if (edge == Evaluation::Edge::Begin) {
-    saw_evaluation_ = true;
-    advance(time);
-    before_evaluation_ = {.time = now_, .times = times_, .inferred = inferred_.size()};
-    before_evaluation_->times[index(Phase::Collective)] += wait_;
-    for (const Open& open : open_) {
-      before_evaluation_->times[index(open.phase)] += open.undecided;
-    }
-  } else if (before_evaluation_) {
-    const Before before = *before_evaluation_;
-    // All of it was evaluation, whatever phases it seemed to have.
-    settle(time);
-    wait_ = 0;
-    times_ = before.times;
-    times_[index(Phase::Eval)] += now_ - before.time;
-    inferred_.resize(before.inferred);
-    infer(Phase::Eval, before.time);
+PhaseClock::Mark PhaseClock::mark(Nanos time) {
+  advance(time);
+  Mark mark{.time = now_, .times = times_, .inferred = inferred_.size()};
+  mark.times[index(Phase::Collective)] += wait_;
+  for (const Open& open : open_) {
+    mark.times[index(open.phase)] += open.undecided;
   }
+  return mark;
+}
+
+void PhaseClock::evaluated_since(const Mark& mark, Nanos time) {
+  settle(time);
+  wait_ = 0;
+  times_ = mark.times;
+  times_[index(Phase::Eval)] += now_ - mark.time;
+  inferred_.resize(mark.inferred);
+  if (!inferred_.empty()) {
+    inferred_.back().end = std::min(inferred_.back().end, mark.time);
+  }
+  infer(Phase::Eval, mark.time);
 }
 
 void PhaseClock::finish(Nanos time, Phase rest) {
   advance(time);
   end_wait(true);
-  decide(open_.front(), rest);
+  decide(open_.front(), open_.front().phase == Phase::Idle ? Phase::Idle : rest);
   settle(time);
+  // A step that only infers is one forward pass, which needs no span of its own.
+  if (rest == Phase::Forward) {
+    times_[index(rest)] += std::exchange(times_[index(Phase::NoGrad)], 0);
+    std::erase_if(inferred_, [](const InferredPhase& each) { return each.phase != Phase::Eval; });
+  }
 }
 
 // The host waits for this at its next synchronisation, which no range marks. So the time is taken from the
@@ -159,7 +195,6 @@ void PhaseClock::waited_on_device(Nanos time) {
 void PhaseClock::append(const PhaseClock& tail) {
   std::ranges::transform(times_, tail.times_, times_.begin(), std::plus());
   inferred_.insert(inferred_.end(), tail.inferred_.begin(), tail.inferred_.end());
-  saw_evaluation_ = saw_evaluation_ || tail.saw_evaluation_;
 }
 
 }  // namespace otelprof

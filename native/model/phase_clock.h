@@ -1,14 +1,16 @@
 #pragma once
 
 #include <array>
-#include <optional>
 #include <vector>
 
 #include "record/events.h"
 
 namespace otelprof {
 
-using PhaseTimes = std::array<Nanos, kPhaseLabels.size()>;
+using PhaseTimes = std::array<Nanos, kPhaseLabels.size() + kMaxOwnPhases>;
+
+// Time that passes within a step, but is not its work.
+inline constexpr std::array kPauses{Phase::Eval, Phase::Checkpoint, Phase::Idle};
 
 // A phase that no range marks, and that is known only once it is over.
 struct InferredPhase {
@@ -17,10 +19,16 @@ struct InferredPhase {
   Nanos end = 0;
 };
 
-// Assigns each nanosecond of a step to one phase, the innermost. Nothing marks a forward pass, so time in no
-// phase, or in `Optimizer.step`, stays undecided. It becomes `forward` if a backward pass comes next.
+// Assigns each nanosecond of a step to one phase, the innermost. Time in no phase, or in `Optimizer.step`,
+// stays undecided until a call of the model or a backward pass shows what it was.
 class PhaseClock {
  public:
+  // The clock at one moment.
+  struct Mark {
+    Nanos time;
+    PhaseTimes times;
+    size_t inferred;
+  };
   // Where the step's end is known ahead, time stops there.
   explicit PhaseClock(Nanos start, Nanos end = INT64_MAX)
       : now_(start), end_(end), forward_from_(start), open_{Open{}} {}
@@ -30,9 +38,20 @@ class PhaseClock {
   // Assigns the undecided time to the phases that are open, so that it cannot become `forward` later.
   void settle(Nanos time);
 
+  // Assigns the undecided time to this phase, unless it was spent in another.
+  void claim(Nanos time, Phase phase);
+  Mark mark(Nanos time);
+  // All the time since the mark was evaluation, whatever phases it seemed to have.
+  void evaluated_since(const Mark& mark, Nanos time);
+  void set_evaluating(bool evaluating) { evaluating_ = evaluating; }
+  void count_next_fetch_as_evaluation() { fetch_evaluates_ = true; }
+  // Undecided time is idle from now until `wake`, a fetch or a backward pass.
+  void go_idle() { open_.front().phase = Phase::Idle; }
+  void wake(Nanos time);
+
+  // For a collective whose wait no call marks, as in DDP's reducer.
   void collective_launched(Nanos time);
   void collective_done(Nanos time);
-  void evaluation(Evaluation::Edge edge, Nanos time);
 
   // `rest` takes the time that is still undecided.
   void finish(Nanos time, Phase rest);
@@ -47,9 +66,8 @@ class PhaseClock {
     return waiting_ && open_.back().phase != Phase::Gc ? Phase::Collective : open_.back().phase;
   }
   [[nodiscard]] bool inside(Phase phase) const;
-  // Evaluation, a checkpoint or compilation, if one is under way; else `Other`.
+  // Evaluation, a checkpoint, compilation or idling, if one is under way; else `Other`.
   [[nodiscard]] Phase pause() const;
-  [[nodiscard]] bool saw_evaluation() const { return saw_evaluation_; }
   [[nodiscard]] bool saw_backward() const { return saw_backward_; }
   [[nodiscard]] bool optimizer_followed_backward() const { return optimizer_followed_backward_; }
 
@@ -58,11 +76,10 @@ class PhaseClock {
     Phase phase = Phase::Other;
     uint64_t token = 0;
     Nanos undecided = 0;
-  };
-  struct Before {
-    Nanos time;
-    PhaseTimes times;
-    size_t inferred;
+
+    [[nodiscard]] bool may_be_forward() const {
+      return phase == Phase::Optimizer || (phase == Phase::Other && token == 0);
+    }
   };
 
   void advance(Nanos time);
@@ -76,13 +93,13 @@ class PhaseClock {
   PhaseTimes times_{};
   std::vector<Open> open_;
   std::vector<InferredPhase> inferred_;
-  std::optional<Before> before_evaluation_;
   int collectives_ = 0;
   // Time since the last launch of a collective, which is waiting unless the thread moves on first.
   Nanos wait_ = 0;
   bool waiting_ = false;
   bool saw_backward_ = false;
-  bool saw_evaluation_ = false;
+  bool evaluating_ = false;
+  bool fetch_evaluates_ = false;
   bool optimizer_followed_backward_ = false;
 };
 

@@ -28,6 +28,8 @@ struct ThreadStack {
   bool holds_gil = false;
   // Innermost first.
   std::vector<PythonFrame> frames;
+  // It is in the top level of the script that called `otelprof.start`, and outside its loops.
+  bool is_idle = false;
 };
 
 // Gives that thread's stack first, even if it is empty, and then the others' if they are asked for.

@@ -1,6 +1,7 @@
 #include "model/step.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 
 namespace otelprof {
@@ -30,9 +31,16 @@ void merge(Tree& tree, Tree& tail) {
 }
 
 void merge(Counts& counts, const Counts& tail) {
-  const auto& [ops, ranges, model_ops, compilations, flops] = tail;
-  counts = {counts.ops + ops, counts.ranges + ranges, counts.model_ops + model_ops,
-            counts.compilations + compilations, counts.flops + flops};
+  const auto& [ops, ranges, model_ops, compilations, flops, backward_passes, no_grad_passes, optimizers] =
+      tail;
+  counts = {counts.ops + ops,
+            counts.ranges + ranges,
+            counts.model_ops + model_ops,
+            counts.compilations + compilations,
+            counts.flops + flops,
+            counts.backward_passes + backward_passes,
+            counts.no_grad_passes + no_grad_passes,
+            counts.optimizers | optimizers};
 }
 
 void merge(Evidence& evidence, const Evidence& tail) {
@@ -85,6 +93,15 @@ Step::Step(const Stamp& stamp, const StepBegin& begin)
       progress{.last_activity = stamp.time},
       gpu{.timing = {.ends_with = begin.id}} {}
 
+StepKind Step::kind() const {
+  if (begin.origin != Origin::Train && !phases.saw_backward()) {
+    return {};
+  }
+  constexpr uint64_t kMany = 4;
+  return {counts.optimizers, std::bit_floor(counts.backward_passes),
+          counts.no_grad_passes >= kMany ? kMany : std::min<uint64_t>(counts.no_grad_passes, 1)};
+}
+
 void Step::add_device_time(NodeIndex op, Nanos time) {
   ops[tree.nodes[op].name].device += time;
   if (auto* known = tree.find_detail<DeviceTime>(op)) {
@@ -103,6 +120,9 @@ void Step::append(Step& tail) {
   memory.append(tail.memory);
   for (const auto& [op, total] : tail.ops) {
     ops[op] += total;
+  }
+  for (const auto& [unit, amount] : tail.work) {
+    work[unit] += amount;
   }
   recording.has_gaps = recording.has_gaps || !tail.fully_recorded();
   recording.perturbed = recording.perturbed || tail.recording.perturbed;

@@ -31,6 +31,42 @@ struct Counts {
   uint64_t model_ops = 0;
   uint64_t compilations = 0;
   uint64_t flops = 0;
+  uint64_t backward_passes = 0;
+  // Calls of a model with gradients off, outside evaluation.
+  uint64_t no_grad_passes = 0;
+  // A bit for each optimizer that stepped.
+  uint32_t optimizers = 0;
+};
+
+// Steps of different kinds differ by design, as a GAN's do, and are not compared with each other.
+struct StepKind {
+  uint32_t optimizers = 0;
+  // These two are rounded, so that there are few kinds.
+  uint64_t backward_passes = 0;
+  uint64_t no_grad_passes = 0;
+
+  auto operator<=>(const StepKind&) const = default;
+};
+
+// What `ForwardPasses` remembers of an open step.
+struct PassState {
+  std::optional<ModelCall> open_call;
+  // A model has been called with gradients on, and its backward pass has not begun.
+  bool in_forward = false;
+  // When `eval()` was called, on which module, and the calls of trained models since.
+  std::optional<PhaseClock::Mark> switched;
+  uint64_t switched_module = 0;
+  int calls_since_switch = 0;
+  // The start of the current run of calls with gradients off, and its first module.
+  std::optional<PhaseClock::Mark> run;
+  uint64_t run_module = 0;
+  int run_calls = 0;
+  uint64_t no_grad_passes_before_run = 0;
+  // A batch was fetched for the run's last call, and one has been since.
+  bool run_fetched = false;
+  bool fetched_for_run = false;
+  bool run_evaluates = false;
+  int fetches_since_call = 0;
 };
 
 // What the watchdog needs in order to end windows and to find stalls.
@@ -98,10 +134,12 @@ struct Step {
   Node& root() { return tree.nodes[kRoot]; }
   [[nodiscard]] const Node& root() const { return tree.nodes[kRoot]; }
   [[nodiscard]] Nanos time_in(Phase phase) const { return phases.times()[index(phase)]; }
-  // The step's time without evaluation and checkpoints. The histogram and the baseline use this.
-  [[nodiscard]] Nanos work_time() const {
-    return root().duration() - time_in(Phase::Eval) - time_in(Phase::Checkpoint);
+  [[nodiscard]] Nanos paused_time() const {
+    return time_in(Phase::Eval) + time_in(Phase::Checkpoint) + time_in(Phase::Idle);
   }
+  // The histogram and the baseline use this.
+  [[nodiscard]] Nanos work_time() const { return root().duration() - paused_time(); }
+  [[nodiscard]] StepKind kind() const;
   // Inputs, allocations, modules and call sites are being recorded.
   [[nodiscard]] bool is_deep() const { return recording.detail_limit != 0 && recording.records_ops; }
   // Loading a model runs ops too, but no matrix product and no backward pass.
@@ -119,7 +157,10 @@ struct Step {
   Name name;
   Tree tree;
   PhaseClock phases;
+  PassState passes;
   OpTotals ops;
+  // By unit, what `otelprof.count` was given.
+  SortedMap<double> work;
   Recording recording;
   Counts counts;
   Progress progress;

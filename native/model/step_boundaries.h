@@ -1,5 +1,5 @@
 // The one rule for where a training step ends, for live jobs and recorded profiles alike. A step ends when an
-// optimizer steps. Different optimizers that step with no backward pass between them end one step together.
+// optimizer steps. Different optimizers that step on one batch, as a GAN's do, end one step together.
 #pragma once
 
 #include <algorithm>
@@ -20,9 +20,17 @@ class StepBoundaries {
   struct Boundary {
     bool extends_previous = false;
     bool provisional = false;
+    bool may_be_extended = false;
+    uint32_t follows_optimizer = 0;
   };
 
   void backward_began() { saw_backward_ = true; }
+  // The next backward pass is of another batch.
+  void batch_began() { same_batch_ = false; }
+  void optimizer_built() {
+    ++built_;
+    batch_began();
+  }
   // Since the last boundary.
   [[nodiscard]] bool saw_backward() const { return saw_backward_; }
   // Empty while another optimizer is expected to step.
@@ -31,31 +39,53 @@ class StepBoundaries {
   }
 
   [[nodiscard]] Boundary predict(uint64_t optimizer) const {
-    const bool extends = !saw_backward_ && !group_.empty() && group_.size() < kMaxGroup &&
+    const bool extends = (!saw_backward_ || same_batch_) && !group_.empty() && group_.size() < kMaxGroup &&
                          std::ranges::count(group_, optimizer) == 0;
     const std::vector<uint64_t>& before = extends ? previous_group_ : group_;
     return {extends, std::ranges::count(before, optimizer) != 0 && before.back() != optimizer};
   }
 
   Boundary optimizer_stepped(uint64_t optimizer) {
-    const Boundary boundary = predict(optimizer);
+    Boundary boundary = predict(optimizer);
     if (!boundary.extends_previous) {
       previous_group_.swap(group_);
       group_.clear();
       ++steps_;
     }
     group_.push_back(optimizer);
+    if (boundary.extends_previous && saw_backward_) {
+      largest_group_ = std::max(largest_group_, group_.size());
+    }
+    boundary.may_be_extended = group_.size() < std::max(largest_group_, steps_ <= kStepsToLearn ? built_ : 0);
+    boundary.follows_optimizer = bit_of(optimizer);
     saw_backward_ = false;
+    same_batch_ = true;
     provisional_ = boundary.provisional;
     return boundary;
   }
 
  private:
   static constexpr size_t kMaxGroup = 64;
+  // An optimizer that has not stepped by then is no longer waited for.
+  static constexpr int64_t kStepsToLearn = 16;
+  static constexpr size_t kMaxKnown = 31;
+
+  uint32_t bit_of(uint64_t optimizer) {
+    const auto at = static_cast<size_t>(std::ranges::find(known_, optimizer) - known_.begin());
+    if (at == known_.size() && at < kMaxKnown) {
+      known_.push_back(optimizer);
+    }
+    return uint32_t{1} << at;
+  }
 
   bool saw_backward_ = false;
   bool provisional_ = false;
+  bool same_batch_ = false;
   int64_t steps_ = 0;
+  size_t built_ = 0;
+  // Of the groups that had several backward passes.
+  size_t largest_group_ = 0;
+  std::vector<uint64_t> known_;
   // The optimizers that ended the last step together, and those that ended the step before it.
   std::vector<uint64_t> group_;
   std::vector<uint64_t> previous_group_;

@@ -92,8 +92,7 @@ struct OtelprofProbe {
   void (*observe)(OtelprofObserve what);
   // Passes empty ops through the probe's callbacks alone, for timing them.
   void (*calibrate)(int ops);
-  // Advances whenever autograd adds a node to a graph on the calling thread.
-  uint64_t (*autograd_sequence)();
+
   // The calling thread's dispatcher state, and what another thread can tell from it.
   const void* (*dispatch_state)();
   bool (*is_inside_op)(const void* dispatch_state);

@@ -1,7 +1,6 @@
 // Observes torch's ranges, and attaches the probe to the core.
 #include "probe.h"
 
-#include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pthread.h>
@@ -135,8 +134,6 @@ void calibrate(int ops) {
   }
 }
 
-uint64_t autograd_sequence() { return at::sequence_number::peek(); }
-
 const void* dispatch_state() { return &c10::impl::raw_local_dispatch_key_set; }
 
 // Autograd's kernels exclude this key for as long as the kernel below them runs. The owner writes
@@ -159,9 +156,10 @@ __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(cons
   static const OtelprofProbe table = [offered] {
     core = *offered;
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-    return OtelprofProbe{may_observe,        observe,        calibrate,
-                         autograd_sequence,  dispatch_state, is_inside_op,
-                         read_device_memory, current_stream, watch_device_allocator};
+    return OtelprofProbe{may_observe,    observe,
+                         calibrate,      dispatch_state,
+                         is_inside_op,   read_device_memory,
+                         current_stream, watch_device_allocator};
   }();
   return &table;
 }

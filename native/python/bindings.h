@@ -15,6 +15,7 @@ void bind_channel(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_profiles(py::module_& module);
 void bind_hooks(py::module_& module);
+void bind_model_calls(py::module_& module);
 void bind_tracer(py::module_& module);
 void bind_steps(py::module_& module);
 

@@ -119,7 +119,7 @@ void call_on_main_thread(Engine& engine, py::object function, double delay) {
 }
 
 void count_invalid(Pipeline& pipeline, std::string_view what) {
-  for (const std::string_view label : {"attributes", "counts", "step_numbers"}) {
+  for (const std::string_view label : {"attributes", "counts", "step_numbers", "phases"}) {
     if (label == what) {
       pipeline.count_loss(label, "invalid");
     }
@@ -145,6 +145,10 @@ void bind_engine(py::module_& module) {
       .def("is_users", [](const Interpreter& self, py::handle path) { return self.is_users(utf8_of(path)); })
       .def("name_thread", [](Interpreter& self, uint64_t thread,
                              py::handle name) { self.name_thread(thread, utf8_of(name)); })
+      .def("set_idle_lines",
+           [](Interpreter& self, py::handle file, std::vector<int> lines) {
+             self.set_idle_lines(utf8_of(file), std::move(lines));
+           })
       .def("own_stack",
            [](Interpreter& self) { return format_stack(self.read(pthread_self(), false).front()); });
 
@@ -180,6 +184,7 @@ void bind_engine(py::module_& module) {
           "torch_profiler_starts", [](Engine& engine) { engine.gpu().torch_profiler_starts(); }, Unlocked())
       .def(
           "torch_profiler_stopped", [](Engine& engine) { engine.gpu().torch_profiler_stopped(); }, Unlocked())
+      .def("begin_run_earlier", &Engine::begin_run_earlier, Unlocked())
       .def("completed_steps", [](Engine& engine) { return engine.tracker().completed_steps(); })
       .def("call_on_main_thread", call_on_main_thread);
 }

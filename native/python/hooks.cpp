@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "python/bindings.h"
+#include "python/model_calls.h"
 #include "python/tracer.h"
 #include "session/callbacks.h"
 
@@ -12,13 +13,35 @@ namespace {
 
 // Guarded by the GIL.
 bool stepped_in_backward = false;
+// `otelprof.hooks.updates.Updates.ends_step`, for as long as the job has no optimizer.
+PyObject* ends_step_by_hand = nullptr;
+// Stands for the optimizer of a job that updates its parameters by hand.
+constexpr uint64_t kNoOptimizer = 1;
 
 using callbacks::notify_tracker;
 
 // No destructor may be pending here: at exit, Python unwinds a daemon thread without its GIL.
 PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  bool is_updated_by_hand = false;
+  if (ends_step_by_hand != nullptr && count > 3 && arguments[3] == Py_False && !callbacks::in_backward()) {
+    PyObject* const asked = Py_NewRef(ends_step_by_hand);
+    PyObject* answer = PyObject_CallFunctionObjArgs(
+        asked, arguments[0], model_calls::last_was_training() ? Py_True : Py_False, nullptr);
+    Py_DECREF(asked);
+    // The exception is from one of the job's signal handlers.
+    if (answer == nullptr) {
+      return nullptr;
+    }
+    is_updated_by_hand = answer == Py_True;
+    Py_DECREF(answer);
+  }
   callbacks::begin_phase(Phase::Backward);
   PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
+  if (is_updated_by_hand && result != nullptr) {
+    notify_tracker(&StepTracker::optimizer_stepped, kNoOptimizer);
+    model_calls::keep_watching();
+    stepped_in_backward = true;
+  }
   // Optimizers that stepped inside the pass end a step with it.
   const bool ends_step = result != nullptr && std::exchange(stepped_in_backward, false);
   if (ends_step) {
@@ -33,6 +56,8 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
 
 PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
   callbacks::wake();
+  Py_CLEAR(ends_step_by_hand);
+  model_calls::keep_watching();
   tracer::note_optimizer(optimizer);
   // Inside a backward pass there may be an optimizer for each parameter, so that is measured once.
   stepped_in_backward = callbacks::in_backward();
@@ -42,6 +67,19 @@ PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
   notify_tracker(&StepTracker::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer)});
   tracer::follow_level();
   Py_RETURN_NONE;
+}
+
+PyObject* call_collective(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
+                          PyObject* keywords) {
+  const bool is_recorded = callbacks::awake();
+  if (is_recorded) {
+    Recorder::emit(CollectiveCall{true});
+  }
+  PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
+  if (is_recorded) {
+    Recorder::emit(CollectiveCall{false});
+  }
+  return result;
 }
 
 PyObject* on_garbage_collection(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
@@ -63,6 +101,19 @@ py::object builtin(PyMethodDef& definition, py::handle self) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
 }
 
+// The wrapper is a built-in function, because pybind11 takes anything else for an override written in Python.
+py::object wrap_collective(const py::object& original) {
+  static auto& definitions = *new std::map<std::pair<std::string, std::string>, PyMethodDef>;
+  const py::object function = original.attr("__func__");
+  auto& [texts, definition] =
+      *definitions
+           .try_emplace({utf8_of(function.attr("__name__")), utf8_of(py::str(function.attr("__doc__")))})
+           .first;
+  definition = method(texts.first.c_str(), call_collective, METH_FASTCALL | METH_KEYWORDS);
+  definition.ml_doc = texts.second.c_str();
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(builtin(definition, function).ptr()));
+}
+
 Phase phase_of(std::string_view label) {
   const auto* found = std::ranges::find(kPhaseLabels, label);
   if (found == kPhaseLabels.end()) {
@@ -71,22 +122,13 @@ Phase phase_of(std::string_view label) {
   return static_cast<Phase>(found - kPhaseLabels.begin());
 }
 
-uint64_t autograd_sequence() {
-  const py::gil_scoped_acquire locked;
-  try {
-    return py::module_::import("torch.autograd").attr("_get_sequence_nr")().cast<uint64_t>();
-  } catch (const std::exception&) {
-    return 0;
-  }
-}
-
 }  // namespace
 
 const OtelprofProbe& absent_probe() {
   static constexpr OtelprofProbe kAbsent{[] { return true; },
                                          [](OtelprofObserve) {},
                                          [](int) {},
-                                         autograd_sequence,
+
                                          []() -> const void* { return nullptr; },
                                          [](const void*) { return false; },
                                          [](int, OtelprofDeviceMemory*) { return false; },
@@ -123,15 +165,29 @@ void bind_hooks(py::module_& module) {
   module.def("perturb_step", [] { Recorder::emit(Perturbation{}); });
   module.def("in_backward", callbacks::in_backward);
   module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
-  module.def("set_evaluating", [](bool evaluating) {
-    callbacks::set_evaluating(evaluating);
-    // A job that only infers has no other hook from which the tracer could be installed.
-    if (evaluating && callbacks::deep()) {
-      tracer::follow_level();
+  module.def("wrap_collective", wrap_collective);
+  module.def("begin_own_phase", [](uint64_t token, py::handle name) {
+    if (callbacks::awake()) {
+      Recorder::emit(RangeBegin{token, Kind::Phase}, utf8_of(name));
     }
   });
-  module.def("optimizer_built", [] {
-    notify_tracker(&StepTracker::optimizer_built);
+  module.def("end_own_phase", [](uint64_t token) {
+    if (callbacks::awake()) {
+      Recorder::emit(RangeEnd{token, false});
+    }
+  });
+  module.def("go_idle", [] {
+    if (callbacks::awake()) {
+      Recorder::emit(WentIdle{});
+    }
+  });
+  module.def("find_updates_with", [](const py::object& ends_step) {
+    Py_XSETREF(ends_step_by_hand, ends_step.is_none() ? nullptr : ends_step.inc_ref().ptr());
+  });
+  module.def("updated_by_hand", [] { notify_tracker(&StepTracker::optimizer_stepped, kNoOptimizer); });
+  module.def("optimizer_built", [](bool is_done) {
+    notify_tracker(&StepTracker::optimizer_built, is_done);
+    model_calls::keep_watching();
     tracer::follow_level();
   });
   module.def("scaler_updated", [] {

@@ -185,6 +185,12 @@ void Interpreter::name_thread(uint64_t thread, std::string name) {
   }
 }
 
+void Interpreter::set_idle_lines(std::string file, std::vector<int> lines) {
+  const std::scoped_lock lock(reading_);
+  script_ = std::move(file);
+  idle_lines_ = std::move(lines);
+}
+
 std::string Interpreter::name_of(uint64_t thread) {
   const std::scoped_lock lock(naming_);
   const auto found = names_.find(thread);
@@ -238,6 +244,9 @@ std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
       ThreadStack stack{state->thread_id, name_of(state->thread_id), holds,
                         frames_from(innermost_frame(*state))};
       if (!stack.frames.empty()) {
+        const auto& [function, line] = stack.frames.front();
+        stack.is_idle = function->file == script_ && function->name == "<module>" &&
+                        std::ranges::count(idle_lines_, line) != 0;
         (own ? stacks.front() : stacks.emplace_back()) = std::move(stack);
       }
     }

@@ -21,6 +21,8 @@ class Interpreter {
 
   [[nodiscard]] bool is_users(std::string_view path) const;
   void name_thread(uint64_t thread, std::string name);
+  // See `ThreadStack::is_idle`. `lines` are those outside the script's loops.
+  void set_idle_lines(std::string file, std::vector<int> lines);
   // See `ReadStacks`.
   std::vector<ThreadStack> read(uint64_t thread, bool others);
 
@@ -40,6 +42,8 @@ class Interpreter {
   const std::vector<std::string> libraries_;
   std::mutex reading_;
   std::unordered_map<const void*, Code> codes_;
+  std::string script_;
+  std::vector<int> idle_lines_;
   // The job's threads take this one, so it is never held for long.
   std::mutex naming_;
   std::map<uint64_t, std::string> names_;

@@ -35,5 +35,6 @@ PYBIND11_MODULE(_native, module) {
   python::bind_engine(module);
   python::bind_tracer(module);
   python::bind_hooks(module);
+  python::bind_model_calls(module);
   python::bind_steps(module);
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "python/bindings.h"
+#include "python/model_calls.h"
 #include "python/tracer.h"
 #include "session/callbacks.h"
 
@@ -92,6 +93,7 @@ class MarkedStep {
       tracker_ = tracker;
       id_ = tracker->begin_marked(first_bytes(utf8_of(name), Names::kMaxBytes), span_context_of(parent));
       callbacks::share_dispatch_state();
+      model_calls::keep_watching();
       tracer::follow_level();
     }
   }
@@ -160,13 +162,13 @@ void bind_steps(py::module_& module) {
     const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
     return tracker ? tracker->automatic_step() : 0;
   });
-  module.def("count_work", [](py::handle unit, double amount) {
+  module.def("count_work", [](py::handle unit, double amount, bool from_trainer) {
     callbacks::wake();
-    Recorder::emit(Work{amount}, first_characters(utf8_of(unit), kMaxUnitCharacters));
+    Recorder::emit(Work{amount, from_trainer}, first_characters(utf8_of(unit), kMaxUnitCharacters));
   });
-  module.def("number_step", [](StepId id, int64_t number) {
+  module.def("number_step", [](StepId id, int64_t number, bool from_trainer) {
     if (const std::shared_ptr<StepTracker> tracker = callbacks::tracker()) {
-      tracker->set_number(id, number);
+      tracker->set_number(id, number, from_trainer);
     }
   });
   module.def("add_attribute", add_attribute);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,7 @@ namespace otelprof::python::tracer {
 namespace {
 
 constexpr size_t kMaxCodes = 16'384;
+constexpr size_t kMaxOptimizers = 4096;
 constexpr size_t kMaxModules = 65'536;
 
 struct Code {
@@ -38,6 +40,9 @@ struct Shared {
   std::unordered_map<PyObject*, std::pair<py::object, std::shared_ptr<const Code>>> codes;
   // Cleared after each step, because it holds no reference to the modules.
   std::unordered_map<PyObject*, Module> modules;
+  // An optimizer makes its state in its first step, so the footprint is measured then, at any level.
+  std::unordered_set<PyObject*> optimizers;
+  bool has_new_optimizer = false;
 };
 Shared& shared = *new Shared;
 
@@ -298,13 +303,16 @@ void resume() {
 }
 
 void note_optimizer(py::handle optimizer) {
-  if (callbacks::deep() && shared.helper) {
+  const bool is_new =
+      shared.optimizers.size() < kMaxOptimizers && shared.optimizers.insert(optimizer.ptr()).second;
+  shared.has_new_optimizer = shared.has_new_optimizer || is_new;
+  if ((callbacks::deep() || is_new) && shared.helper) {
     contained([&] { helper_method("saw_optimizer")(optimizer); });
   }
 }
 
 void measure_footprint() {
-  if (!callbacks::deep() || !shared.helper) {
+  if (!(std::exchange(shared.has_new_optimizer, false) || callbacks::deep()) || !shared.helper) {
     return;
   }
   contained([] {

@@ -14,7 +14,7 @@ void follow_level();
 void suspend();
 void resume();
 
-// Records the bytes of parameters, gradients and optimizer state, if the step is deep.
+// Records the bytes of parameters, gradients and optimizer state, if the step is deep or an optimizer is new.
 void note_optimizer(pybind11::handle optimizer);
 void measure_footprint();
 

@@ -40,6 +40,7 @@ inline constexpr std::array kKindLabels{"step",   "phase",   "annotation", "op",
 enum class Phase : uint8_t {
   Data,
   Forward,
+  NoGrad,
   Backward,
   Optimizer,
   Collective,
@@ -47,10 +48,14 @@ enum class Phase : uint8_t {
   Gc,
   Eval,
   Checkpoint,
+  Idle,
+  // The user's own phases are numbered on from here.
   Other
 };
-inline constexpr std::array kPhaseLabels{"data",    "forward", "backward", "optimizer",  "collective",
-                                         "compile", "gc",      "eval",     "checkpoint", "other"};
+inline constexpr std::array kPhaseLabels{"data",      "forward",    "no_grad", "backward",
+                                         "optimizer", "collective", "compile", "gc",
+                                         "eval",      "checkpoint", "idle",    "other"};
+inline constexpr size_t kMaxOwnPhases = 8;
 
 enum class Keep : uint8_t { No, Early, Periodic, Slow, AfterSlow, Error, Stalled, Requested, Parent, All };
 inline constexpr std::array kKeepLabels{"",      "early",   "periodic",  "slow",   "after_slow",
@@ -111,8 +116,14 @@ struct StepBegin {
   bool first = false;
   // In the last iteration another optimizer stepped after this one, so the step may not have ended yet.
   bool provisional = false;
+  // Another optimizer may yet step, after a backward pass of its own.
+  bool may_be_extended = false;
   // A second optimizer has stepped, so the step that ends here is merged into the one before it.
   bool extends_previous = false;
+  // It is the late end of a step that has been counted already.
+  bool remainder = false;
+  // A bit that stands for the optimizer which ended the step before.
+  uint32_t follows_optimizer = 0;
   // Python's identifier of the thread, for sampling its stack.
   uint64_t python_thread = 0;
   SpanContext parent;
@@ -149,16 +160,28 @@ struct StepFailure {
 // The job built an optimizer, so what has run so far was start-up and not inference.
 struct OptimizerBuilt {};
 
-struct Evaluation {
-  enum class Edge : uint8_t {
-    Begin,
-    // Autograd has built no graph since the begin.
-    Continues,
-    // It ended at some time after the last `Continues`.
-    Ended,
-  };
-  Edge edge = Edge::Begin;
+// `train()` or `eval()` was called on a module. Modules are known by their addresses.
+struct ModeSwitch {
+  uint64_t module = 0;
+  bool training = false;
 };
+
+// The thread's outermost call of a module that has parameters or submodules.
+struct ModelCall {
+  uint64_t module = 0;
+  bool with_grad = true;
+  bool training = true;
+};
+
+struct ModelReturn {};
+
+// The thread is inside a call of torch.distributed that launches a collective or waits for one.
+struct CollectiveCall {
+  bool begins = true;
+};
+
+// A notebook's cell has ended.
+struct WentIdle {};
 
 // For `OtelprofOp`'s thread numbers, where a source does not know them.
 inline constexpr uint64_t kUnknownThread = UINT64_MAX;
@@ -245,6 +268,8 @@ struct Footprint {
 // Text: the unit.
 struct Work {
   double amount = 0;
+  // A trainer's own count gives way to the user's.
+  bool from_trainer = false;
 };
 
 // The ring was full, and this many of the thread's records are missing here.
@@ -261,9 +286,9 @@ struct ThreadExit {};
 
 using Event =
     std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber, StepAttribute,
-                 StepFailure, OptimizerBuilt, Evaluation, Gap, ThreadExit, OpDescription,
-                 CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
-                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work>;
+                 StepFailure, OptimizerBuilt, ModeSwitch, ModelCall, ModelReturn, CollectiveCall, WentIdle,
+                 Gap, ThreadExit, OpDescription, CollectiveDescription, ModuleClass, CallSite, Allocation,
+                 Free, OutOfMemory, Footprint, DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -31,6 +31,9 @@ void StepTracker::share_position(std::shared_ptr<Channel> channel) {
 void StepTracker::phase_changed(Phase phase, bool begins) {
   const std::scoped_lock lock(mutex_);
   position_.in_phase(phase, begins);
+  if (phase == Phase::Data) {
+    boundaries_.batch_began();
+  }
 }
 
 void StepTracker::note_newest_step() {
@@ -39,8 +42,11 @@ void StepTracker::note_newest_step() {
   }
 }
 
-void StepTracker::optimizer_built() {
+void StepTracker::optimizer_built(bool is_done) {
   const std::scoped_lock lock(mutex_);
+  if (is_done) {
+    boundaries_.optimizer_built();
+  }
   if (mode_ == Origin::Window) {
     begin_automatic({.origin = Origin::Train, .first = true}, 0);
   }
@@ -79,6 +85,7 @@ void StepTracker::backward_ended() {
   backward_depth_ = std::max(backward_depth_ - 1, 0);
   on_boundary_(0, 0);
   if (stepped_) {
+    boundaries_.batch_began();
     end_training_step(*stepped_);
   }
 }
@@ -86,7 +93,9 @@ void StepTracker::backward_ended() {
 void StepTracker::scaler_updated() {
   const std::scoped_lock lock(mutex_);
   if (boundaries_.saw_backward()) {
+    boundaries_.batch_began();
     end_training_step(0);
+    boundaries_.batch_began();
   }
 }
 
@@ -96,9 +105,13 @@ void StepTracker::end_training_step(uint64_t optimizer) {
     return;
   }
   stepped_.reset();
-  const auto [extends, provisional] = boundaries_.optimizer_stepped(optimizer);
+  const auto [extends, provisional, may_be_extended, bit] = boundaries_.optimizer_stepped(optimizer);
   if (mode_ != Origin::Marked) {
-    begin_automatic({.origin = Origin::Train, .provisional = provisional, .extends_previous = extends},
+    begin_automatic({.origin = Origin::Train,
+                     .provisional = provisional,
+                     .may_be_extended = may_be_extended,
+                     .extends_previous = extends,
+                     .follows_optimizer = bit},
                     extends ? 0 : 1);
   }
 }
@@ -117,8 +130,8 @@ std::optional<Level> StepTracker::coming_level() {
     return std::nullopt;
   }
   if (stepped_ && optimizer_depth_ == 1 && mode_ != Origin::Marked) {
-    if (const auto [extends, provisional] = boundaries_.predict(*stepped_); !provisional) {
-      return training_plan(extends ? 0 : 1).level;
+    if (const auto boundary = boundaries_.predict(*stepped_); !boundary.provisional) {
+      return training_plan(boundary.extends_previous ? 0 : 1).level;
     }
   }
   return level_;
@@ -211,8 +224,12 @@ void StepTracker::apply_level() {
   }
 }
 
-void StepTracker::set_number(StepId marked, int64_t number) {
+void StepTracker::set_number(StepId marked, int64_t number, bool from_trainer) {
   const std::scoped_lock lock(mutex_);
+  user_numbers_steps_ = user_numbers_steps_ || !from_trainer;
+  if (from_trainer && user_numbers_steps_) {
+    return;
+  }
   const auto step = open_.find(marked != 0 ? marked : automatic_);
   if (step != open_.end()) {
     // A marked step's counter already stands at the next step.

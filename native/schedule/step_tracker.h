@@ -33,7 +33,8 @@ class StepTracker {
   void phase_changed(Phase phase, bool begins);
 
   // Automatic steps. `optimizer` is any number that tells optimizers apart.
-  void optimizer_built();
+  // Called as the optimizer's constructor begins, and again when it is done.
+  void optimizer_built(bool is_done);
   void optimizer_range_began();
   void optimizer_stepped(uint64_t optimizer);
   void optimizer_range_ended();
@@ -48,8 +49,8 @@ class StepTracker {
   StepId begin_marked(std::string_view name, const SpanContext& parent);
   void end_marked(StepId id);
 
-  // `marked` is the caller's innermost marked step, or 0.
-  void set_number(StepId marked, int64_t number);
+  // `marked` is the caller's innermost marked step, or 0. A trainer's numbers give way to the user's.
+  void set_number(StepId marked, int64_t number, bool from_trainer = false);
   void set_level(StepId id, Level level);
   // 0 once the user marks steps.
   StepId automatic_step();
@@ -101,6 +102,7 @@ class StepTracker {
   Level automatic_level_ = Level::Steps;
   Counter training_;
   Counter windows_;
+  bool user_numbers_steps_ = false;
   // A plan is made once, because making it uses up a request for a deep step.
   std::optional<std::pair<int64_t, Plan>> planned_;
 

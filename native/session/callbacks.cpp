@@ -16,7 +16,6 @@ namespace {
 
 // Launchers and imports run a few ops of their own.
 constexpr int kOpsToWake = 64;
-constexpr Ticks kEvaluationTicks = Ticks{1} << 21U;
 
 struct Connection {
   std::mutex mutex;
@@ -30,13 +29,10 @@ std::atomic<int> ops_until_wake = 0;
 std::atomic<bool> observing_deep = false;
 std::atomic<void (*)()> emit_call_site = nullptr;
 std::atomic<int> backward_passes = 0;
-// Spares most ops a look at thread-local state.
-std::atomic<int> evaluating_threads = 0;
 
 struct ThreadState {
   bool evaluating = false;
-  uint64_t sequence_at_evaluation = 0;
-  Ticks last_confirmed = 0;
+
   // Backward passes nest, so each needs a token of its own.
   std::array<uint8_t, kPhaseLabels.size()> depth{};
 };
@@ -76,16 +72,8 @@ bool mark_evaluating(bool evaluating) {
   if (std::exchange(this_thread.evaluating, evaluating) == evaluating) {
     return false;
   }
-  evaluating_threads += evaluating ? 1 : -1;
   notify_tracker(&StepTracker::phase_changed, Phase::Eval, evaluating);
   return true;
-}
-
-void confirm_evaluation() {
-  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
-  mark_evaluating(probe != nullptr && probe->autograd_sequence() == this_thread.sequence_at_evaluation);
-  this_thread.last_confirmed = ticks_now();
-  Recorder::emit(Evaluation{this_thread.evaluating ? Evaluation::Edge::Continues : Evaluation::Edge::Ended});
 }
 
 void begin_op(uint64_t token, const char* name, bool async) {
@@ -95,10 +83,6 @@ void begin_op(uint64_t token, const char* name, bool async) {
   if (ops_until_wake.load(std::memory_order_relaxed) > 0 && ops_until_wake.fetch_sub(1) == 1) [[unlikely]] {
     wake();
   }
-  if (evaluating_threads.load(std::memory_order_relaxed) > 0 && this_thread.evaluating &&
-      ticks_now() - this_thread.last_confirmed > kEvaluationTicks) [[unlikely]] {
-    confirm_evaluation();
-  }
   Recorder::emit(RangeBegin{token, Kind::Op, async}, name);
 }
 
@@ -107,9 +91,6 @@ void end_op(uint64_t token) { emit_if_connected(RangeEnd{token, true}); }
 void begin_user_range(uint64_t token, const char* name, bool async) {
   if (!connected()) {
     return;
-  }
-  if (this_thread.evaluating) {
-    confirm_evaluation();
   }
   const std::string_view text = name;
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
@@ -218,6 +199,8 @@ void wake() {
 }
 
 bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }
+bool awake() { return connected() && !asleep.load(std::memory_order_relaxed); }
+
 bool in_backward() { return backward_passes.load(std::memory_order_relaxed) > 0; }
 void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed); }
 bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
@@ -244,7 +227,7 @@ void begin_phase(Phase phase) {
     return;
   }
   if (phase == Phase::Backward || phase == Phase::Checkpoint) {
-    set_evaluating(false);
+    mark_evaluating(false);
   }
   ++this_thread.depth[index(phase)];
   Recorder::emit(RangeBegin{token_of(phase), Kind::Phase, false}, kPhaseLabels[index(phase)]);
@@ -274,15 +257,20 @@ void end_phase(Phase phase) {
   }
 }
 
-void set_evaluating(bool evaluating) {
-  const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed);
-  if (this_thread.evaluating) {
-    confirm_evaluation();
+// `train` calls itself for each submodule, and only the first call is of interest.
+void switch_mode(const ModeSwitch& change) {
+  if (connected() && mark_evaluating(!change.training)) {
+    Recorder::emit(change);
   }
-  if (probe != nullptr && mark_evaluating(evaluating)) {
-    this_thread.sequence_at_evaluation = probe->autograd_sequence();
-    Recorder::emit(Evaluation{evaluating ? Evaluation::Edge::Begin : Evaluation::Edge::Ended});
+}
+
+bool in_eval_mode() { return this_thread.evaluating; }
+
+void call_model(const ModelCall& call) {
+  if (call.with_grad && call.training) {
+    mark_evaluating(false);
   }
+  Recorder::emit(call);
 }
 
 void share_dispatch_state() {

@@ -41,6 +41,8 @@ double calibrate(const OtelprofProbe& probe);
 void set_deep(bool deep);
 bool deep();
 bool connected();
+// The drain thread runs.
+bool awake();
 // On any thread.
 bool in_backward();
 // `emit_site` is called ahead of each deep op's description, on its thread and without the GIL.
@@ -48,7 +50,10 @@ void find_call_sites_with(void (*emit_site)());
 
 void begin_phase(Phase phase);
 void end_phase(Phase phase);
-void set_evaluating(bool evaluating);
+void switch_mode(const ModeSwitch& change);
+// The calling thread has called `eval()` last, and has not trained since.
+bool in_eval_mode();
+void call_model(const ModelCall& call);
 // Lets the watchdog tell whether this thread is inside an op.
 void share_dispatch_state();
 

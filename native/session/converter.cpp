@@ -89,7 +89,7 @@ void Converter::take_replayed(Step& step, Counting counting) {
 void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) {
   step.outcome.slow = detector_.check(step, cost);
   totals_.compilations += step.counts.compilations;
-  const std::string& label = totals_.add(step, timing.unix_offset);
+  const std::string label = totals_.add(step, timing.unix_offset);
   if (step.outcome.failure || step.memory.failed_allocation) {
     publish(step, Keep::Error, nullptr, timing);
   } else {

@@ -45,6 +45,7 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                 options.stall_after),
       scale_(ClockReading::now()) {
   history_.add(scale_.latest());
+  begin_run_earlier(0);
   callbacks::connect(probe, {scheduling_, &scheduling_->tracker}, [this] { wake(); });
   scheduling_->tracker.start();
 }
@@ -58,6 +59,11 @@ void Engine::set_level(StepId id, Level level) {
 void Engine::wake() {
   scheduling_->tracker.share_position(channel());
   Pipeline::wake();
+}
+
+void Engine::begin_run_earlier(Nanos time) {
+  const std::scoped_lock lock(mutex_);
+  converter_.totals().run.begin_at(monotonic_now() - time);
 }
 
 void Engine::set_alarm(Nanos time, std::function<void()> action) {
@@ -89,6 +95,7 @@ Nanos Engine::drain() {
   scale_.advance(ClockReading::now());
   history_.add(scale_.latest());
   converter_.set_unix_offset(unix_offset());
+  converter_.totals().run.extend_to(scale_.latest().time);
   Recorder::instance().drain(scale_, converter_.assembler());
   converter_.losses().add("events", "buffer_full", Recorder::instance().take_dropped());
   converter_.losses().add("steps", "too_many_open", scheduling_->tracker.take_refused());

@@ -36,6 +36,8 @@ class Engine final : public Pipeline {
 
   StepTracker& tracker() { return scheduling_->tracker; }
   Gpu& gpu() { return *scheduling_->gpu; }
+  // The run began this long ago. What came before the session is start-up.
+  void begin_run_earlier(Nanos time);
   // Calls `action` on the drain thread at that time, unless another alarm replaces it.
   void set_alarm(Nanos time, std::function<void()> action);
 

@@ -1,5 +1,7 @@
 #include "session/messages.h"
 
+#include <bit>
+
 #include "base/json_writer.h"
 
 namespace otelprof {
@@ -52,12 +54,54 @@ void write(Json& out, const Losses::Counts::value_type& loss) {
   out.array(loss.first.first, loss.first.second, loss.second);
 }
 
-void write(Json& out, const StepTotals& totals) {
+void write(Json& out, const ModuleTotal& total) {
+  out.object("class_name", total.class_name, "forward_ns", total.forward, "backward_ns", total.backward,
+             "self_ns", total.self, "gpu_ns", total.device, "activation_bytes", total.activations);
+}
+
+void write(Json& out, const Distribution& times) {
+  std::vector<std::array<int64_t, 2>> pairs;
+  for (const auto& [time, count] : times.counts()) {
+    pairs.push_back({time, static_cast<int64_t>(count)});
+  }
+  out.value(pairs);
+}
+
+// A value that has phases, with their labels. Those depend on the job.
+template <class T>
+struct Phased {
+  const T& value;
+  const std::vector<std::string_view>& labels;
+};
+
+void write(Json& out, const Phased<KindTotal>& phased) {
+  const auto& [kind, labels] = phased;
+  out.object("steps", kind.steps, "phases_ns", by_label(labels, kind.phases), "optimizers",
+             std::popcount(kind.counts.optimizers), "backward_passes", kind.counts.backward_passes,
+             "no_grad_passes", kind.counts.no_grad_passes, "evaluates", kind.evaluates, "period", kind.period,
+             "repeats", kind.repeats);
+}
+
+void write(Json& out, const Phased<UsualSteps>& phased) {
+  const auto& [usual, labels] = phased;
+  std::vector<Phased<KindTotal>> kinds;
+  for (const auto& [key, kind] : usual.kinds) {
+    kinds.push_back({kind, labels});
+  }
+  const UsualSteps::Sampled& sampled = usual.sampled;
+  out.object("steps", usual.steps, "phases_ns", by_label(labels, usual.phases), "ranges", usual.ranges,
+             "kinds", kinds, "sampled", sampled.steps, "ops", sampled.ops, "kernels", sampled.kernels, "deep",
+             sampled.deep_steps, "flops", sampled.flops, "modules", sampled.modules);
+}
+
+void write(Json& out, const Phased<StepTotals>& phased) {
+  const auto& [totals, labels] = phased;
   out.object("steps", totals.steps, "buckets", totals.buckets, "histogram_sum_ns", totals.histogram_sum,
-             "phases_ns", by_label(kPhaseLabels, totals.phases), "start_up_ns",
-             by_label(kPhaseLabels, totals.start_up), "slow", totals.slow, "sampled",
-             by_label(kLevelLabels, totals.sampled), "ops", totals.ops, "kernels", totals.kernels, "counters",
-             totals.counters, "memory", totals.memory, "timeline", totals.timeline.points());
+             "phases_ns", by_label(labels, totals.phases), "start_up_ns", by_label(labels, totals.start_up),
+             "slow", totals.slow, "sampled", by_label(kLevelLabels, totals.sampled), "ops", totals.ops.series,
+             "kernels", totals.kernels.series, "counters", totals.counters, "memory", totals.memory,
+             "timeline", totals.timeline.points(), "times_ns", totals.times, "usual",
+             Phased<UsualSteps>{totals.usual, labels}, "has_label", totals.has_label);
 }
 
 void write(Json& out, const Incident& incident) {
@@ -73,11 +117,18 @@ void write(Json& out, const Exemplar& exemplar) {
 
 std::string to_json(const Snapshot& snapshot) {
   const Totals& totals = snapshot.totals;
-  return json_object("steps", totals.steps, "incidents", totals.incidents, "dropped",
-                     snapshot.losses.counts(), "devices", totals.gpu.devices, "device_memory",
-                     totals.gpu.memory, "out_of_memory", snapshot.out_of_memory, "work", totals.work,
-                     "last_number", totals.last_number, "last_step_unix_ns", totals.last_unix_end,
-                     "last_activity_unix_ns", snapshot.last_unix_activity, "pause",
+  std::vector<std::string_view> labels(kPhaseLabels.begin(), kPhaseLabels.end());
+  labels.insert(labels.end(), snapshot.own_phases.begin(), snapshot.own_phases.end());
+  std::map<std::string_view, Phased<StepTotals>> steps;
+  for (const auto& [name, each] : totals.steps) {
+    steps.emplace(name, Phased<StepTotals>{each, labels});
+  }
+  return json_object("steps", steps, "run_ns", snapshot.run_time, "timed_work", totals.timed_work,
+                     "incidents", totals.incidents, "dropped", snapshot.losses.counts(), "devices",
+                     totals.gpu.devices, "device_memory", totals.gpu.memory, "out_of_memory",
+                     snapshot.out_of_memory, "work", snapshot.work, "last_number", totals.last_number,
+                     "last_step_unix_ns", totals.last_unix_end, "last_activity_unix_ns",
+                     snapshot.last_unix_activity, "pause",
                      snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)], "stalled",
                      snapshot.stalled, "compilations", totals.compilations, "stalls", totals.stalls,
                      "overhead_ns", totals.overhead, "fault", snapshot.fault);

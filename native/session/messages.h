@@ -11,8 +11,12 @@ struct Snapshot {
   Totals totals;
   Losses losses;
   std::map<std::string, uint64_t> out_of_memory;
+  SortedMap<double> work;
+  // The labels of the user's own phases.
+  std::vector<std::string> own_phases;
+  std::map<std::string_view, Nanos> run_time;
   Nanos last_unix_activity = 0;
-  // Evaluation, checkpoint or compilation, if an open step is in one.
+  // Evaluation, a checkpoint, compilation or idling, if an open step is in one.
   Phase pause = Phase::Other;
   bool stalled = false;
   // Why recording ended early, if it did.

@@ -124,7 +124,12 @@ Snapshot Pipeline::snapshot() {
 Snapshot Pipeline::take_snapshot() {
   const Assembler& assembler = converter_.assembler();
   Snapshot snapshot{converter_.totals(), converter_.losses(), assembler.memory().failed_allocations()};
-  snapshot.totals.work = assembler.work();
+  snapshot.work = assembler.work().all();
+  for (const auto& [unit, amount] : assembler.work().outside_steps()) {
+    snapshot.totals.timed_work[unit] += amount;
+  }
+  snapshot.own_phases = assembler.own_phases();
+  snapshot.run_time = snapshot.totals.run.parts(assembler.after_last_step(snapshot.totals.run.end()));
   snapshot.stalled = has_stalled_step();
   snapshot.fault = fatal_fault_;
   for (const auto& [device, count] : earlier_failed_allocations_) {

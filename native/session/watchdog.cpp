@@ -22,6 +22,16 @@ constexpr size_t kWindowNodes = 100'000;
 constexpr uint64_t kInferenceOps = 16;
 constexpr Nanos kLongestStartUp = 30 * kSecond;
 
+// A script that has left its training loop is like a notebook between two cells.
+bool went_idle(Step& step, const ThreadStack& stack) {
+  const bool is_idle = stack.is_idle && step.begin.origin == Origin::Train && !step.passes.in_forward &&
+                       !step.phases.saw_backward() && step.phases.current() == Phase::Other;
+  if (is_idle) {
+    step.phases.go_idle();
+  }
+  return is_idle;
+}
+
 bool pausing(const Step& step) { return step.phases.pause() != Phase::Other; }
 
 }  // namespace
@@ -59,9 +69,9 @@ void Watchdog::watch_overdue(Step& step, Nanos now) {
   if (!overdue_after || step.begin.first) {
     return;
   }
-  const Nanos working = now - step.root().start - step.time_in(Phase::Checkpoint);
+  const Nanos working = now - step.root().start - step.paused_time();
   const Nanos late = working - *overdue_after - (2 * converter_.costs().op_cost(step));
-  if (pausing(step) || step.phases.saw_evaluation() || (late < 0 && !step.recording.overdue)) {
+  if (pausing(step) || (late < 0 && !step.recording.overdue)) {
     watch(step).last_sample = now;
     return;
   }
@@ -78,7 +88,7 @@ void Watchdog::watch_overdue(Step& step, Nanos now) {
 void Watchdog::sample(Step& step, Nanos now) {
   const Nanos time = now - std::exchange(watch(step).last_sample, now);
   const ThreadStack stack = controls_.read_stacks(step.begin.python_thread, false).front();
-  if (stack.frames.empty()) {
+  if (stack.frames.empty() || went_idle(step, stack)) {
     return;
   }
   step.evidence.add({.site = site_of(stack),
@@ -106,11 +116,16 @@ void Watchdog::watch_budget(Step& step, Nanos now) {
 }
 
 void Watchdog::watch_silence(Step& step, Nanos now) {
+  if (step.phases.pause() == Phase::Idle) {
+    return;
+  }
   const Nanos timeout = pausing(step) ? std::max(stall_after_, kLongestPause) : stall_after_;
   if (now - step.progress.last_activity >= timeout && watch(step).stalled_at < step.progress.last_activity) {
-    watch(step).stalled_at = now;
     const std::vector<ThreadStack> stacks = controls_.read_stacks(step.begin.python_thread, true);
-    converter_.report_stall(step, now, site_of(stacks.front()), format_stacks(stacks));
+    if (!went_idle(step, stacks.front())) {
+      watch(step).stalled_at = now;
+      converter_.report_stall(step, now, site_of(stacks.front()), format_stacks(stacks));
+    }
   }
 }
 
@@ -140,7 +155,8 @@ void Watchdog::watch_window(Step& step, Nanos now) {
 // A forward pass without gradients opens no user range, and would look like a stall. So after some silence,
 // ops are observed until one arrives as a heartbeat.
 void Watchdog::set_level(Step& step, Nanos now) {
-  const bool silent = now - step.progress.last_activity >= std::min(kHeartbeatAfter, stall_after_ / 2);
+  const bool silent = step.phases.pause() != Phase::Idle &&
+                      now - step.progress.last_activity >= std::min(kHeartbeatAfter, stall_after_ / 2);
   Level level = step.recording.records_ops || silent ? Level::Ops : Level::Steps;
   if (step.recording.records_ops) {
     level = std::max(level, step.begin.plan.level);

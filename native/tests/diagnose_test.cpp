@@ -243,10 +243,12 @@ TEST_CASE("evaluation and checkpoints are neither slow nor stalled") {
   Job job;
   job.steps(30);
   job.step([&] {
-    job.emit(Evaluation{Evaluation::Edge::Begin});
-    job.range(Kind::Annotation, Job::kLoader, 100 * kSecond);
-    job.emit(Evaluation{Evaluation::Edge::Continues});
-    job.emit(Evaluation{Evaluation::Edge::Ended});
+    job.emit(ModeSwitch{1, false});
+    job.emit(ModelCall{1, false, false});
+    job.spend(100 * kSecond);
+    job.emit(ModelReturn{});
+    job.emit(ModeSwitch{1, true});
+    job.spend(5_ms);
     job.spend(500_ms);
   });
   job.step([&] { job.range(Kind::Phase, "checkpoint", 200 * kSecond); });
@@ -254,7 +256,7 @@ TEST_CASE("evaluation and checkpoints are neither slow nor stalled") {
   CHECK(job.incidents.empty());
   CHECK_EQ(totals.phases[index(Phase::Eval)], 100 * kSecond);
   CHECK_EQ(totals.phases[index(Phase::Checkpoint)], 200 * kSecond);
-  CHECK_EQ(totals.histogram_sum, (31 * 70_ms) + 500_ms);
+  CHECK_EQ(totals.histogram_sum, (31 * 70_ms) + 5_ms);
 }
 
 TEST_CASE("a checkpoint does not make its step overdue") {

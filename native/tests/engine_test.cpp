@@ -16,7 +16,7 @@ namespace {
 constexpr OtelprofProbe kProbe{[] { return true; },
                                [](OtelprofObserve) {},
                                [](int) {},
-                               []() -> uint64_t { return 0; },
+
                                []() -> const void* { return nullptr; },
                                [](const void*) { return false; },
                                [](int, OtelprofDeviceMemory* memory) { return (*memory = {1, 2, 3}, true); },
@@ -102,14 +102,14 @@ Snapshot run_session(bool with_torch_profiler) {
 TEST_CASE("requests on many threads are all counted with each kernel once") {
   const StepTotals totals = run_session(false).totals.steps.at("request");
   CHECK_EQ(totals.steps, 800U);
-  CHECK_EQ(totals.ops.at("aten::mm").calls, 8000U);
-  CHECK_EQ(totals.kernels.at("gemm").calls, 8000U);
+  CHECK_EQ(totals.ops.series.at("aten::mm").calls, 8000U);
+  CHECK_EQ(totals.kernels.series.at("gemm").calls, 8000U);
 }
 
 TEST_CASE("requests are all counted while torch.profiler comes and goes") {
   const StepTotals totals = run_session(true).totals.steps.at("request");
   CHECK_EQ(totals.steps, 800U);
-  CHECK_EQ(totals.ops.at("aten::mm").calls, 8000U);
+  CHECK_EQ(totals.ops.series.at("aten::mm").calls, 8000U);
 }
 
 }  // namespace

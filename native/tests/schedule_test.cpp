@@ -63,7 +63,7 @@ TEST_CASE("a step that overspends stops recording") {
   }
   CHECK_EQ(job.level, Level::Steps);
   job.end_step();
-  CHECK(job.finish().ops.empty());
+  CHECK(job.finish().ops.series.empty());
   CHECK(job.converter.totals().overhead < 110_ms);
 }
 

@@ -30,8 +30,16 @@ void feed_at_random(Assembler& assembler, unsigned seed) {
     if (choice == 0) {
       assembler.on(stamp,
                    StepBegin{.id = event, .plan = {Level::Ops}, .extends_previous = random() % 4 == 0});
-    } else if (choice < 4) {
-      assembler.on(stamp, Evaluation{static_cast<Evaluation::Edge>(choice - 1)});
+    } else if (choice == 1) {
+      assembler.on(stamp, ModeSwitch{random() % 2, random() % 2 == 0});
+    } else if (choice == 2) {
+      assembler.on(stamp, WentIdle{});
+    } else if (choice == 3) {
+      assembler.on(stamp, CollectiveCall{random() % 2 == 0});
+    } else if (choice > 5 && choice < 12) {
+      assembler.on(stamp, ModelCall{random() % 2, random() % 2 == 0, random() % 2 == 0});
+    } else if (choice > 5 && choice < 18) {
+      assembler.on(stamp, ModelReturn{});
     } else if (choice == 4) {
       assembler.on(stamp, Gap{1});
     } else if (choice == 5) {
@@ -106,8 +114,8 @@ TEST_CASE("ops past the node limit are still counted") {
     job.op("aten::add", kMicrosecond);
   }
   job.end_step();
-  CHECK_EQ(job.finish().ops.at("aten::add").calls, 5000U);
-  CHECK_EQ(job.finish().ops.at("aten::add").self, 5_ms);
+  CHECK_EQ(job.finish().ops.series.at("aten::add").calls, 5000U);
+  CHECK_EQ(job.finish().ops.series.at("aten::add").self, 5_ms);
   CHECK_EQ(job.converter.traces().pop()->chunks.at(0).count, 101U);
 }
 

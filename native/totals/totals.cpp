@@ -1,7 +1,9 @@
 #include "totals/totals.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <tuple>
 #include <utility>
 
 #include "diagnose/causes.h"
@@ -10,26 +12,80 @@
 namespace otelprof {
 namespace {
 
-void add_times(PhaseTimes& sum, const PhaseTimes& times) {
-  std::ranges::transform(sum, times, sum.begin(), std::plus());
+constexpr size_t kMaxExactTimes = 512;
+constexpr size_t kMaxCosts = 1024;
+// A series that loses its label ends, so labels change hands only for a clear gain.
+constexpr Nanos kGainToRelabel = 2;
+
+Nanos rounded(Nanos time) {
+  static const double kLogRatio = std::log(1.015);
+  return std::llround(
+      std::exp(kLogRatio * std::round(std::log(static_cast<double>(std::max<Nanos>(time, 1))) / kLogRatio)));
 }
 
-// A Prometheus counter must keep its label, so the costliest new names get the labels that are left.
-void add_labelled(const OpTotals& step, LabelledTotals& totals, size_t& labels, size_t limit) {
-  std::vector<std::pair<const Name*, OpTotal>> unlabelled;
-  for (const auto& [name, total] : step) {
-    if (const auto known = totals.find(name->text); known != totals.end()) {
-      known->second += total;
-    } else {
-      unlabelled.emplace_back(name, total);
+// Gives the labels of ops, or of kernels, to those that have cost most under any step name.
+struct Labels {
+  SortedMap<StepTotals>& steps;
+  LabelledTotals StepTotals::* table;
+  size_t& taken;
+  size_t limit;
+
+  void add(const OpTotals& step, StepTotals& totals) const {
+    auto& [series, costs] = totals.*table;
+    std::vector<std::tuple<Nanos, const Name*, OpTotal>> unlabelled;
+    for (const auto& [name, total] : step) {
+      const Nanos cost = costs[name->text] += cost_of(total);
+      if (const auto known = series.find(name->text); known != series.end()) {
+        known->second += total;
+      } else {
+        unlabelled.emplace_back(cost, name, total);
+      }
+    }
+    std::ranges::sort(unlabelled, std::greater(), [](const auto& op) { return std::get<Nanos>(op); });
+    for (bool has_room = totals.has_label; const auto& [cost, name, total] : unlabelled) {
+      has_room = has_room && make_room(cost);
+      series[has_room ? name->text : "other"] += total;
+    }
+    keep_costliest(costs, kMaxCosts, std::identity());
+  }
+
+  [[nodiscard]] bool make_room(Nanos cost) const {
+    if (taken < limit) {
+      ++taken;
+      return true;
+    }
+    std::tuple<Nanos, LabelledTotals*, std::string_view> cheapest{cost / kGainToRelabel, nullptr, ""};
+    for (auto& [step_name, totals] : steps) {
+      for (const auto& [name, total] : (totals.*table).series) {
+        if (const Nanos own = (totals.*table).costs[name];
+            own < std::get<Nanos>(cheapest) && name != "other") {
+          cheapest = {own, &(totals.*table), name};
+        }
+      }
+    }
+    const auto [least, owner, name] = cheapest;
+    if (owner != nullptr) {
+      const OpTotal total = owner->series.extract(owner->series.find(name)).mapped();
+      owner->series["other"] += total;
+    }
+    return owner != nullptr;
+  }
+};
+
+void label_if_costly(SortedMap<StepTotals>& steps, StepTotals& candidate) {
+  std::vector<StepTotals*> labelled;
+  for (auto& [name, totals] : steps) {
+    if (totals.has_label) {
+      labelled.push_back(&totals);
     }
   }
-  std::ranges::sort(unlabelled, std::greater(),
-                    [](const auto& op) { return op.second.self + op.second.device; });
-  for (const auto& [name, total] : unlabelled) {
-    const bool room = labels < limit;
-    labels += room ? 1 : 0;
-    totals[room ? name->text : "other"] += total;
+  candidate.has_label = labelled.size() < Totals::kMaxStepLabels;
+  if (!candidate.has_label) {
+    StepTotals* cheapest = std::ranges::min(labelled, {}, &StepTotals::histogram_sum);
+    // Names whose steps are short differ by chance at first.
+    if (candidate.histogram_sum > (kGainToRelabel * cheapest->histogram_sum) + kSecond) {
+      std::swap(candidate.has_label, cheapest->has_label);
+    }
   }
 }
 
@@ -68,6 +124,16 @@ const std::vector<Nanos>& duration_buckets() {
   return bounds;
 }
 
+void Distribution::add(Nanos time) {
+  if (!is_rounded_ && counts_.size() == kMaxExactTimes) {
+    is_rounded_ = true;
+    for (const auto& [exact, count] : std::exchange(counts_, {})) {
+      counts_[rounded(exact)] += count;
+    }
+  }
+  ++counts_[is_rounded_ ? rounded(time) : time];
+}
+
 void Timeline::add(int64_t number, Nanos time) {
   if (points_.size() == kMaxPoints && points_.back().steps == steps_per_point_) {
     for (size_t point = 0; point < kMaxPoints / 2; ++point) {
@@ -86,9 +152,11 @@ void Timeline::add(int64_t number, Nanos time) {
   points_.back().longest = std::max(points_.back().longest, time);
 }
 
-const std::string& Totals::add(const Step& step, Nanos unix_offset) {
-  auto& [label, totals] = entry_for(steps, step.name.text, kMaxStepLabels);
-  ++totals.steps;
+std::string Totals::add(const Step& step, Nanos unix_offset) {
+  auto& [label, totals] = entry_for(steps, step.name.text, kMaxStepNames);
+  totals.steps += step.begin.remainder ? 0 : 1;
+  totals.usual.add(step, totals.steps);
+  run.add(step);
   add_times(totals.phases, step.phases.times());
   if (step.begin.first) {
     add_times(totals.start_up, step.phases.times());
@@ -97,31 +165,43 @@ const std::string& Totals::add(const Step& step, Nanos unix_offset) {
     ++totals
           .buckets[static_cast<size_t>(std::ranges::lower_bound(bounds, step.work_time()) - bounds.begin())];
     totals.histogram_sum += step.work_time();
+    totals.times.add(step.work_time());
+    for (const auto& [unit, amount] : step.work) {
+      timed_work[unit] += amount;
+    }
     totals.timeline.add(step.begin.number, step.work_time());
   }
   if (step.outcome.slow) {
     ++totals.slow[step.outcome.slow->cause];
+  }
+  if (!totals.has_label && label != "other") {
+    label_if_costly(steps, totals);
   }
   count(step, totals, false);
   add_sample(step);
   gpu.add_memory(step);
   if (step.is_deep() && !step.outcome.failure && step.memory.was_measured()) {
     totals.memory = static_cast<const MemorySummary&>(step.memory);
+  } else if (totals.memory && step.memory.footprint) {
+    // An optimizer has stepped for the first time, and now has state.
+    totals.memory->footprint = step.memory.footprint;
   }
   last_number = step.begin.number;
   last_unix_end = step.root().end + unix_offset;
-  return label;
+  return totals.has_label ? label : "other";
 }
 
 void Totals::add_sample(const Step& step) {
-  StepTotals& totals = entry_for(steps, step.name.text, kMaxStepLabels).second;
+  StepTotals& totals = entry_for(steps, step.name.text, kMaxStepNames).second;
+  totals.usual.add_sample(step);
   count(step, totals, true);
   if (!step.fully_recorded()) {
     return;
   }
   ++totals.sampled[index(step.begin.plan.level)];
-  add_labelled(step.ops, totals.ops, op_labels, label_room * kMaxOpLabels);
-  add_labelled(step.gpu.kernels, totals.kernels, kernel_labels, label_room * kMaxKernelLabels);
+  Labels{steps, &StepTotals::ops, op_labels, label_room * kMaxOpLabels}.add(step.ops, totals);
+  Labels{steps, &StepTotals::kernels, kernel_labels, label_room * kMaxKernelLabels}.add(step.gpu.kernels,
+                                                                                        totals);
   if (step.gpu.capture == Capture::Whole) {
     gpu.add(step);
   }

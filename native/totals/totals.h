@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "totals/device_totals.h"
+#include "totals/run_time.h"
+#include "totals/usual_steps.h"
 
 namespace otelprof {
 
@@ -35,7 +37,24 @@ class Timeline {
   uint64_t steps_per_point_ = 1;
 };
 
-using LabelledTotals = SortedMap<OpTotal>;
+// Step times for percentiles: exact while there are few, and then rounded to within 0.75 %.
+class Distribution {
+ public:
+  void add(Nanos time);
+  // How many steps took each time.
+  [[nodiscard]] const std::map<Nanos, uint64_t>& counts() const { return counts_; }
+
+ private:
+  std::map<Nanos, uint64_t> counts_;
+  bool is_rounded_ = false;
+};
+
+// The series of one step name's ops or kernels.
+struct LabelledTotals {
+  SortedMap<OpTotal> series;
+  // What each has cost so far, with or without a label.
+  SortedMap<Nanos> costs;
+};
 
 std::map<std::string_view, uint64_t> no_slow_steps();
 
@@ -58,6 +77,10 @@ struct StepTotals {
   // Of the latest deep step.
   std::optional<MemorySummary> memory;
   Timeline timeline;
+  Distribution times;
+  UsualSteps usual;
+  // Otherwise its series are summed under `other`.
+  bool has_label = false;
 };
 
 // A slow, failed or stalled step.
@@ -77,14 +100,16 @@ struct Incident {
 };
 
 struct Totals {
-  // These keep a process under 1,500 series. What comes later is summed under `other`.
+  static constexpr size_t kMaxStepNames = 32;
+  // These keep a process under 1,500 series. The costliest get the labels, and the rest are summed under
+  // `other`.
   static constexpr size_t kMaxStepLabels = 7;
   static constexpr size_t kMaxOpLabels = 128;
   static constexpr size_t kMaxKernelLabels = 64;
   static constexpr size_t kMaxIncidents = 100;
 
   // Gives the step's `step_name` label.
-  const std::string& add(const Step& step, Nanos unix_offset);
+  std::string add(const Step& step, Nanos unix_offset);
   // Adds only to the series that need recorded ops.
   void add_sample(const Step& step);
   void add(const Incident& incident);
@@ -92,7 +117,9 @@ struct Totals {
   SortedMap<StepTotals> steps;
   std::deque<Incident> incidents;
   DeviceTotals gpu;
-  SortedMap<double> work;
+  RunTime run;
+  // By unit, the work of the steps after start-up.
+  SortedMap<double> timed_work;
   size_t label_room = 1;
   size_t op_labels = 0;
   size_t kernel_labels = 0;

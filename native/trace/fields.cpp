@@ -228,7 +228,10 @@ class Fields {
         step_.recording.records_ops != step_.fully_recorded()) {
       out_.attribute("otelprof.step.partial", true);
     }
-    if (step_.memory.was_measured()) {
+    for (const auto& [unit, amount] : step_.work) {
+      out_.attribute("otelprof.work." + unit, amount);
+    }
+    if (step_.recording.detail_limit != 0 && step_.memory.was_measured()) {
       memory_attributes(step_.memory);
     }
     if (const DeviceTiming& timing = step_.gpu.timing; timing.start != 0 && timing.end >= timing.start) {

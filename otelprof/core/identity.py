@@ -35,10 +35,15 @@ class Identity:
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     start_unix_ns: int = field(default_factory=time.time_ns)
+    device_name: str = ""
+    # 0 unless the user has given it.
+    peak_flops: float = 0
 
     @classmethod
-    def of_this_process(cls, run_id: str) -> "Identity":
-        return cls(clean(run_id), clean(_script_name()), str(sys.modules["torch"].__version__))
+    def of_this_process(cls, run_id: str, peak_flops: float) -> "Identity":
+        return cls(
+            clean(run_id), clean(_script_name()), str(sys.modules["torch"].__version__), peak_flops=peak_flops
+        )
 
     def with_current_rank(self) -> "Identity":
         """A process may learn its rank late. It keeps it after its process group has gone."""
@@ -76,6 +81,14 @@ def launch_id() -> str:
 def process_status(pid: int) -> list[bytes]:
     """The fields of `/proc/PID/stat`, from the state on. The name before them may hold spaces."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def age_of_this_process() -> int:
+    """In nanoseconds, or 0 if it cannot be read."""
+    with signals.suppress(OSError):
+        started = int(process_status(os.getpid())[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
+        return max(time.clock_gettime_ns(time.CLOCK_BOOTTIME) - started, 0)
+    return 0
 
 
 def id_of_process(pid: int) -> str:

@@ -101,6 +101,13 @@ OPTIONS = (
         _seconds,
     ),
     _choice("gpu", "Whether GPU work is recorded.", "auto", "off"),
+    Option(
+        "peak_flops",
+        "",
+        "A device's peak FLOP/s, for utilisation. It is known for common GPUs.",
+        "a number above 0, such as 989e12",
+        lambda text: _within(float(text), 0, math.inf) if text else 0.0,
+    ),
     Option("dir", "otelprof-out", "Folder for local output.", "the path of a folder", _folder),
     Option("run_id", "", "Ties the ranks of a run together.", "any text", str),
 )
@@ -115,6 +122,7 @@ class Options:
     slow_factor: float
     stall_after: float
     gpu: str
+    peak_flops: float
     dir: Path
     run_id: str
 

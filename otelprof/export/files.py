@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import re
@@ -25,17 +26,25 @@ _FIRST_WRITE_SECONDS = 1
 
 
 class RunFolder:
-    def __init__(self, root: Path, identity: Identity) -> None:
+    def __init__(self, root: Path, identity: Identity, keeps_earlier: bool) -> None:
+        """Without `keeps_earlier`, a summary of the same process is replaced, as an import needs."""
         self.path = root / stored.file_name(identity.run_id)
         self._host = stored.file_name(identity.host)
         self.stem = f"rank{identity.rank}-{self._host}-{identity.pid}"
+        self._summary = None if keeps_earlier else self.path / (self.stem + SUMMARY_SUFFIX)
         # Outside the run's folder, because Prometheus takes a wildcard only in a path's last part.
         self._target = root / "targets" / f"{self.stem}.json"
 
     def write_summary(self, report: Report, service: str, finished: bool) -> None:
-        self._replace(
-            self.path / (self.stem + SUMMARY_SUFFIX),
-            stored.as_stored(stored.content(report, service, finished)),
+        self._summary = self._summary or self._own_summary(report.identity.start_unix_ns)
+        self._replace(self._summary, stored.as_stored(stored.content(report, service, finished)))
+
+    def _own_summary(self, start_unix_ns: int) -> Path:
+        """Each start has a file of its own. An exporter that takes over from another finds the same one."""
+        names = itertools.chain([self.stem], (f"{self.stem}.{number}" for number in itertools.count(2)))
+        paths = (self.path / (name + SUMMARY_SUFFIX) for name in names)
+        return next(
+            each for each in paths if not os.path.exists(each) or stored.started_at(each) == start_unix_ns
         )
 
     def list_target(self, address: str, service: str) -> None:

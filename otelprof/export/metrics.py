@@ -1,6 +1,7 @@
 """Each metric is defined once, for Prometheus and OTLP alike."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +13,7 @@ from otelprof.model.totals import StepTotals, Totals
 
 BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
 STEP_DURATION = "otelprof_step_duration_seconds"
-STEP_DURATION_HELP = "Time of a step, without start-up, evaluation and checkpoints."
+STEP_DURATION_HELP = "Time of a step, without start-up, evaluation, checkpoints and idle time."
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
@@ -36,9 +37,17 @@ class Histogram:
 
 
 def step_durations(report: Report) -> Iterator[Histogram]:
-    for name, totals in report.totals.steps.items():
+    for name, steps in _by_label(report.totals).items():
         exemplars = {bucket: each for (label, bucket), each in report.exemplars.items() if label == name}
-        yield Histogram(name, totals.buckets, totals.histogram_sum_ns / 1e9, exemplars)
+        counts = [sum(bucket) for bucket in zip(*(each.buckets for each in steps), strict=True)]
+        yield Histogram(name, counts, sum(each.histogram_sum_ns for each in steps) / 1e9, exemplars)
+
+
+def _by_label(totals: Totals) -> dict[str, list[StepTotals]]:
+    labelled = defaultdict(list)
+    for name, step in totals.steps.items():
+        labelled[name if step.has_label else "other"].append(step)
+    return labelled
 
 
 def _metric(series: str, help: str, samples: Callable[[Report], Samples]) -> Metric:
@@ -57,8 +66,12 @@ def _by(series: str, help: str, values: Callable[[Totals], Mapping[str, float]])
 
 def _by_step(series: str, help: str, values: Callable[[StepTotals], Mapping[str, float]]) -> Metric:
     def samples(report: Report) -> Samples:
-        steps = report.totals.steps.items()
-        return [((step, key), value) for step, totals in steps for key, value in values(totals).items()]
+        sums: dict[tuple[str, ...], float] = defaultdict(int)
+        for label, steps in _by_label(report.totals).items():
+            for step in steps:
+                for key, value in values(step).items():
+                    sums[label, key] += value
+        return sums.items()
 
     return _metric(series, help, samples)
 
@@ -73,7 +86,11 @@ def _memory(figure: str, help: str) -> Metric:
 
 def _step_counter(key: str, name: str, help: str) -> Metric:
     def values(totals: Totals) -> dict[str, float]:
-        counts = {step: each.counters[key] for step, each in totals.steps.items() if key in each.counters}
+        counts = {
+            label: sum(each.counters.get(key, 0) for each in steps)
+            for label, steps in _by_label(totals).items()
+            if any(key in each.counters for each in steps)
+        }
         return {step: count / 1e9 if key.endswith("_ns") else count for step, count in counts.items()}
 
     return _by(name + "{step_name}", help, values)
@@ -108,8 +125,10 @@ METRICS = (
     ),
     _by(
         "otelprof_paused{phase}",
-        "1 while an open step is evaluating, saving a checkpoint or compiling.",
-        lambda totals: {phase: float(totals.pause == phase) for phase in ("eval", "checkpoint", "compile")},
+        "1 while an open step is evaluating, saving a checkpoint, compiling or idle.",
+        lambda totals: {
+            phase: float(totals.pause == phase) for phase in ("eval", "checkpoint", "compile", "idle")
+        },
     ),
     _single("otelprof_stalled", "1 while an open step is stalled.", lambda r: int(r.totals.stalled)),
     _single(
@@ -117,7 +136,11 @@ METRICS = (
         "1 in the last push of a process that stopped with no exception.",
         lambda r: int(r.ended_normally),
     ),
-    _by("otelprof_work_total{unit}", "Work done, from otelprof.count().", lambda totals: totals.work),
+    _by(
+        "otelprof_work_total{unit}",
+        "Work done, from otelprof.count() or a trainer's batches.",
+        lambda totals: totals.work,
+    ),
     _single("otelprof_compilations_total", "Compilations by torch.compile.", lambda r: r.totals.compilations),
     _single(
         "otelprof_stalls_total",

@@ -39,7 +39,7 @@ class Outputs:
     ) -> None:
         self._settings = settings
         self._report = report
-        self._folder = RunFolder(root, identity)
+        self._folder = RunFolder(root, identity, keeps_earlier=retry_seconds is None)
         self._envelope = Envelope(identity)
         self._sampler = TracerProvider(resource=Resource({}), shutdown_on_exit=False).sampler
         self._is_sampled = True

@@ -1,4 +1,4 @@
-"""Patches of torch's Python that mark steps and phases. Each has a contract test."""
+"""Patches of torch and of trainers that mark steps and phases. Each has a contract test."""
 
 import contextlib
 import importlib
@@ -13,11 +13,15 @@ _HOOKS = (
     "scaler",
     "garbage",
     "compilation",
-    "evaluation",
+    "models",
     "checkpoint",
     "modules",
     "distributed",
     "threads",
+    "updates",
+    "notebook",
+    "huggingface",
+    "lightning",
 )
 
 

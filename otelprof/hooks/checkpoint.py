@@ -2,14 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
-from otelprof import _native
-from otelprof.hooks.patch import Target, patched, when_imported
+from otelprof.hooks.patch import Target, in_phase, patched, when_imported
 
 _SAVERS = {
     "torch.serialization": "_save",
@@ -20,20 +15,7 @@ _SAVERS = {
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     def patch(name: str, module: ModuleType) -> None:
-        undo.enter_context(patched(module, name, _wrap_save))
+        undo.enter_context(patched(module, name, in_phase("checkpoint")))
 
     for module, name in _SAVERS.items():
         when_imported(module, undo, functools.partial(patch, name))
-
-
-def _wrap_save(save: Callable[..., Any]) -> Callable[..., Any]:
-    def save_as_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return save(*args, **kwargs)
-        _native.begin_phase("checkpoint")
-        try:
-            return save(*args, **kwargs)
-        finally:
-            _native.end_phase("checkpoint")
-
-    return save_as_checkpoint

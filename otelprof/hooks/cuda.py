@@ -7,7 +7,7 @@ import weakref
 import torch
 
 from otelprof import _native
-from otelprof.core import log
+from otelprof.core import log, signals
 from otelprof.hooks import profiler
 
 
@@ -27,3 +27,11 @@ def install(undo: contextlib.ExitStack, engine: _native.Engine) -> None:
                 running.attach_gpu()
 
     torch.cuda._lazy_call(attach)
+
+
+def device_name() -> str:
+    """Empty until the job has initialised CUDA itself."""
+    # After a device has failed, every call raises.
+    with signals.suppress(Exception):
+        return str(torch.cuda.get_device_name()) if torch.cuda.is_initialized() else ""
+    return ""

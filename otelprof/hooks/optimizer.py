@@ -51,11 +51,12 @@ def _wrap_init(target: Target, init: Callable[..., None]) -> Callable[..., None]
             return init(*args, **kwargs)
         # Called before, because the first optimizer spends seconds on imports, in which start-up would become
         # a window. Called after, so that those seconds do not count as a forward pass.
-        _native.optimizer_built()
+        _native.find_updates_with(None)
+        _native.optimizer_built(False)
         init(*args, **kwargs)
         # Some launchers set the rank's variables only after torch has been imported.
         with log.contained("finding the rank"):
             target.identify()
-        return _native.optimizer_built()
+        return _native.optimizer_built(True)
 
     return init_and_notify

@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from otelprof import _native
 from otelprof.core import imports, log, signals
@@ -51,9 +52,52 @@ def copy_metadata(wrapper: Any, original: Callable[..., Any]) -> None:
         wrapper.__signature__ = inspect.signature(original)
 
 
+def in_phase(phase: str, applies: Callable[..., bool] | None = None) -> Callable[[Any], Any]:
+    """For `patched`: each call is this phase, if `applies` says so of its first argument."""
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call_in_phase(*args: Any, **kwargs: Any) -> Any:
+            is_phase = not is_dynamo_compiling()
+            if is_phase and applies is not None:
+                is_phase = False
+                with log.contained(f"timing the {phase} phase"):
+                    is_phase = applies(args[0])
+            if not is_phase:
+                return function(*args, **kwargs)
+            _native.begin_phase(phase)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                _native.end_phase(phase)
+
+        return call_in_phase
+
+    return wrap
+
+
+def observed_by(part: str, observe: Callable[..., None]) -> Callable[[Any], Any]:
+    """For `patched`: `observe` is given each call's arguments first."""
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        def observe_and_call(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                with log.contained(part):
+                    observe(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return observe_and_call
+
+    return wrap
+
+
+def _stored(owner: object, name: str) -> Any:
+    """`getattr` alone would unwrap the method of a pybind11 class."""
+    return vars(owner).get(name) or getattr(owner, name)
+
+
 @contextlib.contextmanager
 def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    original = getattr(owner, name)
+    original = _stored(owner, name)
     wrapper = wrap(original)
     if isinstance(wrapper, FunctionType):
         copy_metadata(never_compiled_alone(wrapper), original)
@@ -65,7 +109,7 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
         yield
     finally:
         # If another tool has wrapped ours, ours stays, and does nothing while otelprof is off.
-        if getattr(owner, name) is wrapper:
+        if _stored(owner, name) is wrapper:
             setattr(owner, name, original)
 
 

@@ -36,6 +36,17 @@ class Process(Totals, kw_only=True):
     finished: bool
     bucket_bounds_ns: list[int]
     exported_spans: int
+    device_name: str = ""
+    peak_flops: float = 0
+
+    def __post_init__(self) -> None:
+        if any(len(each.buckets) != len(self.bucket_bounds_ns) + 1 for each in self.steps.values()):
+            raise ValueError("its histogram does not match its bounds")
+
+
+class _Header(msgspec.Struct):
+    format: int
+    start_unix_ns: int = 0
 
 
 def _gather_counters(stored: dict[str, Any]) -> None:
@@ -88,7 +99,7 @@ def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> l
     files = list(folder.glob(f"*{SUMMARY_SUFFIX}")) or list(folder.glob(pattern))
     if not files:
         raise NoRun(f"{folder} holds no run: there is no *{SUMMARY_SUFFIX} file in it or in its folders")
-    run = max(files, key=lambda file: file.stat().st_mtime_ns).parent
+    run = max(files, key=_written_at).parent
     readable = filter(None, (_read(file) for file in files if file.parent == run))
     processes = [process for process in readable if process.start_unix_ns >= since_unix_ns]
     if not processes:
@@ -96,16 +107,35 @@ def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> l
     return sorted(processes, key=lambda process: (process.rank, process.start_unix_ns))
 
 
+def _written_at(file: Path) -> int:
+    try:
+        return file.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def started_at(file: Path) -> int | None:
+    """When the session that wrote this summary began, if it can be read."""
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=_Header).start_unix_ns
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
 def _read(file: Path) -> Process | None:
     try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] > FORMAT:
-            raise ValueError(f"its format, {stored['format']}, needs a newer otelprof")
-        for older in range(stored["format"], FORMAT):
+        text = file.read_bytes()
+        format = msgspec.json.decode(text, type=_Header).format
+        if format > FORMAT:
+            raise ValueError(f"its format, {format}, needs a newer otelprof")
+        if format == FORMAT:
+            return msgspec.json.decode(text, type=Process)
+        stored = json.loads(text)
+        for older in range(format, FORMAT):
             _MIGRATIONS[older](stored)
         return msgspec.convert({**stored, "format": FORMAT}, Process)
     except (AttributeError, KeyError, TypeError):
         log.say(f"{file} is left out: it is not an otelprof summary")
-    except (OSError, ValueError, msgspec.ValidationError) as error:
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         log.say(f"{file} is left out: {error}")
     return None

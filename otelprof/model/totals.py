@@ -1,58 +1,105 @@
 """What a process has counted, as `native/session/messages.cpp` writes it.
 
-Every field has a default, so a summary that was stored before a field existed still opens.
+A field that is added needs a default, so that a summary which was stored before it existed still opens.
 """
 
 from msgspec import Struct
 
 
-class OpTotal(Struct):
-    calls: int = 0
-    self_ns: int = 0
-    gpu_ns: int = 0
+class OpTotal(Struct, gc=False):
+    calls: int
+    self_ns: int
+    gpu_ns: int
 
 
 class Device(Struct):
-    busy_ns: int = 0
-    observed_ns: int = 0
+    busy_ns: int
+    observed_ns: int
 
 
 class DeviceMemory(Struct):
-    allocated_bytes: int = 0
-    reserved_bytes: int = 0
-    peak_bytes: int = 0
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
     # 0 if unknown.
-    capacity_bytes: int = 0
+    capacity_bytes: int
 
 
 class Memory(Struct):
-    parameter_bytes: int = 0
-    gradient_bytes: int = 0
-    optimizer_state_bytes: int = 0
-    activation_bytes: int = 0
-    peak_bytes: int = 0
-    peak_op: str = ""
-    peak_module: str = ""
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_state_bytes: int
+    activation_bytes: int
+    peak_bytes: int
+    peak_op: str
+    peak_module: str
+
+
+class ModuleTotal(Struct, gc=False):
+    class_name: str
+    forward_ns: int
+    backward_ns: int
+    # Without its submodules.
+    self_ns: int
+    gpu_ns: int
+    activation_bytes: int
+
+
+class KindTotal(Struct):
+    """Steps that are alike by design, such as those in which both of a GAN's optimizers step."""
+
+    steps: int
+    phases_ns: dict[str, int]
+    # These three are of the latest such step.
+    optimizers: int
+    backward_passes: int
+    no_grad_passes: int
+    evaluates: bool
+    # The distance between the last two such steps, and how often in a row it has been the same.
+    period: int
+    repeats: int
+
+
+class UsualSteps(Struct):
+    """Without start-up, and without steps that were slow or failed."""
+
+    steps: int
+    phases_ns: dict[str, int]
+    ranges: dict[str, OpTotal]
+    kinds: list[KindTotal]
+    # The steps whose ops were all recorded, and their totals.
+    sampled: int
+    ops: dict[str, OpTotal]
+    kernels: dict[str, OpTotal]
+    # The same for deep steps.
+    deep: int
+    flops: int
+    modules: dict[str, ModuleTotal]
 
 
 class StepTotals(Struct):
-    steps: int = 0
-    buckets: list[int] = []
-    histogram_sum_ns: int = 0
-    phases_ns: dict[str, int] = {}
-    start_up_ns: dict[str, int] = {}
+    steps: int
+    buckets: list[int]
+    histogram_sum_ns: int
+    phases_ns: dict[str, int]
+    start_up_ns: dict[str, int]
     # By cause.
-    slow: dict[str, int] = {}
+    slow: dict[str, int]
     # By level, the steps whose ops were all recorded.
-    sampled: dict[str, int] = {}
-    ops: dict[str, OpTotal] = {}
-    kernels: dict[str, OpTotal] = {}
+    sampled: dict[str, int]
+    ops: dict[str, OpTotal]
+    kernels: dict[str, OpTotal]
     # See `native/totals/counters.h`.
-    counters: dict[str, int] = {}
+    counters: dict[str, int]
     # Of the latest deep step.
-    memory: Memory | None = None
+    memory: Memory | None
     # The first step number of each point, and its longest step.
-    timeline: list[tuple[int, int]] = []
+    timeline: list[tuple[int, int]]
+    # Step times, and how many steps took each.
+    times_ns: list[tuple[int, int]] = []
+    usual: UsualSteps | None = None
+    # Otherwise its series are summed under `other`.
+    has_label: bool = True
 
 
 class Incident(Struct):
@@ -72,21 +119,25 @@ class Incident(Struct):
 
 
 class Totals(Struct):
-    steps: dict[str, StepTotals] = {}
-    incidents: list[Incident] = []
+    steps: dict[str, StepTotals]
+    incidents: list[Incident]
     # What was lost, why, and how many.
-    dropped: list[tuple[str, str, int]] = []
-    devices: dict[str, Device] = {}
-    device_memory: dict[str, DeviceMemory] = {}
-    out_of_memory: dict[str, int] = {}
-    work: dict[str, float] = {}
-    last_number: int = 0
-    last_step_unix_ns: int = 0
-    last_activity_unix_ns: int = 0
-    pause: str = ""
-    stalled: bool = False
-    compilations: int = 0
-    stalls: int = 0
-    overhead_ns: int = 0
+    dropped: list[tuple[str, str, int]]
+    devices: dict[str, Device]
+    device_memory: dict[str, DeviceMemory]
+    out_of_memory: dict[str, int]
+    work: dict[str, float]
+    last_number: int
+    last_step_unix_ns: int
+    last_activity_unix_ns: int
+    pause: str
+    stalled: bool
+    compilations: int
+    stalls: int
+    overhead_ns: int
     # Why recording ended early, if it did.
     fault: str = ""
+    # The parts of the wall time.
+    run_ns: dict[str, int] = {}
+    # `work`, without that of start-up.
+    timed_work: dict[str, float] = {}

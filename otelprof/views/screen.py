@@ -1,39 +1,76 @@
-"""A summary on a terminal of up to 100 columns."""
+"""The sections of a summary on a terminal."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
+from otelprof._native import format_bytes
+from otelprof.findings.sums import total, without_pauses
+from otelprof.model.summary import Device, Module, Op, Steps, Summary
+from otelprof.views.terminal import Terminal, counted, duration
 
-from otelprof._native import format_bytes, format_duration
-from otelprof.core.log import printable
-from otelprof.findings.analysis import Device, Op, Steps, Summary
-
-_WIDTH = 100
 _ROWS = 8
-_BARS = "▁▂▃▄▅▆▇█"
-_PLAIN_BARS = "_.-=+*#@"
+_MODULE_ROWS = 12
+_PHASE_COLUMNS = 4
+_PARTS = {
+    "start_up": "start-up",
+    "between_steps": "between steps",
+    "eval": "evaluation",
+    "checkpoint": "checkpoints",
+    "after_last_step": "after the last step",
+}
 
 
 def show(summary: Summary, stderr: bool = False) -> None:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    console.width = min(console.width, _WIDTH) if console.is_terminal else _WIDTH
-    _Screen(console).show(summary)
+    _Screen(stderr).show(summary)
 
 
-def _time(nanoseconds: float) -> str:
-    return f"{nanoseconds / 1e3:.0f} us" if nanoseconds < 999_500 else format_duration(round(nanoseconds))
+def _spans(numbers: list[int]) -> str:
+    """As in `1, 4-7`."""
+    runs = [
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])
+    ]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_ROWS]]
+    return ", ".join(shown + ["..."] * (len(runs) > _ROWS))
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _cost(module: Module) -> float:
+    return max(module.forward_ns_per_step + module.backward_ns_per_step, module.gpu_ns_per_step)
+
+
+def _module_rows(modules: list[Module]) -> list[list[str]]:
+    """Numbered layers that cost about the same share a row, so that they do not fill the table."""
+    alike = defaultdict(list)
+    for module in modules:
+        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module.name), module.class_name].append(module)
+    groups: list[tuple[str, list[Module]]] = []
+    for (pattern, _), group in alike.items():
+        if len(group) > 2 and _cost(group[0]) < 2 * _cost(group[-1]):
+            groups.append((f"{pattern} (all {len(group)})", group))
+        else:
+            groups += [(module.name, [module]) for module in group]
+    rows = []
+    for name, group in sorted(groups, key=lambda each: -sum(map(_cost, each[1]))):
+        times = (
+            sum(getattr(each, f"{part}_ns_per_step") for each in group)
+            for part in ("forward", "backward", "gpu")
+        )
+        held = sum(each.activation_bytes for each in group)
+        rows.append(
+            [
+                name,
+                group[0].class_name,
+                *(duration(time) if time else "" for time in times),
+                format_bytes(held) if held else "",
+            ]
+        )
+    return rows
 
 
 def _gpu_time(op: Op) -> str:
-    return _time(op.gpu_ns_per_step) if op.gpu_ns_per_step else ""
+    return duration(op.gpu_ns_per_step) if op.gpu_ns_per_step else ""
 
 
 def _device_row(device: Device) -> list[str]:
@@ -52,112 +89,145 @@ def _device_row(device: Device) -> list[str]:
     ]
 
 
-class _Screen:
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._bars = _PLAIN_BARS if console.options.ascii_only else _BARS
-
+class _Screen(Terminal):
     def show(self, summary: Summary) -> None:
-        self._line(summary.verdict, "bold")
+        self.line(summary.verdict, "bold")
         if summary.advice:
-            self._line(f"Try: {summary.advice}")
+            self.line(f"Try: {summary.advice}")
         for steps in summary.steps:
             self._steps(steps)
         self._incidents(summary)
+        self._run(summary)
         self._ranks(summary)
         for steps in summary.steps:
+            self._modules(steps)
             self._ops(steps)
             self._kernels(steps)
             self._memory(steps)
         self._devices(summary)
         self._footer(summary)
 
-    def _text(self, text: str, style: str = "") -> Text:
-        encoding = self._console.encoding
-        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
-
-    def _line(self, text: str, style: str = "") -> None:
-        self._console.print(self._text(text, style))
-
-    def _heading(self, text: str) -> None:
-        self._console.print()
-        self._line(text, "bold")
-
-    def _table(self, columns: dict[str, bool], rows: Iterable[Sequence[str]]) -> None:
-        """`columns` says of each heading whether its cells are figures. Empty columns are left out."""
-        table = Table(box=None, pad_edge=False, header_style="dim")
-        rows = list(rows)
-        filled = [any(cells) for cells in zip(*rows, strict=True)]
-        for heading, figures in itertools.compress(columns.items(), filled):
-            table.add_column(
-                heading, justify="right" if figures else "left", no_wrap=figures, overflow="fold"
-            )
-        for row in rows:
-            table.add_row(*map(self._text, itertools.compress(row, filled)))
-        self._console.print(Padding(table, (0, 0, 0, 2), expand=False))
-
     def _steps(self, steps: Steps) -> None:
-        start_up = f", of which the first took {_time(steps.start_up_ns)}" if steps.start_up_ns else ""
-        self._heading(f"{steps.name}: {_counted(steps.count, 'step')}{start_up}")
+        start_up = f", of which the first took {duration(steps.start_up_ns)}" if steps.start_up_ns else ""
+        self.heading(f"{steps.name}: {counted(steps.count, 'step')}{start_up}")
         if not steps.percentiles_ns:
             return
-        self._line(
-            "  " + "   ".join(f"{label} {_time(time)}" for label, time in steps.percentiles_ns.items())
+        self.line(
+            "  " + "   ".join(f"{label} {duration(time)}" for label, time in steps.percentiles_ns.items())
         )
         self._plot(steps.timeline, steps.percentiles_ns["max"])
-        total = sum(steps.phase_ns_per_step.values())
-        self._table(
-            {"phase": False, "a step": True, "share": True, "": False},
+        self._shares("phase", "a usual step", without_pauses(steps.phase_ns_per_step))
+        self.table(
+            {"kind of step": False, "steps": True, "comes": False, "takes": True, "mostly": False},
             (
-                (phase, _time(time), f"{time / total:.1%}", self._bars[-1] * round(40 * time / total))
-                for phase, time in steps.phase_ns_per_step.items()
+                (
+                    kind.description,
+                    f"{kind.count:,}",
+                    f"1 in {kind.period}" if kind.period else "",
+                    duration(sum(kind.phase_ns_per_step.values())),
+                    next(iter(kind.phase_ns_per_step), ""),
+                )
+                for kind in steps.kinds[:_ROWS]
             ),
         )
+        self.table(
+            {"range": False, "calls a step": True, "time a step": True},
+            (
+                (each.name, f"{each.calls_per_step:,.1f}", duration(each.ns_per_step))
+                for each in steps.ranges[:_ROWS]
+            ),
+        )
+        if flops := steps.flops_per_second:
+            use = f", which is {steps.hfu:.1%} of the device's peak (HFU)" if steps.hfu else ""
+            self.line(f"  {flops / 1e12:.3g} TFLOP/s{use}")
+
+    def _shares(self, what: str, heading: str, times: Mapping[str, float]) -> None:
+        whole = sum(times.values())
+        self.table(
+            {what: False, heading: True, "share": True, "": False},
+            (
+                (name, duration(time), f"{time / whole:.1%}", self.bars[-1] * round(40 * time / whole))
+                for name, time in times.items()
+                if time
+            ),
+        )
+
+    def _run(self, summary: Summary) -> None:
+        if wall := sum(summary.run_ns.values()):
+            share = summary.training_share
+            self.heading(
+                f"The whole run: {duration(wall)}"
+                + (f", of which {share:.0%} is training" if share is not None else "")
+            )
+            names = {**_PARTS, "steps": "steps" if share is None else "training"}
+            self._shares(
+                "part", "time", {names.get(part, part): time for part, time in summary.run_ns.items()}
+            )
+
+    def _modules(self, steps: Steps) -> None:
+        if steps.modules:
+            self.heading(f"Top modules of {steps.name}, a step, each with its submodules")
+            columns = dict.fromkeys(("forward", "backward", "GPU", "activations"), True)
+            self.table(
+                {"module": False, "class": False, **columns}, _module_rows(steps.modules)[:_MODULE_ROWS]
+            )
 
     def _plot(self, timeline: list[tuple[int, int]], longest: int) -> None:
         """Each column shows the longest of its steps, so that one slow step is never averaged away."""
         if len(timeline) < 2:
             return
-        width = min(len(timeline), self._console.width - 4)
+        width = min(len(timeline), self.width - 4)
         edges = [column * len(timeline) // width for column in range(width + 1)]
         peaks = [max(time for _, time in timeline[edges[i] : edges[i + 1]]) for i in range(width)]
-        levels = len(self._bars)
+        levels = len(self.bars)
         heights = [max(round(2 * levels * peak / max(longest, 1)), 1) for peak in peaks]
         for floor in (levels, 0):
-            row = "".join(self._bars[min(h - floor, levels) - 1] if h > floor else " " for h in heights)
-            self._line("  " + row, "cyan")
+            row = "".join(self.bars[min(h - floor, levels) - 1] if h > floor else " " for h in heights)
+            self.line("  " + row, "cyan")
         first, last = f"step {timeline[0][0]}", f" {timeline[-1][0]}"
-        self._line(f"  {first}{last.rjust(width - len(first))}", "dim")
+        self.line(f"  {first}{last.rjust(width - len(first))}", "dim")
 
     def _incidents(self, summary: Summary) -> None:
         incidents = summary.incidents
         if not incidents:
             return
-        self._heading(
+        self.heading(
             "Slow, stalled and failed steps" + (f", the worst {_ROWS}" if len(incidents) > _ROWS else "")
         )
         for incident in incidents[:_ROWS]:
             rank = f", rank {incident.rank}" if len(summary.ranks) > 1 else ""
             cause = incident.cause if incident.kind == "slow" else incident.kind
             trace = f"   trace {incident.trace_id}" if incident.trace_id else ""
-            self._line(f"  {incident.step_name} {incident.number}{rank}: {cause}{trace}")
-            self._console.print(Padding(self._text(incident.explanation, "dim"), (0, 0, 0, 4), expand=False))
+            self.line(f"  {incident.step_name} {incident.number}{rank}: {cause}{trace}")
+            self.indented(incident.explanation)
 
     def _ranks(self, summary: Summary) -> None:
+        if summary.missing_ranks:
+            self.heading(f"No summary here from these ranks: {_spans(summary.missing_ranks)}")
+            self.line("  They write to another folder or host, or ended before their first step.")
         if len(summary.ranks) < 2:
             return
         late = summary.late_rank
-        self._heading("Ranks" + (f": rank {late} is the late one" if late is not None else ""))
+        self.heading("Ranks" + (f": rank {late} is the late one" if late is not None else ""))
         ranks = sorted(summary.ranks, key=lambda rank: (rank.rank != late, rank.waiting_ns_per_step))
-        self._table(
-            {"rank": True, "process": False, "steps": True, "own work": True, "waiting": True},
+        own = total(without_pauses(rank.phase_ns_per_step) for rank in ranks[:_ROWS])
+        phases = [
+            phase for phase in own if phase not in ("collective", "rank", "process", "steps", "waiting")
+        ][:_PHASE_COLUMNS]
+        self.table(
+            {
+                "rank": True,
+                "process": False,
+                **dict.fromkeys(("steps", "own work", "waiting", *phases), True),
+            },
             (
                 (
                     str(rank.rank),
                     f"{rank.host}:{rank.pid}",
                     f"{rank.steps:,}",
-                    _time(rank.own_ns_per_step),
-                    _time(rank.waiting_ns_per_step),
+                    duration(rank.own_ns_per_step),
+                    duration(rank.waiting_ns_per_step),
+                    *(duration(rank.phase_ns_per_step.get(phase, 0)) for phase in phases),
                 )
                 for rank in ranks[:_ROWS]
             ),
@@ -165,19 +235,19 @@ class _Screen:
 
     def _ops(self, steps: Steps) -> None:
         if steps.ops:
-            self._heading(f"Top ops of {steps.name}, from {_counted(steps.sampled, 'recorded step')}")
-            self._table(
+            self.heading(f"Top ops of {steps.name}, from {counted(steps.sampled, 'recorded step')}")
+            self.table(
                 {"op": False, "calls a step": True, "self time a step": True, "GPU time a step": True},
                 (
-                    (op.name, f"{op.calls_per_step:,.1f}", _time(op.self_ns_per_step), _gpu_time(op))
+                    (op.name, f"{op.calls_per_step:,.1f}", duration(op.self_ns_per_step), _gpu_time(op))
                     for op in steps.ops[:_ROWS]
                 ),
             )
 
     def _kernels(self, steps: Steps) -> None:
         if steps.kernels:
-            self._heading(f"Top kernels of {steps.name}")
-            self._table(
+            self.heading(f"Top kernels of {steps.name}")
+            self.table(
                 {"kernel": False, "runs a step": True, "time a step": True},
                 (
                     (each.name, f"{each.calls_per_step:,.1f}", _gpu_time(each))
@@ -187,37 +257,41 @@ class _Screen:
 
     def _devices(self, summary: Summary) -> None:
         if summary.devices:
-            self._heading("Devices")
+            self.heading("Devices")
             columns = dict.fromkeys(("busy", "allocated", "reserved", "peak", "capacity"), True)
-            self._table({"device": False, "rank": True, **columns}, map(_device_row, summary.devices[:_ROWS]))
+            self.table({"device": False, "rank": True, **columns}, map(_device_row, summary.devices[:_ROWS]))
 
     def _memory(self, steps: Steps) -> None:
         if memory := steps.memory:
-            self._heading(f"Memory in the latest deep step of {steps.name}")
+            self.heading(f"Memory in the latest deep step of {steps.name}")
             parts = {
                 "parameters": memory.parameter_bytes,
                 "gradients": memory.gradient_bytes,
                 "optimizer state": memory.optimizer_state_bytes,
                 "activations": memory.activation_bytes,
             }
-            self._line(
+            self.line(
                 "  " + "   ".join(f"{part} {format_bytes(count)}" for part, count in parts.items() if count)
             )
             if memory.peak_op:
                 where = memory.peak_op + (f" in {memory.peak_module}" if memory.peak_module else "")
-                self._line(f"  recorded allocations peaked at {format_bytes(memory.peak_bytes)}, in {where}")
+                self.line(f"  recorded allocations peaked at {format_bytes(memory.peak_bytes)}, in {where}")
 
     def _footer(self, summary: Summary) -> None:
-        self._console.print()
-        if summary.work:
-            self._line("Work: " + ", ".join(f"{amount:,.0f} {unit}" for unit, amount in summary.work.items()))
+        self.line("")
+        for unit, amount in summary.work.items():
+            rate = summary.work_per_second.get(unit)
+            self.line(
+                f"Work: {amount:,.0f} {unit}"
+                + (f", {rate:,.{0 if rate >= 100 else 2}f} a second" if rate else "")
+            )
         dropped = ", ".join(f"{count:,} {what}" for what, count in summary.dropped.items()) or "nothing"
         died = any(incident.kind == "died" for incident in summary.incidents)
         state = "" if summary.finished else ", did not finish" if died else ", still running or killed"
         torch = f", torch {summary.torch_version}" if summary.torch_version else ""
         cost = f"cost about {summary.overhead_share:.2%}, " if summary.overhead_share else ""
-        self._line(f"Run {summary.run_id} of {summary.service}{torch}{state}", "dim")
-        self._line(
-            f"otelprof {cost}exported {_counted(summary.exported_spans, 'span')} and dropped {dropped}",
+        self.line(f"Run {summary.run_id} of {summary.service}{torch}{state}", "dim")
+        self.line(
+            f"otelprof {cost}exported {counted(summary.exported_spans, 'span')} and dropped {dropped}",
             "dim",
         )

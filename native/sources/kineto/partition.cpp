@@ -63,6 +63,8 @@ std::vector<ProfileStep> optimizer_steps(const Activities& host) {
     if (activity->name->starts_with(kAutogradEnginePrefix)) {
       has_gradients = true;
       boundaries.backward_began();
+      // Optimizers of one class cannot be told apart, so each backward pass starts a new step.
+      boundaries.batch_began();
     } else if (activity->kind == Kind::Annotation && activity->name->starts_with(kOptimizerStepPrefix)) {
       // A profile names only the optimizer's class. Gradients are applied once, so two steps after one
       // backward pass are taken for two optimizers.

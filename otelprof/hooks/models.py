@@ -1,4 +1,4 @@
-"""Evaluation begins with `Module.train(False)`. The engine finds where it ends."""
+"""Calls of a model, and switches of its mode. The engine tells forward passes and evaluation from them."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,13 +12,14 @@ from otelprof.hooks.patch import Target, patched
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
+    _native.watch_model_calls(torch.nn.Module, torch.is_grad_enabled)
     undo.enter_context(patched(torch.nn.Module, "train", _wrap_train))
 
 
 def _wrap_train(train: Callable[..., Any]) -> Callable[..., Any]:
     def train_and_notify(self: object, mode: bool = True) -> Any:
         if not is_dynamo_compiling():
-            _native.set_evaluating(mode is False)
+            _native.switch_mode(self, mode is not False)
         return train(self, mode)
 
     return train_and_notify

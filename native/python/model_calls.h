@@ -1,0 +1,17 @@
+// Sees each outermost call of a model, at every level. A module hook or a patch of `__call__` would change
+// what torch.compile, export and pickle see. So this wraps the `tp_call` slot of each subclass of
+// `nn.Module`, through which the interpreter calls an object. Python code cannot see that slot. All of these
+// need the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace otelprof::python::model_calls {
+
+// For each step. Python resets a class's slot when it makes the class, and whenever `__call__` is assigned,
+// as torch.fx does. This looks for new classes less and less often.
+void keep_watching();
+// The last call was in training mode, or there has been none.
+bool last_was_training();
+
+}  // namespace otelprof::python::model_calls

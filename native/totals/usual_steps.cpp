@@ -1,0 +1,83 @@
+#include "totals/usual_steps.h"
+
+#include "diagnose/baseline.h"
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxOps = 512;
+constexpr size_t kMaxRanges = 128;
+constexpr size_t kMaxModules = 512;
+constexpr size_t kMaxKinds = 16;
+
+bool is_usual(const Step& step) { return !step.begin.first && !step.outcome.slow && !step.outcome.failure; }
+
+void add_ops(const OpTotals& step, SortedMap<OpTotal>& totals) {
+  for (const auto& [name, total] : step) {
+    totals[name->text] += total;
+  }
+  keep_costliest(totals, kMaxOps, cost_of);
+}
+
+// torch's own ranges around a fetch or an optimizer are shown as phases.
+bool is_users_range(const Node& node) {
+  return node.kind == Kind::Annotation && !node.async &&
+         (node.name->marks == Phase::Other || node.name->labels != Phase::Other);
+}
+
+}  // namespace
+
+void UsualSteps::add(const Step& step, uint64_t ordinal) {
+  if (!is_usual(step)) {
+    return;
+  }
+  ++steps;
+  add_times(phases, step.phases.times());
+  for (const Node& node : step.tree.nodes) {
+    if (is_users_range(node)) {
+      ranges[node.name->text] += {1, node.duration()};
+      keep_costliest(ranges, kMaxRanges, cost_of);
+    }
+  }
+  const std::pair key{step.kind(), step.time_in(Phase::Eval) > 0};
+  if (kinds.size() < kMaxKinds || kinds.contains(key)) {
+    KindTotal& kind = kinds[key];
+    const uint64_t period = kind.steps++ > 0 ? ordinal - kind.last : 0;
+    // A slow step is missing here, so twice the period counts too.
+    const bool repeats = kind.period != 0 && period % kind.period == 0 && period <= 2 * kind.period;
+    kind.repeats = repeats ? kind.repeats + 1 : 0;
+    kind.period = repeats ? kind.period : period;
+    kind.last = ordinal;
+    kind.counts = step.counts;
+    kind.evaluates = key.second;
+    add_times(kind.phases, step.phases.times());
+  }
+}
+
+void UsualSteps::add_sample(const Step& step) {
+  // The ops of an evaluation or a compilation are not the step's.
+  if (!is_usual(step) || !step.fully_recorded() || step.counts.compilations != 0 ||
+      step.time_in(Phase::Eval) > 0) {
+    return;
+  }
+  // The first steps have no baseline, and may still be warming up.
+  const Nanos mean = sampled.steps != 0 ? sampled.time / static_cast<Nanos>(sampled.steps) : 0;
+  if (kinds.size() == 1 && steps <= Baseline::kMinSteps && mean > (2 * step.work_time()) + kLeastExcess) {
+    sampled = {};
+  }
+  ++sampled.steps;
+  sampled.time += step.work_time();
+  add_ops(step.ops, sampled.ops);
+  add_ops(step.gpu.kernels, sampled.kernels);
+  if (step.is_deep()) {
+    ++sampled.deep_steps;
+    sampled.flops += step.counts.flops;
+    add_modules(step, sampled.modules);
+    keep_costliest(sampled.modules, kMaxModules,
+                   [](const ModuleTotal& each) { return each.forward + each.backward; });
+    // Modules enclose each other, so a sum of the rest means nothing.
+    sampled.modules.erase("other");
+  }
+}
+
+}  // namespace otelprof

@@ -1,0 +1,91 @@
+// The summary's figures for a step. They leave out start-up, and steps that were slow or failed.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "model/step.h"
+
+namespace otelprof {
+
+// Once a table is full, its cheaper half is summed under `other`.
+template <class Value, class Cost>
+void keep_costliest(SortedMap<Value>& table, size_t limit, Cost cost) {
+  if (table.size() <= limit) {
+    return;
+  }
+  Value& other = table["other"];
+  std::vector<typename SortedMap<Value>::iterator> entries;
+  for (auto entry = table.begin(); entry != table.end(); ++entry) {
+    if (&entry->second != &other) {
+      entries.push_back(entry);
+    }
+  }
+  std::ranges::sort(entries, std::greater(), [&](auto entry) { return cost(entry->second); });
+  for (; entries.size() > limit / 2; entries.pop_back()) {
+    other += entries.back()->second;
+    table.erase(entries.back());
+  }
+}
+
+inline Nanos cost_of(const OpTotal& total) { return total.self + total.device; }
+
+inline void add_times(PhaseTimes& sum, const PhaseTimes& times) {
+  std::ranges::transform(sum, times, sum.begin(), std::plus());
+}
+
+// All but `self` include the submodules.
+struct ModuleTotal {
+  std::string class_name;
+  Nanos forward = 0;
+  Nanos backward = 0;
+  Nanos self = 0;
+  Nanos device = 0;
+  // What its forward passes allocated, and had not freed when they returned.
+  int64_t activations = 0;
+
+  void operator+=(const ModuleTotal& other);
+};
+
+// Adds a deep step's modules, by path.
+void add_modules(const Step& step, SortedMap<ModuleTotal>& totals);
+
+// The steps of one kind, and how regularly they come.
+struct KindTotal {
+  // Of the latest one.
+  Counts counts;
+  bool evaluates = false;
+  uint64_t steps = 0;
+  PhaseTimes phases{};
+  // In steps: the last one's place and its distance from the one before, and how often that distance
+  // repeated.
+  uint64_t last = 0;
+  uint64_t period = 0;
+  uint64_t repeats = 0;
+};
+
+struct UsualSteps {
+  // `ordinal` counts all steps of the name.
+  void add(const Step& step, uint64_t ordinal);
+  void add_sample(const Step& step);
+
+  uint64_t steps = 0;
+  PhaseTimes phases{};
+  // Their times include what they enclose.
+  SortedMap<OpTotal> ranges;
+  // By kind, and whether they evaluate.
+  std::map<std::pair<StepKind, bool>, KindTotal> kinds;
+
+  // Of the steps whose ops were all recorded.
+  struct Sampled {
+    uint64_t steps = 0;
+    Nanos time = 0;
+    SortedMap<OpTotal> ops;
+    SortedMap<OpTotal> kernels;
+    uint64_t deep_steps = 0;
+    uint64_t flops = 0;
+    SortedMap<ModuleTotal> modules;
+  } sampled;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,64 @@
+"""How a run's ranks differ."""
+
+from collections import defaultdict
+
+from msgspec import structs
+
+from otelprof.findings.steps import usual_of
+from otelprof.findings.sums import per_step, without_pauses
+from otelprof.model.stored import Process
+from otelprof.model.summary import Rank, RankedIncident
+from otelprof.model.totals import Incident
+
+# A rank is late if the others wait this much more of their time than it does.
+_LATE_SHARE = 0.05
+# No job has more. A larger number is from a damaged file.
+_MAX_WORLD_SIZE = 2**20
+
+
+def figures(process: Process) -> Rank:
+    usual = [usual_of(each) for each in process.steps.values()]
+    phases = per_step((each.phases_ns for each in usual), sum(each.steps for each in usual))
+    waiting = phases.get("collective", 0)
+    return Rank(
+        rank=process.rank,
+        host=process.host,
+        pid=process.pid,
+        steps=sum(each.steps for each in process.steps.values()),
+        own_ns_per_step=sum(without_pauses(phases).values()) - waiting,
+        waiting_ns_per_step=waiting,
+        phase_ns_per_step=phases,
+    )
+
+
+def missing(processes: list[Process], world_size: int) -> list[int]:
+    return sorted(set(range(min(world_size, _MAX_WORLD_SIZE))) - {process.rank for process in processes})
+
+
+def waited_for(ranks: list[Rank]) -> int | None:
+    by_waiting = sorted((rank for rank in ranks if rank.steps > 1), key=lambda rank: rank.waiting_ns_per_step)
+    if len(by_waiting) < 2:
+        return None
+    least, typical = by_waiting[0], by_waiting[len(by_waiting) // 2]
+    step = typical.own_ns_per_step + typical.waiting_ns_per_step
+    return (
+        least.rank if typical.waiting_ns_per_step - least.waiting_ns_per_step > _LATE_SHARE * step else None
+    )
+
+
+def incidents(processes: list[Process]) -> list[RankedIncident]:
+    """Worst first. A step that was slow on several ranks is reported for the rank that waited least."""
+    aligned: dict[object, list[tuple[int, Incident]]] = defaultdict(list)
+    for process in processes:
+        for incident in process.incidents:
+            together = process.world_size > 1 and incident.kind == "slow"
+            aligned[(incident.step_name, incident.number) if together else id(incident)].append(
+                (process.rank, incident)
+            )
+    merged: list[RankedIncident] = []
+    for group in aligned.values():
+        rank, incident = min(group, key=lambda each: each[1].collective_ns)
+        waiting = [other for other, each in group if each.cause == "collective" != incident.cause]
+        merged.append(RankedIncident(**structs.asdict(incident), rank=rank, waiting_ranks=waiting))
+    severity = {"died": -1, "error": 0, "stalled": 1, "slow": 2}
+    return sorted(merged, key=lambda each: (severity.get(each.kind, 2), each.usual_ns - each.duration_ns))

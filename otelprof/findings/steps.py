@@ -1,0 +1,184 @@
+"""The figures for the steps of one name."""
+
+import bisect
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from otelprof.findings import peaks
+from otelprof.findings.sums import per_step, total, without_pauses
+from otelprof.model.stored import Process
+from otelprof.model.summary import Kind, Module, Op, Range, Steps
+from otelprof.model.totals import KindTotal, ModuleTotal, OpTotal, StepTotals, UsualSteps
+
+_Total = TypeVar("_Total")
+
+_TOP = 20
+_TOP_MODULES = 200
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+
+
+def usual_of(totals: StepTotals) -> UsualSteps:
+    """Format 1 did not tell usual steps from the others, so all of its steps stand in for them."""
+    if totals.usual is not None and totals.usual.steps:
+        return totals.usual
+    phases = {phase: time - totals.start_up_ns.get(phase, 0) for phase, time in totals.phases_ns.items()}
+    # Where start-up is all there is, its ops are worth showing.
+    sampled = sum(totals.sampled.values())
+    return UsualSteps(sum(totals.buckets), phases, {}, [], sampled, totals.ops, totals.kernels, 0, 0, {})
+
+
+def figures(name: str, processes: list[Process]) -> Steps:
+    """All of `processes` have steps of this name."""
+    totals = [process.steps[name] for process in processes]
+    usual = [usual_of(each) for each in totals]
+    usual = [each for each in usual if each.steps] or usual
+    steps, sampled, deep = (sum(getattr(each, key) for each in usual) for key in ("steps", "sampled", "deep"))
+    phases = per_step((each.phases_ns for each in usual), steps)
+    seconds = sum(without_pauses(phases).values()) / 1e9
+    flops = sum(each.flops for each in usual) / deep / seconds if deep and seconds else 0
+    peak = processes[0].peak_flops or peaks.peak_flops(processes[0].device_name)
+    # Ranks take each step together. A server's workers take different ones.
+    per_rank = total({str(process.rank): process.steps[name].steps} for process in processes)
+    return Steps(
+        name=name,
+        count=max(per_rank.values(), default=0),
+        percentiles_ns=_percentiles(totals, processes[0].bucket_bounds_ns),
+        mean_ns=sum(each.histogram_sum_ns for each in totals)
+        // max(sum(sum(each.buckets) for each in totals), 1),
+        timeline=max((each.timeline for each in totals), key=len),
+        phase_ns_per_step=phases,
+        start_up_ns=max(int(sum(without_pauses(each.start_up_ns).values())) for each in totals),
+        slow=total(each.slow for each in totals),
+        sampled=sampled,
+        memory=max(
+            (each.memory for each in totals if each.memory),
+            key=lambda memory: memory.peak_bytes,
+            default=None,
+        ),
+        ops=_top((each.ops for each in usual), sampled),
+        kernels=_top((each.kernels for each in usual), sampled),
+        ranges=[
+            Range(op.name, op.calls_per_step, op.self_ns_per_step)
+            for op in _top((each.ranges for each in usual), steps)
+        ],
+        modules=_modules((each.modules for each in usual), deep),
+        kinds=_kinds(max(usual, key=lambda each: each.steps)),
+        flops_per_second=flops or None,
+        hfu=flops / peak if flops and peak else None,
+    )
+
+
+def _percentiles(totals: list[StepTotals], bounds: list[int]) -> dict[str, int]:
+    longest = max((time for each in totals for _, time in each.timeline), default=None)
+    if longest is None:
+        return {}
+    if all(each.times_ns or not each.timeline for each in totals):
+        found = _of_times([pair for each in totals for pair in each.times_ns])
+    else:
+        buckets = [sum(counts) for counts in zip(*(each.buckets for each in totals), strict=False)]
+        found = [_of_histogram(bounds, buckets, share) for share in _PERCENTILES.values()]
+    return {
+        **{label: min(time, longest) for label, time in zip(_PERCENTILES, found, strict=True)},
+        "max": longest,
+    }
+
+
+def _of_times(times: list[tuple[int, int]]) -> list[int]:
+    """Between two steps it interpolates, as numpy does."""
+    times.sort(key=lambda pair: pair[0])
+    reached = list(itertools.accumulate(count for _, count in times))
+
+    def percentile(share: float) -> int:
+        place, fraction = divmod(share * (reached[-1] - 1), 1)
+        below, above = (
+            times[min(bisect.bisect_right(reached, at), len(times) - 1)][0] for at in (place, place + 1)
+        )
+        return round(below + fraction * (above - below))
+
+    return [percentile(share) for share in _PERCENTILES.values()]
+
+
+def _of_histogram(bounds: list[int], counts: list[int], share: float) -> int:
+    """Within 10 %. Format 1 kept nothing finer."""
+    wanted = share * sum(counts)
+    for lower, upper, count in zip([0, *bounds], bounds, counts, strict=False):
+        if count >= wanted and count:
+            return round(lower + (upper - lower) * wanted / count)
+        wanted -= count
+    return bounds[-1]
+
+
+def _by_name(tables: Iterable[Mapping[str, _Total]]) -> dict[str, list[_Total]]:
+    grouped = defaultdict(list)
+    for table in tables:
+        for name, each in table.items():
+            grouped[name].append(each)
+    return grouped
+
+
+def _top(tables: Iterable[Mapping[str, OpTotal]], steps: int) -> list[Op]:
+    ops = [
+        Op(
+            name,
+            sum(each.calls for each in group) / steps,
+            sum(each.self_ns for each in group) / steps,
+            sum(each.gpu_ns for each in group) / steps,
+        )
+        for name, group in _by_name(tables if steps else ()).items()
+    ]
+    costly = (op for op in ops if op.self_ns_per_step or op.gpu_ns_per_step)
+    return heapq.nlargest(_TOP, costly, key=lambda op: op.self_ns_per_step + op.gpu_ns_per_step)
+
+
+def _modules(tables: Iterable[Mapping[str, ModuleTotal]], steps: int) -> list[Module]:
+    modules = [
+        Module(
+            name=name,
+            class_name=group[0].class_name,
+            forward_ns_per_step=sum(each.forward_ns for each in group) / steps,
+            backward_ns_per_step=sum(each.backward_ns for each in group) / steps,
+            self_ns_per_step=max(sum(each.self_ns for each in group), 0) / steps,
+            gpu_ns_per_step=sum(each.gpu_ns for each in group) / steps,
+            activation_bytes=max(sum(each.activation_bytes for each in group), 0) // steps,
+        )
+        for name, group in _by_name(tables if steps else ()).items()
+    ]
+    return heapq.nlargest(
+        _TOP_MODULES,
+        modules,
+        key=lambda each: max(each.forward_ns_per_step + each.backward_ns_per_step, each.gpu_ns_per_step),
+    )
+
+
+def _kinds(usual: UsualSteps) -> list[Kind]:
+    """Commonest first. A kind that came only once is no part of a cycle."""
+    kinds = sorted((kind for kind in usual.kinds if kind.steps > 1), key=lambda kind: -kind.steps)
+    if len(kinds) < 2:
+        return []
+    return [
+        Kind(
+            description=_describe(kind),
+            count=kind.steps,
+            period=kind.period
+            if kind.period > 1 and 2 * (kind.repeats + 2) > kind.steps > 2 and kind.repeats
+            else None,
+            phase_ns_per_step=per_step([kind.phases_ns], kind.steps),
+        )
+        for kind in kinds
+    ]
+
+
+def _describe(kind: KindTotal) -> str:
+    parts = [
+        f"{count:,} {one if count == 1 else several}"
+        for count, one, several in (
+            (kind.optimizers, "optimizer", "optimizers"),
+            (kind.backward_passes, "backward pass", "backward passes"),
+            (kind.no_grad_passes, "pass without gradients", "passes without gradients"),
+        )
+        if count
+    ]
+    return ", ".join(parts + ["evaluation"] * kind.evaluates) or "no backward pass"

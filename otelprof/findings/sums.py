@@ -1,0 +1,26 @@
+"""Adds up what several processes have counted."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from otelprof.model.summary import PAUSES
+
+_Number = TypeVar("_Number", int, float)
+
+
+def total(counts: Iterable[Mapping[str, _Number]]) -> dict[str, _Number]:
+    """Largest first, and without zeros."""
+    sums: dict[str, _Number] = defaultdict(int)
+    for each in counts:
+        for key, count in each.items():
+            sums[key] += count
+    return {key: count for key, count in sorted(sums.items(), key=lambda item: -item[1]) if count > 0}
+
+
+def per_step(counts: Iterable[Mapping[str, int]], steps: int) -> dict[str, float]:
+    return {key: count / steps for key, count in total(counts).items()} if steps else {}
+
+
+def without_pauses(phases: Mapping[str, float]) -> dict[str, float]:
+    return {phase: time for phase, time in phases.items() if phase not in PAUSES}

@@ -1,0 +1,34 @@
+"""Step numbers, batches, validation and checkpoints of Lightning's `Trainer`."""
+
+import contextlib
+import functools
+from types import ModuleType
+from typing import Any
+
+from otelprof import _native
+from otelprof.hooks import batches
+from otelprof.hooks.patch import Target, in_phase, observed_by, patched, when_imported
+
+
+def install(undo: contextlib.ExitStack, target: Target) -> None:
+    # It is released under both names.
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        when_imported(package, undo, functools.partial(_patch, undo))
+
+
+def _patch(undo: contextlib.ExitStack, package: ModuleType) -> None:
+    for owner, name, wrap in (
+        (
+            package.strategies.Strategy,
+            "on_train_batch_start",
+            observed_by("following the trainer", _on_batch),
+        ),
+        (package.loops._EvaluationLoop, "run", in_phase("eval", lambda loop: loop.trainer.state.fn == "fit")),
+        (package.Trainer, "save_checkpoint", in_phase("checkpoint")),
+    ):
+        undo.enter_context(patched(owner, name, wrap))
+
+
+def _on_batch(strategy: Any, batch: object, *_: object, **__: object) -> None:
+    _native.number_step(0, strategy.lightning_module.global_step, True)
+    batches.count(batch)

@@ -1,0 +1,119 @@
+"""What a run's processes say together. `otelprof summary --json` prints a `Summary` as it is."""
+
+from msgspec import Struct
+
+from otelprof.model.totals import DeviceMemory, Incident, Memory
+
+# Phases that pass within a step, but are not its work.
+PAUSES = ("eval", "checkpoint", "idle")
+
+
+class Op(Struct):
+    name: str
+    calls_per_step: float
+    self_ns_per_step: float
+    gpu_ns_per_step: float
+
+
+class Range(Struct):
+    name: str
+    calls_per_step: float
+    # With what it encloses.
+    ns_per_step: float
+
+
+class Module(Struct):
+    """All but `self_ns_per_step` include its submodules."""
+
+    name: str
+    class_name: str
+    forward_ns_per_step: float
+    backward_ns_per_step: float
+    self_ns_per_step: float
+    gpu_ns_per_step: float
+    activation_bytes: int
+
+
+class Kind(Struct):
+    """Steps that differ from the others by design."""
+
+    description: str
+    count: int
+    # One in this many steps is of this kind, if they come regularly.
+    period: int | None
+    phase_ns_per_step: dict[str, float]
+
+
+class Device(Struct):
+    rank: int
+    name: str
+    # Of the time observed.
+    busy_share: float | None
+    memory: DeviceMemory | None
+
+
+class Steps(Struct):
+    name: str
+    count: int
+    # Empty if only start-up has been seen.
+    percentiles_ns: dict[str, int]
+    mean_ns: int
+    timeline: list[tuple[int, int]]
+    # This and the other figures for a step are of usual steps: not start-up, and not slow.
+    phase_ns_per_step: dict[str, float]
+    start_up_ns: int
+    slow: dict[str, int]
+    sampled: int
+    ops: list[Op]
+    kernels: list[Op]
+    # Of the latest deep step, on the rank with the highest peak.
+    memory: Memory | None
+    ranges: list[Range]
+    modules: list[Module]
+    # Empty if all are alike.
+    kinds: list[Kind]
+    # For each process.
+    flops_per_second: float | None
+    # Of the device's peak. Recomputed activations count as work.
+    hfu: float | None
+
+
+class RankedIncident(Incident, kw_only=True):
+    rank: int
+    # Other ranks on which the same step was slow because they waited.
+    waiting_ranks: list[int]
+
+
+class Rank(Struct):
+    rank: int
+    host: str
+    pid: int
+    steps: int
+    own_ns_per_step: float
+    waiting_ns_per_step: float
+    phase_ns_per_step: dict[str, float]
+
+
+class Summary(Struct):
+    run_id: str
+    service: str
+    torch_version: str
+    finished: bool
+    verdict: str
+    advice: str
+    late_rank: int | None
+    steps: list[Steps]
+    incidents: list[RankedIncident]
+    ranks: list[Rank]
+    devices: list[Device]
+    work: dict[str, float]
+    overhead_share: float
+    exported_spans: int
+    dropped: dict[str, int]
+    # The parts of a process's wall time.
+    run_ns: dict[str, int]
+    training_share: float | None
+    work_per_second: dict[str, float]
+    world_size: int
+    # Those that have left no summary here.
+    missing_ranks: list[int]

@@ -1,0 +1,58 @@
+"""Lines and tables on a terminal of up to 100 columns. Whatever they hold stays text."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from otelprof._native import format_duration
+from otelprof.core.log import printable
+
+_WIDTH = 100
+
+
+def duration(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e3:.0f} us" if nanoseconds < 999_500 else format_duration(round(nanoseconds))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+class Terminal:
+    def __init__(self, stderr: bool) -> None:
+        console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
+        self.width = console.width = min(console.width, _WIDTH) if console.is_terminal else _WIDTH
+        self.bars = "_.-=+*#@" if console.options.ascii_only else "▁▂▃▄▅▆▇█"
+        self._console = console
+
+    def indented(self, text: str) -> None:
+        self._console.print(Padding(self._text(text, "dim"), (0, 0, 0, 4), expand=False))
+
+    def _text(self, text: str, style: str = "") -> Text:
+        encoding = self._console.encoding
+        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
+
+    def line(self, text: str, style: str = "") -> None:
+        self._console.print(self._text(text, style))
+
+    def heading(self, text: str) -> None:
+        self._console.print()
+        self.line(text, "bold")
+
+    def table(self, columns: dict[str, bool], rows: Iterable[Sequence[str]]) -> None:
+        """`columns` says of each heading whether its cells are figures. Empty columns are left out."""
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        if not (rows := list(rows)):
+            return
+        filled = [any(cells) for cells in zip(*rows, strict=True)]
+        for heading, figures in itertools.compress(columns.items(), filled):
+            table.add_column(
+                heading, justify="right" if figures else "left", no_wrap=figures, overflow="fold"
+            )
+        for row in rows:
+            table.add_row(*map(self._text, itertools.compress(row, filled)))
+        self._console.print(Padding(table, (0, 0, 0, 2), expand=False))
