@@ -68,14 +68,18 @@ def test_optimizers_with_no_backward_between_them_end_one_step(record):
     assert sum(run.phases().values()) == pytest.approx(sum(step.duration for step in run.steps), abs=1000)
 
 
-def test_optimizers_with_a_backward_each_end_a_step_each(record):
+@pytest.mark.parametrize(("batches", "passes"), [(1, [2] * 2), (2, [1] * 4)])
+def test_optimizers_with_a_backward_each_end_one_step_for_each_batch(record, batches, passes):
     training = Training()
     optimizers = two_optimizers(training)
+    loader = iter(DataLoader(range(4)))
     with record() as run:
-        for optimizer in optimizers * 2:
+        for turn, optimizer in enumerate(optimizers * 2):
+            if turn % 2 < batches:
+                next(loader)
             training.loss().backward()
             optimizer.step()
-    assert count(run.steps, "backward") == [1] * 4
+    assert count(run.steps, "backward") == passes
 
 
 def test_an_optimizer_with_no_backward_still_ends_steps(record):

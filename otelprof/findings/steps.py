@@ -38,7 +38,9 @@ def figures(name: str, processes: list[Process]) -> Steps:
     steps, sampled, deep = (sum(getattr(each, key) for each in usual) for key in ("steps", "sampled", "deep"))
     phases = per_step((each.phases_ns for each in usual), steps)
     seconds = sum(without_pauses(phases).values()) / 1e9
-    flops = sum(each.flops for each in usual) / deep / seconds if deep and seconds else 0
+    # The few deep steps do not stand for a cycle of steps that do different work.
+    are_alike = all(sum(kind.steps > 1 and not kind.evaluates for kind in each.kinds) < 2 for each in usual)
+    flops = sum(each.flops for each in usual) / deep / seconds if deep and seconds and are_alike else 0
     peak = processes[0].peak_flops or peaks.peak_flops(processes[0].device_name)
     # Ranks take each step together. A server's workers take different ones.
     per_rank = total({str(process.rank): process.steps[name].steps} for process in processes)

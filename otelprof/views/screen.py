@@ -116,7 +116,7 @@ class _Screen(Terminal):
             "  " + "   ".join(f"{label} {duration(time)}" for label, time in steps.percentiles_ns.items())
         )
         self._plot(steps.timeline, steps.percentiles_ns["max"])
-        self._shares("phase", "a usual step", without_pauses(steps.phase_ns_per_step))
+        self._shares("phase", "a step", without_pauses(steps.phase_ns_per_step))
         self.table(
             {"kind of step": False, "steps": True, "comes": False, "takes": True, "mostly": False},
             (
