@@ -7,7 +7,6 @@ endif
 
 JOBS := $(shell nproc)
 NATIVE := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.h')
-TIDIED := $(filter-out native/probe/% native/tests/% benchmarks/% tests/%,$(filter %.cpp,$(NATIVE)))
 # Compilers differ in their warnings, so only CI fails on them.
 WERROR := $(if $(CI),ON,OFF)
 
@@ -41,7 +40,8 @@ lint: $(VENV)/.dev
 	mypy
 	lint-imports --no-cache
 	clang-format --dry-run --Werror $(NATIVE)
-	printf '%s\n' $(TIDIED) | xargs -P $(JOBS) -n 2 clang-tidy --quiet -p build/python
+	ls build/python/CMakeFiles/*/Unity/*.cxx native/python/interpreter.cpp | \
+	  xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/python
 	clang-tidy --quiet native/probe/*.cpp -- -std=c++20 -DNDEBUG -Wall -Wextra \
 	  -isystem "$$(python -c 'import torch; print(torch.__path__[0])')/include"
 

@@ -110,8 +110,8 @@ def test_summary_shows_names_as_text():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "Expecting value"),
-        ("[]", "not an otelprof summary"),
+        ("", "truncated"),
+        ("[]", "Expected `object`, got `array`"),
         ('{"format": 99}', "needs a newer otelprof"),
     ],
 )

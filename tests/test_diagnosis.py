@@ -77,6 +77,7 @@ def test_a_slow_step_is_counted_and_is_its_buckets_exemplar(record):
     assert step.proto.trace_id.hex() in [exemplar.labels["trace_id"] for exemplar in slow]
 
 
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_a_stalled_step_is_exported_while_it_is_stuck(record):
     training, release = Training(), threading.Event()
 

@@ -78,7 +78,7 @@ def test_attributes():
     written = source(
         "native/trace/fields.cpp", "native/sources/kineto/metadata.cpp", "otelprof/export/envelope.py"
     )
-    assert listed - {"otelprof.start", "otelprof.step"} == set(
+    assert listed - {"otelprof.start", "otelprof.step", "otelprof.work.UNIT"} | {"otelprof.work."} == set(
         re.findall(r'"((?:otelprof|pytorch|code|thread|error)\.[\w.]+)"', written)
     )
 

@@ -18,16 +18,18 @@ def test_hugging_face_trainer(job):
     job.run("python", EXAMPLES / "train_huggingface.py", OTELPROF_KEEP="all", OTELPROF_MAX_SPANS=200)
     steps = job.steps
     assert [len(step.find("backward")) for step in steps] == [2] * 40
-    assert having(steps, "eval") == having(steps, "checkpoint") == [15, 30]
-    assert having(steps, "data") == having(steps, "forward") == having(steps, "optimizer") == list(range(40))
-    assert not {15, 30} & {incident["number"] for incident in job.processes[0]["incidents"]}
+    assert having(steps, "eval") == having(steps, "checkpoint") == [16, 31]
+    assert (
+        having(steps, "data") == having(steps, "forward") == having(steps, "optimizer") == list(range(1, 41))
+    )
+    assert not {16, 31} & {incident["number"] for incident in job.processes[0]["incidents"]}
 
 
 def test_lightning(job):
     job.run("python", EXAMPLES / "train_lightning.py", OTELPROF_KEEP="all", OTELPROF_LEVEL="ops")
     steps = job.steps
     assert [len(step.find("backward")) for step in steps] == [1] * 45
-    assert having(steps, "eval") == having(steps, "checkpoint") == [15, 30]
+    assert having(steps, "eval") == [0, *having(steps, "checkpoint")] == [0, 15, 30]
     assert {op.parent.name for op in steps[5].find("aten::linear")} == {"forward"}
     assert not {15, 30} & {incident["number"] for incident in job.processes[0]["incidents"]}
 

@@ -209,7 +209,9 @@ def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch, exporter_
         with otelprof.profile(), otelprof.step(f"step {number}"):
             pass
     assert [step.name for step in steps_in(tmp_path)] == [f"step {number}" for number in range(3, 11)]
-    assert processes_in(tmp_path / "out")[0]["dropped"] == [["trace_files", "rotated", 1]]
+    assert [each["dropped"] for each in processes_in(tmp_path / "out")].count(
+        [["trace_files", "rotated", 1]]
+    ) == 3
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd):

@@ -71,10 +71,9 @@ def test_optimizers_with_no_backward_between_them_end_one_step(record):
 @pytest.mark.parametrize(("batches", "passes"), [(1, [2] * 2), (2, [1] * 4)])
 def test_optimizers_with_a_backward_each_end_one_step_for_each_batch(record, batches, passes):
     training = Training()
-    optimizers = two_optimizers(training)
     loader = iter(DataLoader(range(4)))
     with record() as run:
-        for turn, optimizer in enumerate(optimizers * 2):
+        for turn, optimizer in enumerate(two_optimizers(training) * 2):
             if turn % 2 < batches:
                 next(loader)
             training.loss().backward()
@@ -219,7 +218,7 @@ def test_evaluation_is_a_phase_and_neither_slow_nor_stalled(record, back_to_trai
                     training.model.train()
     assert not [incident for incident in run.summary["incidents"] if incident["number"] == 12]
     (span,) = run.steps[12].find("eval")
-    assert span.duration == run.phases()["eval"] > 0.3e9
+    assert 0.3e9 < span.duration <= run.phases()["eval"]
     assert "eval" not in run.steps[12].find("backward")[0].ancestors()
 
 

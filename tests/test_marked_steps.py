@@ -191,7 +191,8 @@ def test_step_names_past_the_limit_share_a_label_but_keep_their_spans(record):
             with otelprof.step(f"request {number}"):
                 pass
     assert len({step.name for step in run.steps}) == 100
-    assert (len(run.summary["steps"]), run.summary["steps"]["other"]["steps"]) == (8, 93)
+    assert (len(run.summary["steps"]), run.summary["steps"]["other"]["steps"]) == (33, 68)
+    assert sum(each["has_label"] for each in run.summary["steps"].values()) == 7
 
 
 def test_a_step_that_outlives_its_session_does_not_end_one_of_the_next(record):

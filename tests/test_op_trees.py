@@ -68,6 +68,7 @@ def test_steps_tile_true_time_and_phases_add_up_to_them(record):
     assert sum(run.phases().values()) == sum(step.duration for step in run.steps)
 
 
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_self_times_add_up_to_the_step(record):
     training = transformer()
     with record(level="ops") as run:
@@ -86,7 +87,7 @@ def test_level_steps_has_phases_and_user_ranges_but_no_ops(record):
                 batch = training.batch * 2
             training.step(batch)
     assert {span.kind for span in run.steps[1].walk()} == {"step", "phase", "annotation"}
-    assert run.steps[1].find("augment")[0].parent.name == "forward"
+    assert run.steps[1].find("augment")[0].parent.name == "train"
     assert run.summary["steps"]["train"]["ops"] == {}
 
 

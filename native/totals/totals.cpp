@@ -174,9 +174,6 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
   if (step.outcome.slow) {
     ++totals.slow[step.outcome.slow->cause];
   }
-  if (!totals.has_label && label != "other") {
-    label_if_costly(steps, totals);
-  }
   count(step, totals, false);
   add_sample(step);
   gpu.add_memory(step);
@@ -192,7 +189,10 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
 }
 
 void Totals::add_sample(const Step& step) {
-  StepTotals& totals = entry_for(steps, step.name.text, kMaxStepNames).second;
+  auto& [label, totals] = entry_for(steps, step.name.text, kMaxStepNames);
+  if (!totals.has_label && label != "other") {
+    label_if_costly(steps, totals);
+  }
   totals.usual.add_sample(step);
   count(step, totals, true);
   if (!step.fully_recorded()) {
