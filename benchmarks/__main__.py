@@ -11,11 +11,11 @@ import otelprof
 from benchmarks import harness
 
 DEFAULT = ("recording", "instructions", "defaults", "footprint", "conversion", "profiles")
-BENCHMARKS = (*DEFAULT, "sizing")
+BENCHMARKS = (*DEFAULT, "sizing", "catalogue", "catalogue_traceml")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
-    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all but sizing"
+    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all before sizing"
 )
 parser.add_argument("--effort", type=float, default=1, help="multiplies the number of rounds")
 arguments = parser.parse_args()

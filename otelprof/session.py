@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from otelprof import _native, hooks, launch
-from otelprof.core import cgroup, identity, log
+from otelprof.core import cgroup, identity, log, set_up
 from otelprof.core.context import SpanContext
 from otelprof.core.errors import InheritedLock
 from otelprof.core.identity import Identity
@@ -86,8 +86,6 @@ class Session:
         self._describe()
 
     def _describe(self) -> None:
-        if self.is_live:
-            self.identity = dataclasses.replace(self.identity, device_name=cuda.device_name())
         self._job["identity"] = dataclasses.asdict(self.identity)
         self.pipeline.describe(json.dumps(self._job))
 
@@ -159,12 +157,20 @@ class LiveSession(Session):
         self._interpreter = _native.Interpreter(
             [os.path.dirname(each) + os.sep for each in (os.__file__, __file__)]
         )
-        self._engine = _native.Engine(loaded, options, settings, command, self._interpreter)
+        self._engine = _native.Engine(
+            loaded,
+            options,
+            settings,
+            command,
+            self._interpreter,
+            os.fsencode(cgroup.find("cpu", "cpu.stat") or ""),
+        )
         # After Ctrl-C, say, nobody else could stop an engine whose session was never made.
         with contextlib.ExitStack() as unless_made:
             unless_made.callback(self._engine.stop)
             super().__init__(self._engine, options, settings, run_id)
             self._hooks = contextlib.ExitStack()
+            self._settings_on: set[str] = set()
             self._windows = windows.Windows(options, self._engine, self.take) if without_probe else None
             unless_made.callback(self.stop)
             self._install_hooks()
@@ -173,16 +179,43 @@ class LiveSession(Session):
             unless_made.pop_all()
 
     def _install_hooks(self) -> None:
-        hooks.install(self._hooks, Target(self._engine, self._interpreter, self.identify))
+        hooks.install(
+            self._hooks, Target(self._engine, self._interpreter, self._note_training, self._note_setting)
+        )
         if self._windows:
             self._windows.install(self._hooks)
         else:
             with log.contained("recording the GPU"):
                 cuda.install(self._hooks, self._engine)
 
+    def _note_set_up(self) -> None:
+        # Asking torch for its threads starts their pool, so this waits until the job has run ops itself.
+        threads, cores = set_up.threads_and_cores()
+        settings = tuple(sorted(set_up.costly_settings() | self._settings_on))
+        self.identity = dataclasses.replace(
+            self.identity,
+            device_name=cuda.device_name(),
+            costly_settings=settings,
+            threads=threads,
+            cores=cores,
+        )
+
+    def _note_training(self) -> None:
+        self._note_set_up()
+        self.identify()
+
+    def _note_setting(self, name: str, is_on: bool) -> None:
+        if is_on != (name in self._settings_on):
+            self._settings_on ^= {name}
+            settings = {*self.identity.costly_settings} - {name} | self._settings_on
+            self.identity = dataclasses.replace(self.identity, costly_settings=tuple(sorted(settings)))
+            self._describe()
+
     def stop(self, normally: bool = False) -> None:
         try:
             self._hooks.close()
+            with log.contained("reading the job's set-up"):
+                self._note_set_up()
         finally:
             super().stop(normally)
 

@@ -72,6 +72,9 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   } else {
     note_activity(step, stamp.time);
   }
+  if (range.kind == Kind::Annotation && names_collective(stamp.text)) {
+    collectives_started_ += names_.intern(stamp.text, stamp.time).point_to_point ? 0 : 1;
+  }
   // A garbage collection alone does not start a window.
   if (step == nullptr ||
       (phase == Phase::Gc && step->begin.origin == Origin::Window && step->progress.first_work == 0)) {
@@ -186,6 +189,21 @@ void Assembler::on(const Stamp& stamp, const WentIdle& /*idle*/) {
   if (automatic_ != nullptr && automatic_->begin.origin == Origin::Train &&
       automatic_->root().thread == stamp.thread) {
     automatic_->phases.go_idle();
+  }
+}
+
+void Assembler::on(const Stamp& stamp, const LoaderEdge& edge) {
+  Step* step = step_of(stamp.thread);
+  if (step == nullptr || step->root().thread != stamp.thread) {
+    return;
+  }
+  if (step->passes.switched || step->phases.inside(Phase::Eval)) {
+    step->evidence.evaluated_a_loader = true;
+    return;
+  }
+  step->progress.out_of_batches = !edge.begins;
+  if (edge.begins) {
+    step->evidence.epoch_workers = edge.workers;
   }
 }
 

@@ -37,6 +37,7 @@ class Assembler {
   void on(const Stamp& stamp, const ModelReturn& done) { pass_to_forward_passes(stamp, done); }
   void on(const Stamp& stamp, const CollectiveCall& call);
   void on(const Stamp& stamp, const WentIdle& idle);
+  void on(const Stamp& stamp, const LoaderEdge& edge);
   void on(const Stamp& stamp, const Work& work) { work_.add(step_of(stamp.thread), stamp.text, work); }
   void on(const Stamp& stamp, const Gap& gap);
   void on(const Stamp& stamp, const ThreadExit& exit);
@@ -48,7 +49,9 @@ class Assembler {
   }
   void on(const Stamp& stamp, const ModuleClass& module) { details_.add(place_of(stamp), stamp, module); }
   void on(const Stamp& stamp, const CallSite& site) { details_.add(stamp, site); }
-  void on(const Stamp& stamp, const Allocation& block) { memory_.add(place_of(stamp), stamp, block); }
+  void on(const Stamp& stamp, const Allocation& block) {
+    memory_.add(place_of(stamp), stamp, block, details_.site_of(stamp.thread));
+  }
   void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), block); }
   void on(const Stamp& stamp, const OutOfMemory& request) { memory_.add(place_of(stamp), stamp, request); }
   void on(const Stamp& stamp, const Footprint& footprint);
@@ -85,6 +88,8 @@ class Assembler {
   [[nodiscard]] const std::vector<std::string>& own_phases() const { return names_.own_phases(); }
   // The phases of what has followed the last training step.
   [[nodiscard]] PhaseTimes after_last_step(Nanos now) const;
+  // Without sends and receives, which differ between ranks by design.
+  [[nodiscard]] uint64_t collectives_started() const { return collectives_started_; }
   [[nodiscard]] Nanos last_activity() const { return last_activity_; }
 
  private:
@@ -131,6 +136,8 @@ class Assembler {
   WorkCounts work_;
   PhaseTimes after_last_step_{};
   bool trains_ = false;
+  bool last_was_deep_ = false;
+  uint64_t collectives_started_ = 0;
   Nanos last_activity_ = 0;
   Nanos names_forgotten_up_to_ = 0;
 };

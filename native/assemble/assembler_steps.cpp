@@ -41,6 +41,7 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
     step.recording.detail_limit = detail_limit_;
     step.memory.footprint.emplace();
   }
+  step.recording.follows_deep_step = std::exchange(last_was_deep_, step.is_deep() && !begin.first);
   step.gpu.capture = capturing_ ? Capture::Whole : Capture::None;
   if (!step.is_deep() &&
       std::ranges::none_of(open_, [](const auto& open) { return open.second->is_deep(); })) {

@@ -17,6 +17,8 @@ class DetailCollector {
   void add(const Ranges::Place& place, const Stamp& stamp, const ModuleClass& module);
   void add(const Stamp& stamp, const CallSite& site);
   static void add(const Ranges::Place& place, const OpMeasures& measures);
+  // Null if it is not known.
+  const Site* site_of(ThreadId thread) { return sites_[thread].get(); }
   void forget_all() { sites_.clear(); }
   void forget(ThreadId thread) { sites_.erase(thread); }
 

@@ -44,10 +44,15 @@ void ForwardPasses::on(Step& step, Nanos time, const ModelCall& call) {
   }
   PassState& state = step.passes;
   state.open_call = call;
+  step.progress.out_of_batches = false;
   if (!call.with_grad) {
     on_no_grad(step, time, call);
+    if (!state.run_evaluates) {
+      step.evidence.input.add(call);
+    }
     return;
   }
+  step.evidence.input.add(call);
   Model& model = model_of(call);
   model.trained = model.trained || call.training;
   if (call.training || !model.trained) {

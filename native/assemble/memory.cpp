@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "model/inputs.h"
+#include "model/stacks.h"
 
 namespace otelprof {
 namespace {
@@ -57,7 +58,8 @@ MemoryUse* Memory::use_of(const Ranges::Place& place) {
   return place.step->tree.find_detail<MemoryUse>(place.node);
 }
 
-void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation) {
+void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation,
+                 const Site* site) {
   unobserved_.erase(allocation.address);
   if (const auto stale = blocks_.find(allocation.address); stale != blocks_.end()) {
     release(stale, place.step);
@@ -85,6 +87,12 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
     use->ids.push_back(block.info.id);
   }
   step.memory.live += allocation.bytes;
+  if (site != nullptr) {
+    block.site =
+        site_of(PythonFrame{std::make_shared<PythonFunction>(PythonFunction{site->file, site->function}),
+                            static_cast<int>(site->line)});
+    step.memory.kept[block.site] += static_cast<int64_t>(allocation.bytes);
+  }
   keep_if_large(step.memory.largest, block.info);
   if (const uint64_t held = std::max(live_, allocation.total); held > step.memory.peak) {
     step.memory.peak = held;
@@ -110,6 +118,9 @@ void Memory::release(std::unordered_map<uint64_t, Block>::iterator block, Step* 
   live_ -= bytes;
   if (step != nullptr && step->begin.id == block->second.step) {
     step->memory.live -= bytes;
+  }
+  if (step != nullptr && step->is_deep() && !block->second.site.empty()) {
+    step->memory.kept[block->second.site] -= static_cast<int64_t>(bytes);
   }
   blocks_.erase(block);
 }

@@ -16,7 +16,7 @@ class Memory {
 
   explicit Memory(Losses& losses) : losses_(losses) {}
 
-  void add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation);
+  void add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation, const Site* site);
   void add(const Ranges::Place& place, const Free& free);
   void add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemory& request);
 
@@ -34,6 +34,7 @@ class Memory {
   struct Block {
     MemoryBlock info;
     StepId step = 0;
+    std::string site;
   };
 
   MemoryUse* use_of(const Ranges::Place& place);

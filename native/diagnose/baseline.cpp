@@ -19,6 +19,10 @@ Nanos percentile(const Samples& samples, Value value, size_t percent) {
   return *rank;
 }
 
+std::string key_of(const StackSample& sample) {
+  return sample.site + static_cast<char>(sample.phase) + (sample.inside_op ? "+" : "-") + sample.thread;
+}
+
 // The spread is measured upward alone, since lengths that vary by nature have a long upper tail.
 Nanos beyond_spread(Nanos median, Nanos ninetieth) { return ninetieth + (3 * (ninetieth - median)); }
 
@@ -74,7 +78,8 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
   spillover_.time = std::min(spillover_.time, beyond);
   // The estimate of cost is taken out, so that steps of every level share one baseline.
   const Nanos time = std::max(step.work_time() - cost, step.work_time() / 4);
-  recent_.push_back({time, step.phases.times(), step.gpu.timing.behind});
+  recent_.push_back(
+      {time, step.phases.times(), step.gpu.timing.behind, step.evidence.host, step.evidence.input});
   ++steps_;
   sorted_times_.insert(std::ranges::upper_bound(sorted_times_, time), time);
   slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
@@ -87,15 +92,59 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
     slow_in_a_row_ = 0;
     ops_.clear();
     kernels_.clear();
+    sites_.clear();
+    site_steps_ = 0;
   }
   median_ = sorted_times_[(recent_.size() - 1) / 2];
   ninetieth_ = sorted_times_[(recent_.size() - 1) * 9 / 10];
+  if (!slow) {
+    learn_sites(step);
+  }
   if (!slow && step.fully_recorded()) {
     ops_.learn(step.ops);
     if (step.gpu.capture == Capture::Whole && spillover_.time < kLeastExcess) {
       kernels_.learn(step.gpu.kernels);
     }
   }
+}
+
+void Baseline::learn_sites(const Step& step) {
+  // Halving forgets old steps, and makes room for new lines.
+  if (site_steps_ == 2 * kMaxSteps) {
+    site_steps_ /= 2;
+    for (auto& [site, time] : sites_) {
+      time /= 2;
+    }
+    std::erase_if(sites_, [](const auto& each) { return each.second < kMillisecond; });
+  }
+  ++site_steps_;
+  for (const StackSample& sample : step.evidence.samples) {
+    if (sites_.size() < kMaxOps) {
+      sites_[key_of(sample)] += sample.time;
+    }
+  }
+}
+
+Nanos Baseline::usual(const StackSample& sample) const {
+  const auto found = sites_.find(key_of(sample));
+  return found != sites_.end() ? found->second / site_steps_ : 0;
+}
+
+Nanos Baseline::usual(HostWait reason) const {
+  return percentile(recent_, [reason](const Sample& sample) { return sample.host[reason]; }, 50);
+}
+
+const InputSize& Baseline::usual_input() const {
+  const auto elements = [](const Sample& sample) { return sample.input.elements; };
+  return std::ranges::find(recent_, percentile(recent_, elements, 50), elements)->input;
+}
+
+bool Baseline::expects(const InputSize& input) const {
+  const auto at = [&](size_t percent) {
+    return percentile(recent_, [](const Sample& sample) { return sample.input.elements; }, percent);
+  };
+  // An epoch's short last batch does not make sizes vary, so only those above the median count.
+  return 10 * at(90) > 11 * at(50) && input.elements <= 3 * at(100);
 }
 
 Nanos Baseline::in_phase(Phase phase, size_t percent) const {

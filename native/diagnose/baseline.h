@@ -22,6 +22,8 @@ struct Excess {
   std::string text;
   // Set if it was found by sampling.
   std::string stack;
+  // Set where the evidence calls for other advice than the cause's own.
+  std::string_view advice;
 };
 
 // The time that each op, or each kernel, takes in a usual step.
@@ -56,6 +58,11 @@ class Baseline {
     return step.time_in(phase) - usual(phase);
   }
   [[nodiscard]] Nanos usual_device_lag() const;
+  [[nodiscard]] Nanos usual(HostWait reason) const;
+  [[nodiscard]] Nanos usual(const StackSample& sample) const;
+  [[nodiscard]] const InputSize& usual_input() const;
+  // The sizes of inputs vary by nature, and this one is not far beyond the others.
+  [[nodiscard]] bool expects(const InputSize& input) const;
   [[nodiscard]] const UsualTimes& ops() const { return ops_; }
   [[nodiscard]] const UsualTimes& kernels() const { return kernels_; }
   // The part of a slow kernel in the last step that ran after that step's end.
@@ -69,8 +76,11 @@ class Baseline {
     Nanos time;
     PhaseTimes phases;
     Nanos device_lag;
+    HostUse host;
+    InputSize input;
   };
 
+  void learn_sites(const Step& step);
   [[nodiscard]] Nanos least_slow(double factor) const;
   [[nodiscard]] Nanos in_phase(Phase phase, size_t percent) const;
 
@@ -84,6 +94,9 @@ class Baseline {
   UsualTimes ops_{&OpTotal::self};
   UsualTimes kernels_{&OpTotal::device};
   Excess spillover_;
+  // The sampled time at each line, over this many steps that were not slow.
+  StringMap<Nanos> sites_;
+  Nanos site_steps_ = 0;
 };
 
 }  // namespace otelprof

@@ -8,10 +8,15 @@
 
 // A slow step gets the first of these that accounts for half of its time beyond the usual.
 #define OTELPROF_CAUSES(X) \
+  X(kPaused)               \
+  X(kCpu)                  \
+  X(kMemory)               \
   X(kData)                 \
   X(kGc)                   \
+  X(kGil)                  \
   X(kCompile)              \
   X(kCollective)           \
+  X(kInput)                \
   X(kGpu)                  \
   X(kOp)                   \
   X(kCode)                 \

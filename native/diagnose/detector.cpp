@@ -22,12 +22,20 @@ Nanos by_design(const Step& step, const StepKind& other, const Baseline& baselin
   return time;
 }
 
-std::optional<SlowStep> explain(const Step& step, const Baseline& baseline) {
+std::optional<SlowStep> explain(Step& step, const Baseline& baseline) {
+  for (StackSample& sample : step.evidence.samples) {
+    sample.usual = baseline.usual(sample);
+  }
+  if (baseline.expects(step.evidence.input) &&
+      accounts_for(causes::kInput.find(step, baseline), step, baseline)) {
+    return std::nullopt;
+  }
   for (const Cause* cause : causes::kAll) {
     if (const Excess excess = cause->find(step, baseline); accounts_for(excess, step, baseline)) {
       const std::string times =
           format_duration(step.work_time()) + " against a usual " + format_duration(baseline.usual());
-      return SlowStep{cause->label, baseline.usual(), times + "; " + excess.text, excess.stack};
+      return SlowStep{cause->label, baseline.usual(), times + "; " + excess.text, excess.stack,
+                      excess.advice.empty() ? cause->advice : excess.advice};
     }
   }
   return std::nullopt;
@@ -56,13 +64,15 @@ Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing,
     in_phase = std::max({in_phase, baseline.excess(step, Phase::Forward),
                          baseline.excess(step, Phase::NoGrad), baseline.excess(step, Phase::Optimizer)});
   }
-  return {
-      std::min(sample->time, in_phase),
-      std::string(before) + " at least " + format_duration(sample->time) + " " + between + " " + sample->site,
-      sample->stack};
+  return {std::min(sample->time - sample->usual, in_phase),
+          // The first sample stands for some time before the line was reached.
+          std::string(before) + " at least " +
+              format_duration(sample->time - (sample->time / sample->count)) + " " + between + " " +
+              sample->site,
+          sample->stack};
 }
 
-std::optional<SlowStep> SlowStepDetector::check(const Step& step, Nanos cost) {
+std::optional<SlowStep> SlowStepDetector::check(Step& step, Nanos cost) {
   // otelprof chooses the length of a window, so that says nothing about the job.
   if (step.begin.first || step.outcome.failure || step.recording.perturbed ||
       step.begin.origin == Origin::Window) {
@@ -94,7 +104,7 @@ std::optional<Nanos> SlowStepDetector::overdue_after(std::string_view name) cons
   std::optional<Nanos> latest;
   for (const auto& [kind, baseline] : found->second) {
     if (baseline.ready()) {
-      // Halfway from usual to slow, so that sampling starts while the cause is still running.
+      // Halfway from usual to slow, so that recording starts while the cause is still running.
       latest =
           std::max(latest.value_or(0), std::midpoint(baseline.usual(), baseline.slow_after(slow_factor_)));
     }

@@ -11,8 +11,9 @@ class SlowStepDetector {
  public:
   explicit SlowStepDetector(double slow_factor) : slow_factor_(slow_factor) {}
 
-  // Also adds the step to its baseline. `cost` is what recording added to it.
-  std::optional<SlowStep> check(const Step& step, Nanos cost);
+  // Also adds the step to its baseline, and gives a slow step's samples their usual times. `cost` is what
+  // recording added to it.
+  std::optional<SlowStep> check(Step& step, Nanos cost);
   // How long a step may run before it is overdue. Empty until its name has a baseline.
   [[nodiscard]] std::optional<Nanos> overdue_after(std::string_view name) const;
 

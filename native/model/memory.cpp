@@ -27,6 +27,9 @@ void StepMemory::append(const StepMemory& tail) {
   if (tail.footprint) {
     add(*tail.footprint);
   }
+  for (const auto& [site, bytes] : tail.kept) {
+    kept[site] += bytes;
+  }
   tensors.insert(tail.tensors.begin(), tail.tensors.end());
   for (const MemoryBlock& block : tail.largest) {
     keep_if_large(largest, block);

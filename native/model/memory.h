@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <unordered_set>
@@ -42,6 +43,8 @@ struct StepMemory : MemorySummary {
   // Of the step's own allocations.
   uint64_t live = 0;
   std::vector<MemoryBlock> largest;
+  // By allocating line, the bytes that the step allocated less those that it freed.
+  std::map<std::string, int64_t> kept;
   // The ids that some op took as a tensor.
   std::unordered_set<TensorId> tensors;
   std::optional<FailedAllocation> failed_allocation;

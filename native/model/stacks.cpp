@@ -10,14 +10,42 @@ constexpr size_t kMaxFrames = 48;
 
 }  // namespace
 
-std::string site_of(const ThreadStack& stack) {
-  if (stack.frames.empty()) {
-    return "";
-  }
+const PythonFrame* innermost_of_user(const ThreadStack& stack) {
   const auto own = std::ranges::find_if(stack.frames, [](auto& frame) { return frame.function->is_users; });
-  const auto& [function, line] = own != stack.frames.end() ? *own : stack.frames.front();
+  return own != stack.frames.end() ? &*own : nullptr;
+}
+
+std::string site_of(const PythonFrame& frame) {
+  const auto& [function, line] = frame;
   return function->file.substr(function->file.rfind('/') + 1) + ":" + std::to_string(line) + " in " +
          function->name;
+}
+
+std::string site_of(const ThreadStack& stack) {
+  const PythonFrame* own = innermost_of_user(stack);
+  return stack.frames.empty() ? "" : site_of(own != nullptr ? *own : stack.frames.front());
+}
+
+std::string site_in_traceback(std::string_view text) {
+  constexpr std::string_view kFile = "\n  File \"";
+  constexpr std::string_view kLine = "\", line ";
+  constexpr std::string_view kIn = ", in ";
+  std::string site;
+  for (size_t at = text.find(kFile); at != std::string_view::npos; at = text.find(kFile, at + 1)) {
+    const std::string_view rest = text.substr(at + kFile.size());
+    const std::string_view entry = rest.substr(0, rest.find('\n'));
+    const size_t line = entry.rfind(kLine);
+    const size_t in = entry.find(kIn, line);
+    const std::string_view file = entry.substr(0, line);
+    const auto has = [&](const char* mark) { return file.find(mark) != std::string_view::npos; };
+    if (in != std::string_view::npos && !has("-packages/") && !has("/lib/python3") && !has("<frozen ") &&
+        !has("/otelprof/")) {
+      site = std::string(file.substr(file.rfind('/') + 1)) + ":" +
+             std::string(entry.substr(line + kLine.size(), in - line - kLine.size())) + " in " +
+             std::string(entry.substr(in + kIn.size()));
+    }
+  }
+  return site;
 }
 
 std::string format_stack(const ThreadStack& stack) {

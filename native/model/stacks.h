@@ -14,6 +14,8 @@ struct PythonFunction {
   std::string name;
   // It is in neither the standard library nor an installed package.
   bool is_users = false;
+  // So it is most likely the training loop, or its step.
+  bool calls_backward = false;
 };
 
 struct PythonFrame {
@@ -30,13 +32,25 @@ struct ThreadStack {
   std::vector<PythonFrame> frames;
   // It is in the top level of the script that called `otelprof.start`, and outside its loops.
   bool is_idle = false;
+  // Python started the thread. Autograd's threads are not Python's.
+  bool is_pythons = true;
+  // The exception for which an `except` or `finally` block is running, and where it was raised.
+  std::string handling;
+  // The reads of memory that all the stacks took. Only the first stack has it.
+  int reads = 0;
 };
 
-// Gives that thread's stack first, even if it is empty, and then the others' if they are asked for.
+// Gives that thread's stack first, even if it is empty, and then the others' if they are asked for. The
+// thread that holds the GIL, and autograd's, are always given.
 using ReadStacks = std::function<std::vector<ThreadStack>(uint64_t thread, bool others)>;
 
 // The innermost line of the user's own code, as `train.py:12 in main`.
 std::string site_of(const ThreadStack& stack);
+std::string site_of(const PythonFrame& frame);
+// Null if there is none.
+const PythonFrame* innermost_of_user(const ThreadStack& stack);
+// The same as `site_of`, for a traceback as Python prints it.
+std::string site_in_traceback(std::string_view text);
 // Innermost first, because backends cut long attributes at the end.
 std::string format_stack(const ThreadStack& stack);
 std::string format_stacks(const std::vector<ThreadStack>& stacks);

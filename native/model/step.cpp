@@ -7,8 +7,6 @@
 namespace otelprof {
 namespace {
 
-constexpr size_t kMaxSamples = 64;
-
 // These bind every member of the tail by name, so a new member does not compile until it is merged here.
 void merge(Tree& tree, Tree& tail) {
   auto& [nodes, details, detail_bytes, only_while_open, only_while_recording, only_at_export] = tail;
@@ -43,15 +41,6 @@ void merge(Counts& counts, const Counts& tail) {
             counts.optimizers | optimizers};
 }
 
-void merge(Evidence& evidence, const Evidence& tail) {
-  const auto& [samples, last_collective, compile_reason] = tail;
-  for (const StackSample& sample : samples) {
-    evidence.add(sample);
-  }
-  evidence.last_collective = last_collective.empty() ? evidence.last_collective : last_collective;
-  evidence.compile_reason = compile_reason.empty() ? evidence.compile_reason : compile_reason;
-}
-
 // Kernels are joined to a step only after this.
 void merge(DeviceActivity& gpu, const DeviceActivity& tail) {
   for (const DeviceMemory& reading : tail.memory) {
@@ -65,24 +54,6 @@ void merge(DeviceActivity& gpu, const DeviceActivity& tail) {
 }
 
 }  // namespace
-
-void Evidence::add(StackSample sample) {
-  const auto key = [](const StackSample& each) { return std::tie(each.site, each.phase, each.inside_op); };
-  if (const auto known = std::ranges::find(samples, key(sample), key); known != samples.end()) {
-    known->count += sample.count;
-    known->time += sample.time;
-    known->last_seen = sample.last_seen;
-    return;
-  }
-  if (samples.size() == kMaxSamples) {
-    samples.erase(std::ranges::min_element(samples, {}, &StackSample::time));
-  }
-  samples.push_back(std::move(sample));
-}
-
-const StackSample* Evidence::longest_sample() const {
-  return samples.empty() ? nullptr : &*std::ranges::max_element(samples, {}, &StackSample::time);
-}
 
 Step::Step(const Stamp& stamp, const StepBegin& begin)
     : begin(begin),
@@ -114,7 +85,7 @@ void Step::add_device_time(NodeIndex op, Nanos time) {
 void Step::append(Step& tail) {
   merge(tree, tail.tree);
   merge(counts, tail.counts);
-  merge(evidence, tail.evidence);
+  evidence.append(tail.evidence);
   merge(gpu, tail.gpu);
   phases.append(tail.phases);
   memory.append(tail.memory);

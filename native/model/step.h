@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "model/evidence.h"
 #include "model/memory.h"
 #include "model/phase_clock.h"
 #include "model/tree.h"
@@ -18,8 +19,10 @@ struct Recording {
   bool has_gaps = false;
   // See `Perturbation`.
   bool perturbed = false;
-  // It has run long enough that it may turn out slow, so its stack is being sampled.
+  // It has run long enough that it may turn out slow, so its ops are being recorded.
   bool overdue = false;
+  // So the frees of what the step before allocated are seen.
+  bool follows_deep_step = false;
   // The bytes of details that it may hold. 0 unless it is deep.
   size_t detail_limit = 0;
 };
@@ -76,28 +79,11 @@ struct Progress {
   Nanos last_work = 0;
   Nanos last_activity = 0;
   int open_ops = 0;
-};
-
-// The samples that found the step's thread at one line of the user's code.
-struct StackSample {
+  // From the latest stack sample. See `ThreadStack`.
   std::string site;
-  std::string stack;
-  Phase phase = Phase::Other;
-  bool inside_op = false;
-  int count = 0;
-  Nanos time = 0;
-  Nanos last_seen = 0;
-};
-
-// What can explain a slow step, beyond its phases, ops and kernels.
-struct Evidence {
-  void add(StackSample sample);
-  // The sample with the most time, or null.
-  [[nodiscard]] const StackSample* longest_sample() const;
-
-  std::vector<StackSample> samples;
-  std::string last_collective;
-  std::string compile_reason;
+  std::string handling;
+  // Its `DataLoader` has run out, and no model has been called since.
+  bool out_of_batches = false;
 };
 
 struct Failure {
@@ -119,6 +105,7 @@ struct SlowStep {
   std::string explanation;
   // Set if the cause is a line of code.
   std::string stack;
+  std::string_view advice;
 };
 
 // All are empty for a healthy step.

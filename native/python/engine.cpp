@@ -84,9 +84,12 @@ std::unique_ptr<Replay> replay(Pipeline& pipeline, const std::shared_ptr<kineto:
 }
 
 Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings, py::handle exporter,
-                           const std::shared_ptr<Interpreter>& interpreter) {
+                           const std::shared_ptr<Interpreter>& interpreter,
+                           const std::string& cpu_statistics) {
   EngineOptions converted = options_of(options, settings, exporter);
   converted.read_stacks = std::bind_front(&Interpreter::read, interpreter);
+  const auto [gil_from, gil_to] = Interpreter::bounds_of_gil();
+  converted.host = {cpu_statistics, gil_from, gil_to};
   if (probe.table == &absent_probe()) {
     converted.schedule.level = Level::Steps;
     converted.of_profiles = Counting::SamplesOnly;
@@ -119,7 +122,7 @@ void call_on_main_thread(Engine& engine, py::object function, double delay) {
 }
 
 void count_invalid(Pipeline& pipeline, std::string_view what) {
-  for (const std::string_view label : {"attributes", "counts", "step_numbers", "phases"}) {
+  for (const std::string_view label : {"attributes", "counts", "step_numbers"}) {
     if (label == what) {
       pipeline.count_loss(label, "invalid");
     }

@@ -176,6 +176,11 @@ void bind_hooks(py::module_& module) {
       Recorder::emit(RangeEnd{token, false});
     }
   });
+  module.def("note_loader", [](bool begins, int32_t workers) {
+    if (callbacks::connected()) {
+      Recorder::emit(LoaderEdge{begins, workers});
+    }
+  });
   module.def("go_idle", [] {
     if (callbacks::awake()) {
       Recorder::emit(WentIdle{});

@@ -1,7 +1,9 @@
 #include "python/interpreter.h"
 
 #include <Python.h>
+#include <dlfcn.h>
 #include <frameobject.h>
+#include <link.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -34,7 +36,10 @@ constexpr Py_ssize_t kMaxLineTable = 1U << 20U;
 constexpr std::array<std::string_view, 5> kLibraryMarks{"/site-packages/", "/dist-packages/", "<frozen ",
                                                         "<eval_with_key>", "/torchinductor_"};
 
+constinit thread_local int reads = 0;
+
 bool copy(void* to, const void* from, size_t size) {
+  ++reads;
   const iovec local{to, size};
   const iovec remote{const_cast<void*>(from), size};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
@@ -71,6 +76,20 @@ std::string read_bytes(const void* address) {
   const auto header = read_as<PyVarObject>(address);
   std::string bytes(header ? std::clamp<Py_ssize_t>(header->ob_size, 0, kMaxLineTable) : 0, '\0');
   return copy(bytes.data(), after(address, offsetof(PyBytesObject, ob_sval)), bytes.size()) ? bytes : "";
+}
+
+// The first items of a tuple.
+std::vector<const void*> read_tuple(const void* address) {
+  constexpr Py_ssize_t kMaxItems = 256;
+  const auto header = read_as<PyVarObject>(address);
+  std::vector<const void*> items(header && header->ob_base.ob_type == &PyTuple_Type
+                                     ? std::clamp<Py_ssize_t>(header->ob_size, 0, kMaxItems)
+                                     : 0);
+  items.resize(copy(static_cast<void*>(items.data()), after(address, offsetof(PyTupleObject, ob_item)),
+                    items.size() * sizeof(void*))
+                   ? items.size()
+                   : 0);
+  return items;
 }
 
 struct Frame {
@@ -151,6 +170,14 @@ int line_at(std::string_view table, int line, ptrdiff_t offset) {
 
 #endif
 
+const void* frame_in(const void* frame_object) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return read_as<PyFrameObject>(frame_object).value_or(PyFrameObject{}).f_frame;
+#else
+  return frame_object;
+#endif
+}
+
 const void* innermost_frame(const PyThreadState& state) {
 #if PY_VERSION_HEX >= 0x030D0000
   return state.current_frame;
@@ -172,6 +199,18 @@ bool holds_gil([[maybe_unused]] const void* address, [[maybe_unused]] const PyTh
 
 }  // namespace
 
+// The GIL is part of the runtime's one static structure.
+std::pair<uintptr_t, uintptr_t> Interpreter::bounds_of_gil() {
+  void* runtime = dlsym(RTLD_DEFAULT, "_PyRuntime");
+  Dl_info library{};
+  void* symbol = nullptr;
+  if (runtime == nullptr || dladdr1(runtime, &library, &symbol, RTLD_DL_SYMENT) == 0 || symbol == nullptr) {
+    return {};
+  }
+  const auto start = reinterpret_cast<uintptr_t>(runtime);
+  return {start, start + static_cast<const ElfW(Sym)*>(symbol)->st_size};
+}
+
 bool Interpreter::is_users(std::string_view path) const {
   return std::ranges::none_of(libraries_,
                               [&](const std::string& folder) { return path.starts_with(folder); }) &&
@@ -191,10 +230,10 @@ void Interpreter::set_idle_lines(std::string file, std::vector<int> lines) {
   idle_lines_ = std::move(lines);
 }
 
-std::string Interpreter::name_of(uint64_t thread) {
+std::optional<std::string> Interpreter::name_of(uint64_t thread) {
   const std::scoped_lock lock(naming_);
   const auto found = names_.find(thread);
-  return found != names_.end() ? found->second : std::to_string(thread);
+  return found != names_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 const Interpreter::Code* Interpreter::code_at(const void* address) {
@@ -211,7 +250,9 @@ const Interpreter::Code* Interpreter::code_at(const void* address) {
     const std::string file = read_text(object->co_filename);
     code = {
         members,
-        std::make_shared<PythonFunction>(PythonFunction{file, read_text(object->co_name), is_users(file)}),
+        std::make_shared<PythonFunction>(PythonFunction{
+            file, read_text(object->co_name), is_users(file),
+            is_users(file) && std::ranges::count(read_tuple(object->co_names), "backward", read_text) != 0}),
         object->co_firstlineno, read_bytes(object->co_linetable)};
   }
   // The interpreter's own code, such as that which follows `__init__`, has no line.
@@ -229,9 +270,44 @@ std::vector<PythonFrame> Interpreter::frames_from(const void* innermost) {
   return frames;
 }
 
+std::string Interpreter::exception_handled_by(const void* handlers) {
+  constexpr size_t kMaxMessageBytes = 300;
+  const auto handler = read_as<_PyErr_StackItem>(handlers);
+  const auto error = handler && handler->exc_value != Py_None
+                         ? read_as<PyBaseExceptionObject>(handler->exc_value)
+                         : std::nullopt;
+  const auto type =
+      error ? read_as<PyTypeObject>(reinterpret_cast<const PyObject&>(*error).ob_type) : std::nullopt;
+  std::array<char, 64> name{};
+  if (!error || !type || (type->tp_flags & Py_TPFLAGS_BASE_EXC_SUBCLASS) == 0 ||
+      !copy(name.data(), type->tp_name, name.size() - 1)) {
+    return "";
+  }
+  const std::vector<const void*> arguments = read_tuple(error->args);
+  const std::string message = arguments.empty() ? "?" : read_text(arguments.front());
+  ThreadStack raised;
+  auto entry = read_as<PyTracebackObject>(error->traceback);
+  for (; entry && raised.frames.size() < kMaxFrames; entry = read_as<PyTracebackObject>(entry->tb_next)) {
+    const std::optional<Frame> frame = read_frame(frame_in(entry->tb_frame));
+    const Code* code = frame ? code_at(frame->code) : nullptr;
+    if (code == nullptr) {
+      break;
+    }
+    raised.frames.insert(raised.frames.begin(),
+                         {code->function, line_at(code->line_table, code->first_line, entry->tb_lasti)});
+  }
+  return valid_utf8(name.data()) +
+         (message != "?"
+              ? ": " + std::string(first_bytes(message.substr(0, message.find('\n')), kMaxMessageBytes))
+              : "") +
+         (raised.frames.empty() ? "" : ", raised at " + site_of(raised));
+}
+
 std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
   const std::scoped_lock lock(reading_);
-  std::vector<ThreadStack> stacks{{.thread = thread, .name = name_of(thread)}};
+  reads = 0;
+  std::vector<ThreadStack> stacks{
+      {.thread = thread, .name = name_of(thread).value_or(std::to_string(thread))}};
   const void* address = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
   for (size_t seen = 0; seen < kMaxThreads; ++seen) {
     const auto state = read_as<PyThreadState>(address);
@@ -240,18 +316,22 @@ std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
     }
     const bool own = state->thread_id == thread;
     const bool holds = holds_gil(address, *state);
-    if (own || (others && (holds || stacks.size() <= kMaxOtherStacks))) {
-      ThreadStack stack{state->thread_id, name_of(state->thread_id), holds,
+    const std::optional<std::string> name = name_of(state->thread_id);
+    if (own || holds || ((others || !name) && stacks.size() <= kMaxOtherStacks)) {
+      ThreadStack stack{state->thread_id, name.value_or(std::to_string(state->thread_id)), holds,
                         frames_from(innermost_frame(*state))};
       if (!stack.frames.empty()) {
         const auto& [function, line] = stack.frames.front();
         stack.is_idle = function->file == script_ && function->name == "<module>" &&
                         std::ranges::count(idle_lines_, line) != 0;
+        stack.is_pythons = name || stack.frames.back().function->name == "_bootstrap";
+        stack.handling = own ? exception_handled_by(state->exc_info) : "";
         (own ? stacks.front() : stacks.emplace_back()) = std::move(stack);
       }
     }
     address = state->next;
   }
+  stacks.front().reads = reads;
   return stacks;
 }
 

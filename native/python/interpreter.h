@@ -4,6 +4,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -18,6 +19,9 @@ class Interpreter {
  public:
   // Files in `libraries` are not the user's own.
   explicit Interpreter(std::vector<std::string> libraries) : libraries_(std::move(libraries)) {}
+
+  // The addresses between which the GIL lies, or two zeros.
+  static std::pair<uintptr_t, uintptr_t> bounds_of_gil();
 
   [[nodiscard]] bool is_users(std::string_view path) const;
   void name_thread(uint64_t thread, std::string name);
@@ -37,7 +41,9 @@ class Interpreter {
 
   const Code* code_at(const void* address);
   std::vector<PythonFrame> frames_from(const void* innermost);
-  std::string name_of(uint64_t thread);
+  std::string exception_handled_by(const void* handlers);
+  // Empty for a thread that Python did not start.
+  std::optional<std::string> name_of(uint64_t thread);
 
   const std::vector<std::string> libraries_;
   std::mutex reading_;

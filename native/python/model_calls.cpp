@@ -20,6 +20,10 @@ struct Shared {
   PyObject* parameters_key = nullptr;
   PyObject* training_key = nullptr;
   std::array<PyObject*, 2> wrapped_keys{};
+  PyObject* shape_key = nullptr;
+  PyTypeObject* tensor_class = nullptr;
+  // A tuple of functions. If one gives a true value, asking a tensor for its shape would be seen or traced.
+  PyObject* watchers = nullptr;
   uint64_t steps = 0;
   bool last_was_training = true;
 } shared;
@@ -56,6 +60,58 @@ bool is_model(PyObject* module) {
   });
 }
 
+// Borrowed, or null. A subclass is left alone, because its shape may be computed in Python.
+PyObject* first_tensor(PyObject* value, int depth) {
+  constexpr Py_ssize_t kMaxItems = 8;
+  if (value == nullptr || Py_TYPE(value) == shared.tensor_class) {
+    return value;
+  }
+  PyObject* found = nullptr;
+  if (depth > 0 && (PyTuple_Check(value) || PyList_Check(value))) {
+    for (Py_ssize_t at = 0; found == nullptr && at < std::min(PySequence_Fast_GET_SIZE(value), kMaxItems);
+         ++at) {
+      found = first_tensor(PySequence_Fast_GET_ITEM(value, at), depth - 1);
+    }
+  } else if (depth > 0 && PyDict_Check(value)) {
+    PyObject* item = nullptr;
+    for (Py_ssize_t at = 0;
+         found == nullptr && at < kMaxItems && PyDict_Next(value, &at, nullptr, &item) != 0;) {
+      found = first_tensor(item, depth - 1);
+    }
+  }
+  return found;
+}
+
+bool is_watched() {
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(shared.watchers); ++at) {
+    PyObject* answer = PyObject_CallNoArgs(PyTuple_GET_ITEM(shared.watchers, at));
+    const bool watches = answer == nullptr || PyObject_IsTrue(answer) != 0;
+    Py_XDECREF(answer);
+    if (watches) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void add_sizes(ModelCall& call, PyObject* arguments, PyObject* keywords) {
+  PyObject* tensor = first_tensor(arguments, 3);
+  tensor = tensor != nullptr ? tensor : first_tensor(keywords, 2);
+  PyObject* shape = tensor != nullptr && !is_watched() ? PyObject_GetAttr(tensor, shared.shape_key) : nullptr;
+  for (Py_ssize_t at = 0; shape != nullptr && PyTuple_Check(shape) && at < PyTuple_GET_SIZE(shape); ++at) {
+    PyObject* item = PyTuple_GET_ITEM(shape, at);
+    const int64_t size = PyLong_CheckExact(item) ? PyLong_AsLongLong(item) : 0;
+    if (call.dimensions < call.sizes.size()) {
+      call.sizes[call.dimensions++] = size;
+    } else {
+      call.sizes.back() *= size;
+    }
+  }
+  Py_XDECREF(shape);
+  // A nested tensor has no shape.
+  PyErr_Clear();
+}
+
 ModelCall describe(PyObject* module) {
   PyObject* model = unwrapped(module);
   // A TorchScript module keeps its mode in C++.
@@ -72,7 +128,8 @@ PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords)
   if (inside_model || !callbacks::connected() || !is_model(module)) {
     return shared.call(module, arguments, keywords);
   }
-  const ModelCall call = describe(module);
+  ModelCall call = describe(module);
+  add_sizes(call, arguments, keywords);
   shared.last_was_training = call.training;
   // Until the drain thread runs, calls would only fill the rings.
   const bool is_recorded = callbacks::awake();
@@ -112,7 +169,8 @@ void watch_all_classes() {
   }
 }
 
-void install(const py::type& module_class, const py::object& is_grad_enabled) {
+void install(const py::type& module_class, const py::object& is_grad_enabled, const py::type& tensor_class,
+             const py::tuple& watchers) {
   auto* type = reinterpret_cast<PyTypeObject*>(module_class.ptr());
   if (shared.module_class == nullptr && type->tp_call != nullptr) {
     const auto key = PyUnicode_InternFromString;
@@ -122,7 +180,10 @@ void install(const py::type& module_class, const py::object& is_grad_enabled) {
               key("_modules"),
               key("_parameters"),
               key("training"),
-              {key("_orig_mod"), key("module")}};
+              {key("_orig_mod"), key("module")},
+              key("shape"),
+              reinterpret_cast<PyTypeObject*>(tensor_class.ptr()),
+              watchers.inc_ref().ptr()};
   }
   shared.steps = 0;
   shared.last_was_training = true;

@@ -171,6 +171,9 @@ struct ModelCall {
   uint64_t module = 0;
   bool with_grad = true;
   bool training = true;
+  // Of its first tensor. Dimensions beyond the last that fits are multiplied into that one.
+  uint8_t dimensions = 0;
+  std::array<int64_t, 4> sizes{};
 };
 
 struct ModelReturn {};
@@ -178,6 +181,13 @@ struct ModelReturn {};
 // The thread is inside a call of torch.distributed that launches a collective or waits for one.
 struct CollectiveCall {
   bool begins = true;
+};
+
+// A `DataLoader` has begun an epoch, or its iterator has been dropped.
+struct LoaderEdge {
+  bool begins = true;
+  // The processes that were started for it.
+  int32_t workers = 0;
 };
 
 // A notebook's cell has ended.
@@ -284,11 +294,11 @@ struct ThreadSeen {
 
 struct ThreadExit {};
 
-using Event =
-    std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber, StepAttribute,
-                 StepFailure, OptimizerBuilt, ModeSwitch, ModelCall, ModelReturn, CollectiveCall, WentIdle,
-                 Gap, ThreadExit, OpDescription, CollectiveDescription, ModuleClass, CallSite, Allocation,
-                 Free, OutOfMemory, Footprint, DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work>;
+using Event = std::variant<RangeBegin, RangeEnd, RangeNote, StepBegin, StepEnd, StepSwitch, StepNumber,
+                           StepAttribute, StepFailure, OptimizerBuilt, ModeSwitch, ModelCall, ModelReturn,
+                           CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
+                           CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory,
+                           Footprint, DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

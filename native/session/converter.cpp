@@ -4,12 +4,15 @@
 #include <utility>
 
 #include "diagnose/causes.h"
+#include "model/stacks.h"
+#include "session/rows.h"
 #include "trace/shape.h"
 
 namespace otelprof {
 namespace {
 
 constexpr size_t kMaxNotices = 256;
+constexpr size_t kMaxRowBytes = size_t{2} << 20U;
 constexpr Nanos kNegligibleShare = 100;
 // A profile gives all its steps at once, so its traces count for less against the queue's limit. The profile
 // itself takes more memory than they do.
@@ -61,7 +64,17 @@ Converter::Converter(const ConvertOptions& options, Planner& planner, double cal
   totals_.label_room = options.label_room;
 }
 
+void Converter::add_row(const Step& step, const Timing& timing) {
+  if (rows_.text.size() >= kMaxRowBytes) {
+    losses_.add("history_rows", "queue_full");
+    return;
+  }
+  rows_.text += row_of(step, timing.unix_offset, assembler_.own_phases()) + "\n";
+  ++rows_.count;
+}
+
 void Converter::on_finished(Step& step) {
+  add_host_evidence(step);
   const StepCost cost{.name = step.name.text,
                       .plan = step.begin.plan,
                       .first = step.begin.first,
@@ -90,6 +103,7 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
   step.outcome.slow = detector_.check(step, cost);
   totals_.compilations += step.counts.compilations;
   const std::string label = totals_.add(step, timing.unix_offset);
+  add_row(step, timing);
   if (step.outcome.failure || step.memory.failed_allocation) {
     publish(step, Keep::Error, nullptr, timing);
   } else {
@@ -108,6 +122,9 @@ void Converter::report_stall(const Step& step, Nanos now, const std::string& sit
   }
   if (!site.empty()) {
     stall.explanation += " at " + valid_utf8(site);
+  }
+  if (!step.progress.handling.empty()) {
+    stall.explanation += ", while handling " + step.progress.handling;
   }
   ++totals_.stalls;
   publish(stuck, Keep::Stalled, nullptr, {unix_offset_});
@@ -165,6 +182,11 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
                           .collective = step.phases.times()[index(Phase::Collective)],
                           .cause = step.outcome.slow ? step.outcome.slow->cause : causes::kUnknown.label,
                           .explanation = explanation_of(step),
+                          .advice = step.outcome.slow ? step.outcome.slow->advice : "",
+                          .site = step.outcome.failure ? site_in_traceback(step.outcome.failure->stack)
+                                  : step.outcome.stall ? step.progress.site
+                                                       : "",
+                          .out_of_batches = step.outcome.stall && step.progress.out_of_batches,
                           .trace = trace,
                           .has_parent = static_cast<bool>(step.begin.parent.trace)};
     totals_.add(report);

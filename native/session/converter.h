@@ -4,6 +4,7 @@
 #include <optional>
 #include <random>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -66,6 +67,15 @@ class Converter {
   void set_unix_offset(Nanos offset) { unix_offset_ = offset; }
   [[nodiscard]] Nanos unix_offset() const { return unix_offset_; }
 
+  // Adds what the host says of a live step, as the step is passed on.
+  std::function<void(Step&)> add_host_evidence = [](Step&) {};
+  // The history's rows that have not been published, a line of JSON each.
+  struct Rows {
+    std::string text;
+    uint64_t count = 0;
+  };
+  Rows take_rows() { return std::exchange(rows_, {}); }
+
   void take_replayed(Step& step, Counting counting);
   // Exports what there is so far of a step that is stuck.
   void report_stall(const Step& step, Nanos now, const std::string& site, const std::string& stacks);
@@ -102,6 +112,7 @@ class Converter {
   [[nodiscard]] Keep planned_keep(const Step& step) const;
   Keep choose(const Step& step, Keep incident);
   void publish(Step& step, Keep incident, const std::string* histogram_label, const Timing& timing);
+  void add_row(const Step& step, const Timing& timing);
   TraceId export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar, const Timing& timing);
 
   ConvertOptions options_;
@@ -119,6 +130,7 @@ class Converter {
   bool has_results_ = false;
   BoundedQueue<Trace> traces_;
   BoundedQueue<Notice> notices_;
+  Rows rows_;
 };
 
 }  // namespace otelprof

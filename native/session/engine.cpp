@@ -43,7 +43,9 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                        return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);
                      }},
                 options.stall_after),
+      host_(options.host),
       scale_(ClockReading::now()) {
+  converter_.add_host_evidence = std::bind_front(&Engine::add_host_evidence, this);
   history_.add(scale_.latest());
   begin_run_earlier(0);
   callbacks::connect(probe, {scheduling_, &scheduling_->tracker}, [this] { wake(); });
@@ -59,6 +61,19 @@ void Engine::set_level(StepId id, Level level) {
 void Engine::wake() {
   scheduling_->tracker.share_position(channel());
   Pipeline::wake();
+  host_.start();
+}
+
+void Engine::add_host_evidence(Step& step) {
+  const Node& root = step.root();
+  HostUse& use = step.evidence.host = host_.between(root.thread, root.start, root.end);
+  // The readings do not tell a step's pauses from its work, so each gets its share.
+  const double share =
+      static_cast<double>(step.work_time()) / static_cast<double>(std::max<Nanos>(root.duration(), 1));
+  const auto scaled = [share](Nanos time) { return static_cast<Nanos>(share * static_cast<double>(time)); };
+  use.cpu = scaled(use.cpu);
+  std::ranges::transform(use.waits, use.waits.begin(), scaled);
+  step.evidence.resident = host_.memory().resident;
 }
 
 void Engine::begin_run_earlier(Nanos time) {
@@ -80,6 +95,9 @@ void Engine::work(bool last) {
     return;
   }
   watchdog_.check(now);
+  for (const auto& [id, step] : converter_.assembler().open_steps()) {
+    host_.watch(step->root().thread, now);
+  }
   // With no probe, Python takes these requests.
   if (counting_ != Counting::SamplesOnly) {
     planner_->request_deep_steps(publisher_.channel()->control().capture.exchange(0));
@@ -140,6 +158,7 @@ void Engine::stop() {
   callbacks::disconnect();
   gpu().stop();
   scheduling_->tracker.stop();
+  host_.stop();
   Pipeline::stop();
   set_alarm(0, nullptr);
 }

@@ -9,6 +9,7 @@
 #include "session/gpu.h"
 #include "session/pipeline.h"
 #include "session/watchdog.h"
+#include "sources/host/monitor.h"
 
 namespace otelprof {
 
@@ -20,6 +21,7 @@ struct EngineOptions {
   Counting of_profiles = Counting::Nothing;
   ExporterCommand exporter;
   ReadStacks read_stacks;
+  HostOptions host;
 };
 
 class Engine final : public Pipeline {
@@ -55,14 +57,17 @@ class Engine final : public Pipeline {
   void work(bool last) override;
   void catch_up() override { drain(); }
   bool has_stalled_step() override { return watchdog_.has_stalled_step(); }
+  HostMemory host_memory() override { return host_.memory(); }
   void give_up() override { scheduling_->tracker.stop(); }
   int64_t number_for(std::string_view name) override;
   void set_level(StepId id, Level level);
+  void add_host_evidence(Step& step);
   Nanos drain();
   void take(Gpu::Results results);
 
   std::shared_ptr<Scheduling> scheduling_;
   Watchdog watchdog_;
+  HostMonitor host_;
   TickScale scale_;
   TickHistory history_;
   bool stopped_ = false;

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "base/json_writer.h"
+#include "session/rows.h"
 
 namespace otelprof {
 namespace {
@@ -67,6 +67,16 @@ void write(Json& out, const Distribution& times) {
   out.value(pairs);
 }
 
+void write(Json& out, const HostMemory& memory) {
+  out.object("resident_bytes", memory.resident, "peak_bytes", memory.peak, "mapped_bytes", memory.mapped,
+             "first_mapped_bytes", memory.first_mapped);
+}
+
+void write(Json& out, const OpenStep& step) {
+  out.object("name", step.name, "number", step.number, "site", step.progress.site, "handling",
+             step.progress.handling, "waits_for_ranks", step.waits_for_ranks);
+}
+
 // A value that has phases, with their labels. Those depend on the job.
 template <class T>
 struct Phased {
@@ -88,10 +98,16 @@ void write(Json& out, const Phased<UsualSteps>& phased) {
   for (const auto& [key, kind] : usual.kinds) {
     kinds.push_back({kind, labels});
   }
+  constexpr size_t kLines = 32;
+  std::vector<SampledLine> lines;
+  for (const auto& [key, line] : usual.lines) {
+    lines.push_back(line);
+  }
   const UsualSteps::Sampled& sampled = usual.sampled;
   out.object("steps", usual.steps, "phases_ns", by_label(labels, usual.phases), "ranges", usual.ranges,
              "kinds", kinds, "sampled", sampled.steps, "ops", sampled.ops, "kernels", sampled.kernels, "deep",
-             sampled.deep_steps, "flops", sampled.flops, "modules", sampled.modules);
+             sampled.deep_steps, "flops", sampled.flops, "modules", sampled.modules, "lines",
+             LabelledLines(std::move(lines), labels, kLines));
 }
 
 void write(Json& out, const Phased<StepTotals>& phased) {
@@ -101,14 +117,16 @@ void write(Json& out, const Phased<StepTotals>& phased) {
              "slow", totals.slow, "sampled", by_label(kLevelLabels, totals.sampled), "ops", totals.ops.series,
              "kernels", totals.kernels.series, "counters", totals.counters, "memory", totals.memory,
              "timeline", totals.timeline.points(), "times_ns", totals.times, "usual",
-             Phased<UsualSteps>{totals.usual, labels}, "has_label", totals.has_label);
+             Phased<UsualSteps>{totals.usual, labels}, "has_label", totals.has_label, "functions_ns",
+             totals.functions);
 }
 
 void write(Json& out, const Incident& incident) {
   out.object("kind", kKeepLabels[index(incident.kind)], "step_name", incident.step_name, "number",
              incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
              incident.usual, "collective_ns", incident.collective, "cause", incident.cause, "explanation",
-             incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent);
+             incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "advice",
+             incident.advice, "site", incident.site, "out_of_batches", incident.out_of_batches);
 }
 
 void write(Json& out, const Exemplar& exemplar) {
@@ -117,21 +135,22 @@ void write(Json& out, const Exemplar& exemplar) {
 
 std::string to_json(const Snapshot& snapshot) {
   const Totals& totals = snapshot.totals;
-  std::vector<std::string_view> labels(kPhaseLabels.begin(), kPhaseLabels.end());
-  labels.insert(labels.end(), snapshot.own_phases.begin(), snapshot.own_phases.end());
+  const std::vector<std::string_view> labels = phase_labels(snapshot.own_phases);
   std::map<std::string_view, Phased<StepTotals>> steps;
   for (const auto& [name, each] : totals.steps) {
     steps.emplace(name, Phased<StepTotals>{each, labels});
   }
-  return json_object("steps", steps, "run_ns", snapshot.run_time, "timed_work", totals.timed_work,
-                     "incidents", totals.incidents, "dropped", snapshot.losses.counts(), "devices",
-                     totals.gpu.devices, "device_memory", totals.gpu.memory, "out_of_memory",
-                     snapshot.out_of_memory, "work", snapshot.work, "last_number", totals.last_number,
-                     "last_step_unix_ns", totals.last_unix_end, "last_activity_unix_ns",
-                     snapshot.last_unix_activity, "pause",
-                     snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)], "stalled",
-                     snapshot.stalled, "compilations", totals.compilations, "stalls", totals.stalls,
-                     "overhead_ns", totals.overhead, "fault", snapshot.fault);
+  return json_object(
+      "steps", steps, "run_ns", snapshot.run_time, "timed_work", totals.timed_work, "incidents",
+      totals.incidents, "dropped", snapshot.losses.counts(), "devices", totals.gpu.devices, "device_memory",
+      totals.gpu.memory, "out_of_memory", snapshot.out_of_memory, "work", snapshot.work, "last_number",
+      totals.last_number, "last_step_unix_ns", totals.last_unix_end, "last_activity_unix_ns",
+      snapshot.last_unix_activity, "pause",
+      snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)], "stalled", snapshot.stalled,
+      "compilations", totals.compilations, "stalls", totals.stalls, "overhead_ns", totals.overhead, "fault",
+      snapshot.fault, "host_waits_ns", by_label(kHostWaitLabels, totals.host.waits), "host_memory",
+      snapshot.host_memory, "open_step", snapshot.open_step, "collectives_started",
+      snapshot.collectives_started, "loader_workers", totals.loader_workers);
 }
 
 std::string to_json(const Notice& notice) {

@@ -7,6 +7,14 @@
 
 namespace otelprof {
 
+// The oldest step that is still open.
+struct OpenStep {
+  std::string name;
+  int64_t number = 0;
+  Progress progress;
+  bool waits_for_ranks = false;
+};
+
 struct Snapshot {
   Totals totals;
   Losses losses;
@@ -19,6 +27,9 @@ struct Snapshot {
   // Evaluation, a checkpoint, compilation or idling, if an open step is in one.
   Phase pause = Phase::Other;
   bool stalled = false;
+  std::optional<OpenStep> open_step;
+  HostMemory host_memory;
+  uint64_t collectives_started = 0;
   // Why recording ended early, if it did.
   std::string fault;
 };

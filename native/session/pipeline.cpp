@@ -9,7 +9,9 @@ namespace otelprof {
 
 namespace {
 
-constexpr std::chrono::milliseconds kPeriod{10};
+// The period varies, so that stack samples do not keep time with the job's steps.
+constexpr Nanos kShortestPass = 5 * kMillisecond;
+constexpr Nanos kLongestPass = 15 * kMillisecond;
 // A fault that lasts for this many passes, which is 3 s, will not go away.
 constexpr int kMaxFaultsInARow = 300;
 
@@ -89,8 +91,11 @@ void Pipeline::contained(Action action) {
 
 void Pipeline::run() {
   std::unique_lock lock(mutex_);
+  std::minstd_rand random(static_cast<uint32_t>(monotonic_now()));
+  std::uniform_int_distribution<Nanos> period(kShortestPass, kLongestPass);
   for (bool last = false; !last;) {
-    last = stop_requested_.wait_for(lock, kPeriod, [this] { return stopping_; });
+    last = stop_requested_.wait_for(lock, std::chrono::nanoseconds(period(random)),
+                                    [this] { return stopping_; });
     const int faults = faults_in_a_row_;
     if (fatal_fault_.empty()) {
       contained([&] { work(last); });
@@ -131,6 +136,8 @@ Snapshot Pipeline::take_snapshot() {
   snapshot.own_phases = assembler.own_phases();
   snapshot.run_time = snapshot.totals.run.parts(assembler.after_last_step(snapshot.totals.run.end()));
   snapshot.stalled = has_stalled_step();
+  snapshot.host_memory = host_memory();
+  snapshot.collectives_started = assembler.collectives_started();
   snapshot.fault = fatal_fault_;
   for (const auto& [device, count] : earlier_failed_allocations_) {
     snapshot.out_of_memory[device] += count;
@@ -140,6 +147,10 @@ Snapshot Pipeline::take_snapshot() {
   }
   for (const auto& [id, step] : assembler.open_steps()) {
     snapshot.pause = std::min(snapshot.pause, step->phases.pause());
+    if (!snapshot.open_step && step->begin.origin != Origin::Window) {
+      snapshot.open_step = {step->name.text, step->begin.number, step->progress,
+                            step->phases.current() == Phase::Collective};
+    }
   }
   return snapshot;
 }

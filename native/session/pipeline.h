@@ -64,6 +64,7 @@ class Pipeline {
   virtual void catch_up() {}
   virtual void give_up() {}
   virtual bool has_stalled_step() { return false; }
+  virtual HostMemory host_memory() { return {}; }
   // For a replayed step that its profiler did not number.
   virtual int64_t number_for(std::string_view name) { return replayed_steps_[std::string(name)]++; }
 

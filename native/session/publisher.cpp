@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/json_writer.h"
+
 namespace otelprof {
 namespace {
 
@@ -39,8 +41,16 @@ void Publisher::start_exporter() {
 }
 
 void Publisher::publish_totals() {
+  push_rows();
   if (!channel()->set(Channel::Slot::Totals, to_json(snapshot_()))) {
     converter_.losses().add("totals", "too_large");
+  }
+}
+
+void Publisher::push_rows() {
+  if (const Converter::Rows rows = converter_.take_rows();
+      rows.count != 0 && !channel()->push(json_object("rows", rows.count), rows.text, kReserve / 2)) {
+    converter_.losses().add("history_rows", "queue_full", rows.count);
   }
 }
 

@@ -31,6 +31,7 @@ class Publisher {
  private:
   bool push_traces();
   void publish_totals();
+  void push_rows();
   void supervise(Nanos now, bool urgent);
   void drop_traces(std::string_view reason);
 

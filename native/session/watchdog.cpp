@@ -8,10 +8,6 @@
 namespace otelprof {
 namespace {
 
-constexpr Nanos kSamplePeriod = 5 * kMillisecond;
-// The period grows to this part of the time overdue, so a long wait costs few samples.
-constexpr Nanos kSampleBackoff = 16;
-
 constexpr Nanos kHeartbeatAfter = 5 * kSecond;
 // Saving and compiling are silent by nature, and slow on large models.
 constexpr Nanos kLongestPause = 1800 * kSecond;
@@ -22,22 +18,16 @@ constexpr size_t kWindowNodes = 100'000;
 constexpr uint64_t kInferenceOps = 16;
 constexpr Nanos kLongestStartUp = 30 * kSecond;
 
-// A script that has left its training loop is like a notebook between two cells.
-bool went_idle(Step& step, const ThreadStack& stack) {
-  const bool is_idle = stack.is_idle && step.begin.origin == Origin::Train && !step.passes.in_forward &&
-                       !step.phases.saw_backward() && step.phases.current() == Phase::Other;
-  if (is_idle) {
-    step.phases.go_idle();
-  }
-  return is_idle;
-}
-
 bool pausing(const Step& step) { return step.phases.pause() != Phase::Other; }
 
 }  // namespace
 
 Watchdog::Watchdog(Converter& converter, Planner& planner, StepControls controls, Nanos stall_after)
-    : converter_(converter), planner_(planner), controls_(std::move(controls)), stall_after_(stall_after) {}
+    : converter_(converter),
+      planner_(planner),
+      controls_(std::move(controls)),
+      sampler_(controls_.read_stacks, controls_.is_inside_op),
+      stall_after_(stall_after) {}
 
 void Watchdog::check(Nanos now) {
   const bool trains = converter_.assembler().trains();
@@ -52,6 +42,7 @@ void Watchdog::check(Nanos now) {
     watch_budget(step, now);
     set_level(step, now);
   }
+  sampler_.sample(converter_.assembler().open_steps(), now);
   std::erase_if(watches_,
                 [&](const auto& each) { return converter_.assembler().find(each.first) == nullptr; });
   last_check_ = now;
@@ -71,33 +62,9 @@ void Watchdog::watch_overdue(Step& step, Nanos now) {
   }
   const Nanos working = now - step.root().start - step.paused_time();
   const Nanos late = working - *overdue_after - (2 * converter_.costs().op_cost(step));
-  if (pausing(step) || (late < 0 && !step.recording.overdue)) {
-    watch(step).last_sample = now;
-    return;
-  }
-  if (!std::exchange(step.recording.overdue, true)) {
-    watch(step).last_sample = now;
+  if (!pausing(step) && late >= 0 && !std::exchange(step.recording.overdue, true)) {
     step.recording.records_ops = step.recording.records_ops || !planner_.options().level;
   }
-  if (now >= watch(step).next_sample) {
-    watch(step).next_sample = now + std::max(kSamplePeriod, late / kSampleBackoff);
-    sample(step, now);
-  }
-}
-
-void Watchdog::sample(Step& step, Nanos now) {
-  const Nanos time = now - std::exchange(watch(step).last_sample, now);
-  const ThreadStack stack = controls_.read_stacks(step.begin.python_thread, false).front();
-  if (stack.frames.empty() || went_idle(step, stack)) {
-    return;
-  }
-  step.evidence.add({.site = site_of(stack),
-                     .stack = format_stack(stack),
-                     .phase = step.phases.current(),
-                     .inside_op = controls_.is_inside_op(step.root().thread),
-                     .count = 1,
-                     .time = time,
-                     .last_seen = now});
 }
 
 void Watchdog::watch_budget(Step& step, Nanos now) {

@@ -5,6 +5,7 @@
 
 #include "model/stacks.h"
 #include "session/converter.h"
+#include "session/sampler.h"
 
 namespace otelprof {
 
@@ -16,8 +17,9 @@ struct StepControls {
   std::function<bool(ThreadId)> is_inside_op;
 };
 
-// Watches the open steps. It samples those that are overdue, reports those that have stalled, stops recording
-// those that overspend, and ends windows. It runs on the drain thread after each pass, and reads no clock.
+// Watches the open steps. It samples their stacks, records the ops of those that are overdue, reports those
+// that have stalled, stops recording those that overspend, and ends windows. It runs on the drain thread
+// after each pass, and reads no clock.
 class Watchdog {
  public:
   Watchdog(Converter& converter, Planner& planner, StepControls controls, Nanos stall_after);
@@ -30,15 +32,12 @@ class Watchdog {
     // The level in force, which can differ from the step's plan.
     Level level = Level::Steps;
     bool over_budget = false;
-    Nanos last_sample = 0;
-    Nanos next_sample = 0;
     Nanos stalled_at = 0;
   };
 
   Watch& watch(const Step& step) {
     return watches_.try_emplace(step.begin.id, Watch{step.begin.plan.level}).first->second;
   }
-  void sample(Step& step, Nanos now);
   void watch_overdue(Step& step, Nanos now);
   void watch_budget(Step& step, Nanos now);
   void watch_silence(Step& step, Nanos now);
@@ -48,6 +47,7 @@ class Watchdog {
   Converter& converter_;
   Planner& planner_;
   StepControls controls_;
+  StackSampler sampler_;
   Nanos stall_after_;
   std::map<StepId, Watch> watches_;
   Nanos last_check_ = 0;

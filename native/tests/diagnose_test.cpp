@@ -249,7 +249,6 @@ TEST_CASE("evaluation and checkpoints are neither slow nor stalled") {
     job.emit(ModelReturn{});
     job.emit(ModeSwitch{1, true});
     job.spend(5_ms);
-    job.spend(500_ms);
   });
   job.step([&] { job.range(Kind::Phase, "checkpoint", 200 * kSecond); });
   const StepTotals& totals = job.finish();

@@ -14,6 +14,7 @@ namespace {
 
 constexpr size_t kMaxExactTimes = 512;
 constexpr size_t kMaxCosts = 1024;
+constexpr size_t kMaxFunctions = 20;
 // A series that loses its label ends, so labels change hands only for a clear gain.
 constexpr Nanos kGainToRelabel = 2;
 
@@ -166,6 +167,13 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
           .buckets[static_cast<size_t>(std::ranges::lower_bound(bounds, step.work_time()) - bounds.begin())];
     totals.histogram_sum += step.work_time();
     totals.times.add(step.work_time());
+    std::ranges::transform(host.waits, step.evidence.host.waits, host.waits.begin(), std::plus());
+    for (const StackSample& sample : step.evidence.samples) {
+      if (sample.thread.empty()) {
+        totals.functions[function_of(sample.site)] += sample.time;
+      }
+    }
+    keep_costliest(totals.functions, totals.has_label ? kMaxFunctions : 0, std::identity());
     for (const auto& [unit, amount] : step.work) {
       timed_work[unit] += amount;
     }
@@ -182,6 +190,9 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
   } else if (totals.memory && step.memory.footprint) {
     // An optimizer has stepped for the first time, and now has state.
     totals.memory->footprint = step.memory.footprint;
+  }
+  if (const std::optional<int> workers = step.evidence.epoch_workers) {
+    loader_workers = std::max(loader_workers.value_or(0), *workers);
   }
   last_number = step.begin.number;
   last_unix_end = step.root().end + unix_offset;

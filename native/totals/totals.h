@@ -72,6 +72,8 @@ struct StepTotals {
   std::array<uint64_t, kLevelLabels.size()> sampled{};
   LabelledTotals ops;
   LabelledTotals kernels;
+  // Sampled time of the step's own thread.
+  SortedMap<Nanos> functions;
   // By `StepCounter::key`.
   std::map<std::string_view, uint64_t> counters;
   // Of the latest deep step.
@@ -94,6 +96,10 @@ struct Incident {
   Nanos collective = 0;
   std::string_view cause;
   std::string explanation;
+  std::string_view advice;
+  // The line that raised, or at which it is stuck.
+  std::string site;
+  bool out_of_batches = false;
   // Zero if the step was not exported.
   TraceId trace;
   bool has_parent = false;
@@ -101,7 +107,7 @@ struct Incident {
 
 struct Totals {
   static constexpr size_t kMaxStepNames = 32;
-  // These keep a process under 1,500 series. The costliest get the labels, and the rest are summed under
+  // These keep a process under 1,800 series. The costliest get the labels, and the rest are summed under
   // `other`.
   static constexpr size_t kMaxStepLabels = 7;
   static constexpr size_t kMaxOpLabels = 128;
@@ -118,6 +124,10 @@ struct Totals {
   std::deque<Incident> incidents;
   DeviceTotals gpu;
   RunTime run;
+  // In steps, without start-up.
+  HostUse host;
+  // The most that a `DataLoader` has started for training.
+  std::optional<int> loader_workers;
   // By unit, the work of the steps after start-up.
   SortedMap<double> timed_work;
   size_t label_room = 1;

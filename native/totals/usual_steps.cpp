@@ -8,6 +8,7 @@ namespace {
 constexpr size_t kMaxOps = 512;
 constexpr size_t kMaxRanges = 128;
 constexpr size_t kMaxModules = 512;
+constexpr size_t kMaxLines = 128;
 constexpr size_t kMaxKinds = 16;
 
 bool is_usual(const Step& step) { return !step.begin.first && !step.outcome.slow && !step.outcome.failure; }
@@ -39,6 +40,14 @@ void UsualSteps::add(const Step& step, uint64_t ordinal) {
       keep_costliest(ranges, kMaxRanges, cost_of);
     }
   }
+  for (const StackSample& sample : step.evidence.samples) {
+    const SampledLine line(sample, step);
+    if (const auto [known, is_new] = lines.try_emplace(line.key(), line); !is_new) {
+      known->second += line;
+    }
+  }
+  keep_costliest(lines, kMaxLines, [](const SampledLine& each) { return each.time; });
+  lines.erase("other");
   const std::pair key{step.kind(), step.time_in(Phase::Eval) > 0};
   if (kinds.size() < kMaxKinds || kinds.contains(key)) {
     KindTotal& kind = kinds[key];

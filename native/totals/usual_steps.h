@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "model/step.h"
+#include "totals/sampled_lines.h"
 
 namespace otelprof {
 
@@ -73,6 +73,8 @@ struct UsualSteps {
   PhaseTimes phases{};
   // Their times include what they enclose.
   SortedMap<OpTotal> ranges;
+  // By `SampledLine::key`.
+  SortedMap<SampledLine> lines;
   // By kind, and whether they evaluate.
   std::map<std::pair<StepKind, bool>, KindTotal> kinds;
 

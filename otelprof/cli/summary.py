@@ -1,30 +1,73 @@
+import contextlib
 import gc
 import json
+import time
 from pathlib import Path
 
 import click
 import msgspec
 
 from otelprof.core import log
-from otelprof.findings import analysis
+from otelprof.findings import analysis, one_step
 from otelprof.model import stored
+from otelprof.views import one_step as step_view
 from otelprof.views import screen
+from otelprof.views.terminal import Terminal
+
+_WATCH_SECONDS = 1
 
 
 @click.command()
 @click.argument("folder", metavar="[DIR]", type=Path, envvar="OTELPROF_DIR", default="otelprof-out")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def summary(folder: Path, as_json: bool) -> None:
+@click.option("--step", type=click.IntRange(min=0), metavar="N", help="Tell of this one step, on each rank.")
+@click.option("--watch", is_flag=True, help="Redraw until the job has ended.")
+def summary(folder: Path, as_json: bool, step: int | None, watch: bool) -> None:
     """Summarise the latest run in DIR, or the run that DIR is. It may still be running."""
+    if watch and step is not None:
+        raise click.UsageError("--watch follows a whole run, so it cannot be given with --step")
+    try:
+        if step is not None:
+            found = one_step.on_each_rank(folder, step)
+            _print_json(found) if as_json else step_view.show(step, found)
+        elif watch:
+            with contextlib.suppress(KeyboardInterrupt):
+                _watch(folder, as_json)
+        else:
+            _show(folder, as_json)
+    except stored.NoRun as error:
+        raise click.ClickException(log.printable(str(error))) from None
+
+
+def _print_json(found: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(found), indent=2))
+
+
+def _show(folder: Path, as_json: bool, redraws: bool = False) -> bool:
+    """Says whether every process has ended."""
     # Thousands of ranks make millions of objects, none of which is garbage.
     gc.disable()
     try:
-        found = analysis.analyse(stored.latest(folder))
-    except stored.NoRun as error:
-        raise click.ClickException(log.printable(str(error))) from None
+        processes = stored.latest(folder)
+        found = analysis.analyse(processes)
     finally:
         gc.enable()
-    if as_json:
-        click.echo(json.dumps(msgspec.to_builtins(found), indent=2))
-    else:
-        screen.show(found)
+    if redraws and not as_json:
+        Terminal(stderr=False).clear()
+    _print_json(found) if as_json else screen.show(found)
+    return all(
+        each.finished or any(incident.kind == "died" for incident in each.incidents) for each in processes
+    )
+
+
+def _watch(folder: Path, as_json: bool) -> None:
+    shown: object = None
+    while True:
+        try:
+            written = {file: file.stat().st_mtime_ns for file in stored.files_of_latest(folder)}
+            if written != shown and _show(folder, as_json, redraws=True):
+                return
+            shown = written
+        except (stored.NoRun, FileNotFoundError):
+            log.say_once("watch", f"waiting for a job to write to {folder}")
+        time.sleep(_WATCH_SECONDS)

@@ -38,6 +38,10 @@ class Identity:
     device_name: str = ""
     # 0 unless the user has given it.
     peak_flops: float = 0
+    # See `set_up`. The last two are 0 until the process builds an optimizer or stops.
+    costly_settings: tuple[str, ...] = ()
+    threads: int = 0
+    cores: float = 0
 
     @classmethod
     def of_this_process(cls, run_id: str, peak_flops: float) -> "Identity":

@@ -89,6 +89,8 @@ class Exporter:
     def _take(self, header: Any, payload: bytes) -> None:
         if "incident" in header:
             self._log(msgspec.convert(header["incident"], Incident))
+        elif "rows" in header:
+            self.outputs.history.add(payload)
         elif "warning" in header:
             log.say(header["warning"])
         else:

@@ -14,12 +14,13 @@ from pathlib import Path
 from otelprof import _native
 from otelprof.core import log
 from otelprof.core.identity import Identity
+from otelprof.export.history import HistoryKeeper
 from otelprof.export.transport import Undelivered
 from otelprof.model import SUMMARY_SUFFIX, stored
 from otelprof.model.report import ExportCounts, Report
 
-# With the summary, these stay within 256 MiB.
-_FILE_BYTES = 31 * 2**20
+# With the summary and the history, these stay within 256 MiB.
+_FILE_BYTES = 27 * 2**20
 _FILES = 8
 _SUMMARY_SECONDS = 5
 _FIRST_WRITE_SECONDS = 1
@@ -35,9 +36,12 @@ class RunFolder:
         # Outside the run's folder, because Prometheus takes a wildcard only in a path's last part.
         self._target = root / "targets" / f"{self.stem}.json"
 
-    def write_summary(self, report: Report, service: str, finished: bool) -> None:
+    def summary_file(self, report: Report) -> Path:
         self._summary = self._summary or self._own_summary(report.identity.start_unix_ns)
-        self._replace(self._summary, stored.as_stored(stored.content(report, service, finished)))
+        return self._summary
+
+    def write_summary(self, report: Report, service: str, finished: bool) -> None:
+        self._replace(self.summary_file(report), stored.as_stored(stored.content(report, service, finished)))
 
     def _own_summary(self, start_unix_ns: int) -> Path:
         """Each start has a file of its own. An exporter that takes over from another finds the same one."""
@@ -80,15 +84,21 @@ class RunFolder:
 
 
 class SummaryWriter:
-    """Keeps the summary and the scrape target current.
+    """Keeps the summary, the history and the scrape target current.
 
     It has a thread of its own, since the disk may hang.
     """
 
     def __init__(
-        self, folder: RunFolder, report: Callable[[], Report], service: str, address: str | None
+        self,
+        folder: RunFolder,
+        history: HistoryKeeper,
+        report: Callable[[], Report],
+        service: str,
+        address: str | None,
     ) -> None:
         self._folder = folder
+        self._history = history
         self._report = report
         self._service = service
         self._finished = False
@@ -108,12 +118,21 @@ class SummaryWriter:
         self._asked.set()
         self._thread.join(deadline - time.monotonic())
 
+    def _update_history(self, last: bool) -> None:
+        report = self._report()
+        try:
+            self._history.update(self._folder.summary_file(report), report, last)
+        except OSError as error:
+            self._folder.warn(error)
+
     def _run(self, address: str | None) -> None:
         if address:
             self._folder.list_target(address, self._service)
         while True:
             self._asked.clear()
             last = self._closing
+            with log.contained("this write of the history"):
+                self._update_history(last)
             with log.contained("this write of the summary"):
                 self._folder.write_summary(self._report(), self._service, self._finished)
             self._listed.set()

@@ -8,6 +8,9 @@ from typing import Literal
 
 from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
 from otelprof.core.version import __version__
+from otelprof.findings import ranking
+from otelprof.findings.kinds import KINDS
+from otelprof.model import stored
 from otelprof.model.report import Exemplar, Report
 from otelprof.model.totals import StepTotals, Totals
 
@@ -96,7 +99,31 @@ def _step_counter(key: str, name: str, help: str) -> Metric:
     return _by(name + "{step_name}", help, values)
 
 
+def _findings(report: Report) -> Samples:
+    process = stored.content(report, report.identity.service, report.ended_normally)
+    found = {each.kind for each in ranking.of_run([process])}
+    # Only the ranks together show a late one. The gauge is for what still holds.
+    found -= set() if report.totals.stalled else {"stalled"}
+    return [((kind,), int(kind in found)) for kind in KINDS if kind != "late_rank"]
+
+
 METRICS = (
+    _metric("otelprof_finding{kind}", "1 while this process has that finding.", _findings),
+    _by(
+        "otelprof_host_wait_seconds_total{reason}",
+        "Time for which steps had work to do, and were kept from it.",
+        lambda totals: {reason: time / 1e9 for reason, time in totals.host_waits_ns.items()},
+    ),
+    _by_step(
+        "otelprof_sampled_function_seconds_total{step_name,function}",
+        "Time in each of the job's own functions, from stack samples of all steps.",
+        lambda step: {function: time / 1e9 for function, time in step.functions_ns.items()},
+    ),
+    _by(
+        "otelprof_collectives_started_total{group}",
+        "Collectives that this rank has launched. In a hang, the rank with the fewest is the missing one.",
+        lambda totals: {"all": totals.collectives_started} if totals.collectives_started else {},
+    ),
     *(_step_counter(*each) for each in STEP_COUNTERS),
     _by_step(
         "otelprof_phase_seconds_total{step_name,phase}",

@@ -14,6 +14,7 @@ from otelprof.core.settings import Settings
 from otelprof.export import transport
 from otelprof.export.envelope import Envelope
 from otelprof.export.files import FileSink, RunFolder, SummaryWriter
+from otelprof.export.history import HistoryKeeper
 from otelprof.export.prometheus import MetricsCollector
 from otelprof.export.push import Pusher
 from otelprof.export.scrape import ScrapeServer
@@ -24,7 +25,7 @@ from otelprof.model.report import ExportCounts, Report
 
 # The last push counts the last spans, so it comes after them and needs time of its own.
 _LAST_PUSH_SHARE = 0.25
-_SUMMARY_SECONDS = 0.5
+_SUMMARY_SECONDS = 0.7
 
 
 class Outputs:
@@ -60,7 +61,8 @@ class Outputs:
         log.say_once("outputs", f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}")
         self.sender = Sender(sinks, self._envelope, counts, retry_seconds)
         address = self._server.address if self._server else None
-        self._summary = SummaryWriter(self._folder, report, self._envelope.service, address)
+        self.history = HistoryKeeper(counts, is_live=retry_seconds is None)
+        self._summary = SummaryWriter(self._folder, self.history, report, self._envelope.service, address)
 
     def _open_sinks(self, counts: ExportCounts) -> dict[str, transport.Sink]:
         settings = self._settings

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from otelprof.findings import ranks, run, steps
-from otelprof.findings.sums import total
-from otelprof.findings.verdict import verdict
+from otelprof.findings import ranking, ranks, run, steps
+from otelprof.findings.sums import per_step, time_after_start_up, total
+from otelprof.findings.verdict import without_findings
 from otelprof.model.stored import Process
 from otelprof.model.summary import Device, Summary
 
@@ -23,7 +23,8 @@ def analyse(processes: list[Process], is_whole_run: bool = True) -> Summary:
     always_late = ranks.waited_for(by_rank)
     world_size = max(process.world_size for process in processes)
     missing = ranks.missing(processes, world_size) if is_whole_run else []
-    text, advice = verdict(by_name, incidents, always_late, len({rank.rank for rank in by_rank}) > 1)
+    findings = ranking.of_run(processes)
+    text, advice = (findings[0].title, findings[0].advice) if findings else without_findings(by_name)
     if fault := next((process.fault for process in processes if process.fault), ""):
         text = f"Recording ended early, after an internal error ({fault}). Until then: {text}"
     if missing:
@@ -41,6 +42,7 @@ def analyse(processes: list[Process], is_whole_run: bool = True) -> Summary:
         finished=all(process.finished for process in processes),
         verdict=text,
         advice=advice,
+        findings=findings,
         late_rank=late_once if late_once is not None else always_late,
         steps=by_name,
         incidents=incidents,
@@ -54,6 +56,9 @@ def analyse(processes: list[Process], is_whole_run: bool = True) -> Summary:
         run_ns=wall,
         training_share=wall["steps"] / sum(wall.values()) if trains and any(wall.values()) else None,
         work_per_second=run.work_per_second(processes),
+        host_wait_shares=per_step(
+            (each.host_waits_ns for each in processes), sum(map(time_after_start_up, processes))
+        ),
         world_size=world_size,
         missing_ranks=missing,
     )

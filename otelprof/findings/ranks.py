@@ -27,6 +27,7 @@ def figures(process: Process) -> Rank:
         steps=sum(each.steps for each in process.steps.values()),
         own_ns_per_step=sum(without_pauses(phases).values()) - waiting,
         waiting_ns_per_step=waiting,
+        resident_bytes=process.host_memory.resident_bytes,
         phase_ns_per_step=phases,
     )
 
@@ -62,3 +63,8 @@ def incidents(processes: list[Process]) -> list[RankedIncident]:
         merged.append(RankedIncident(**structs.asdict(incident), rank=rank, waiting_ranks=waiting))
     severity = {"died": -1, "error": 0, "stalled": 1, "slow": 2}
     return sorted(merged, key=lambda each: (severity.get(each.kind, 2), each.usual_ns - each.duration_ns))
+
+
+def step_called(name: str, number: int) -> str:
+    """For the start of a sentence."""
+    return f"Step {number}" if name == "train" else f"{name} step {number}"

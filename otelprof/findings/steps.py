@@ -10,8 +10,8 @@ from typing import TypeVar
 from otelprof.findings import peaks
 from otelprof.findings.sums import per_step, total, without_pauses
 from otelprof.model.stored import Process
-from otelprof.model.summary import Kind, Module, Op, Range, Steps
-from otelprof.model.totals import KindTotal, ModuleTotal, OpTotal, StepTotals, UsualSteps
+from otelprof.model.summary import Function, Kind, Module, Op, Range, Steps
+from otelprof.model.totals import KindTotal, Line, ModuleTotal, OpTotal, StepTotals, UsualSteps, function_of
 
 _Total = TypeVar("_Total")
 
@@ -66,6 +66,7 @@ def figures(name: str, processes: list[Process]) -> Steps:
             Range(op.name, op.calls_per_step, op.self_ns_per_step)
             for op in _top((each.ranges for each in usual), steps)
         ],
+        functions=functions((line for each in usual for line in each.lines), steps)[:_TOP],
         modules=_modules((each.modules for each in usual), deep),
         kinds=_kinds(max(usual, key=lambda each: each.steps)),
         flops_per_second=flops or None,
@@ -133,6 +134,18 @@ def _top(tables: Iterable[Mapping[str, OpTotal]], steps: int) -> list[Op]:
     ]
     costly = (op for op in ops if op.self_ns_per_step or op.gpu_ns_per_step)
     return heapq.nlargest(_TOP, costly, key=lambda op: op.self_ns_per_step + op.gpu_ns_per_step)
+
+
+def functions(lines: Iterable[Line], steps: int) -> list[Function]:
+    """Costliest first."""
+    sites: dict[tuple[str, str], int] = defaultdict(int)
+    for line in lines:
+        sites[line.site, line.thread] += line.time_ns
+    found: dict[tuple[str, str], Function] = {}
+    for (site, thread), time in sorted(sites.items(), key=lambda each: -each[1]):
+        name = function_of(site)
+        found.setdefault((name, thread), Function(name, site, thread, 0)).ns_per_step += time / max(steps, 1)
+    return sorted(found.values(), key=lambda each: -each.ns_per_step)
 
 
 def _modules(tables: Iterable[Mapping[str, ModuleTotal]], steps: int) -> list[Module]:

@@ -1,44 +1,15 @@
-"""The summary's first sentence, and its advice."""
+"""The verdict on a run in which nothing was found."""
 
-from otelprof._native import CAUSE_ADVICE, format_duration
+from otelprof._native import format_duration
 from otelprof.findings.sums import without_pauses
-from otelprof.model.summary import Kind, RankedIncident, Steps
+from otelprof.model.summary import Kind, Steps
 
 # The detector compares no step until it has this many of its kind.
 _UNJUDGED_STEPS = 8
 _LEAST_EXCESS_NS = 20_000_000
-_ADVICE = {
-    "died": "Read the end of its log, and its host's. Steps up to half a second before are counted here.",
-    "stalled": "Its trace holds every thread's Python stack.",
-    "error": "Its trace holds the traceback, and what ran before it.",
-}
 
 
-def verdict(
-    steps: list[Steps], incidents: list[RankedIncident], late_rank: int | None, many_ranks: bool
-) -> tuple[str, str]:
-    if incidents:
-        worst = incidents[0]
-        if worst.kind == "died":
-            who = f"Rank {worst.rank}" if many_ranks else "The process"
-            advice = (
-                "Give the job more memory, or find what grows."
-                if worst.cause == "memory"
-                else _ADVICE["died"]
-            )
-            return f"{who} {worst.explanation}.", advice
-        which = "Step" if worst.step_name == "train" else f"{worst.step_name} step"
-        outcome = {"slow": "was slow", "error": "failed"}.get(worst.kind, worst.kind)
-        where = f" on rank {worst.rank}" if many_ranks else ""
-        waiting = f" Rank {worst.rank} was late, and the others waited for it." if worst.waiting_ranks else ""
-        # A newer release may have stored a cause that this one does not know.
-        advice = _ADVICE.get(worst.kind) or CAUSE_ADVICE.get(worst.cause, "")
-        return (
-            f"{which} {worst.number} {outcome}{where}: {worst.explanation.rstrip('.')}.{waiting}",
-            advice,
-        )
-    if late_rank is not None:
-        return f"No slow steps, but the others wait for rank {late_rank}.", "Compare its phases with theirs."
+def without_findings(steps: list[Steps]) -> tuple[str, str]:
     if steps and all(each.name == "window" for each in steps):
         return (
             "No steps were found, so nothing was judged. Ops are grouped into windows of time.",
@@ -69,7 +40,7 @@ def _all_clear(steps: Steps) -> tuple[str, str]:
             text += f" One of those took {format_duration(longest)}."
         else:
             text += f" Their length varies, up to {format_duration(longest)}."
-    return text, CAUSE_ADVICE["data"] if phase == "data" else ""
+    return text, ""
 
 
 def _stands_out(time: float, median: int) -> bool:

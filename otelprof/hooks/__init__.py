@@ -19,6 +19,8 @@ _HOOKS = (
     "distributed",
     "threads",
     "updates",
+    "loaders",
+    "anomalies",
     "notebook",
     "huggingface",
     "lightning",

@@ -12,7 +12,8 @@ from otelprof.hooks.patch import Target, patched
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
-    _native.watch_model_calls(torch.nn.Module, torch.is_grad_enabled)
+    watchers = (torch._C._is_torch_function_mode_enabled, torch._C._is_tracing)
+    _native.watch_model_calls(torch.nn.Module, torch.is_grad_enabled, torch.Tensor, watchers)
     undo.enter_context(patched(torch.nn.Module, "train", _wrap_train))
 
 

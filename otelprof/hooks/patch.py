@@ -25,6 +25,8 @@ class Target:
     interpreter: _native.Interpreter
     # For when the process may have learnt its rank.
     identify: Callable[[], None]
+    # Takes a setting that slows the job, and whether it is on.
+    note_setting: Callable[[str, bool], None]
 
 
 def never_compiled_alone(function: _Function) -> _Function:

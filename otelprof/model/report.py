@@ -10,6 +10,7 @@ import msgspec
 
 from otelprof._native import DURATION_BUCKETS_NS
 from otelprof.core.identity import Identity
+from otelprof.model.finding import Finding
 from otelprof.model.totals import Totals
 
 # A slow step's exemplar is not replaced by an ordinary one before it has been scraped.
@@ -33,18 +34,21 @@ class Report:
     # By step label and bucket.
     exemplars: dict[tuple[str, int], Exemplar]
     ended_normally: bool
+    # Those that need the history, which only the exporter has.
+    findings: list[Finding]
 
 
 class ExportCounts:
     """What the exporter counts. Any thread may use it."""
 
     def __init__(self, saved: bytes = b"") -> None:
-        exported, pending, dropped, exemplars = json.loads(saved) if saved else (0, 0, [], [])
+        exported, pending, dropped, exemplars, findings = json.loads(saved) if saved else (0, 0, [], [], [])
         self._lock = threading.Lock()
         self._exported_spans: int = exported
         self._pending_spans: int = pending
         self._dropped = Counter({(what, reason): count for what, reason, count in dropped})
         self._exemplars = {(label, bucket): Exemplar(*each) for label, bucket, each in exemplars}
+        self._findings = msgspec.convert(findings, list[Finding])
         self.has_changed = False
 
     def save(self) -> str:
@@ -53,7 +57,20 @@ class ExportCounts:
             self.has_changed = False
             dropped = [(*key, count) for key, count in self._dropped.items()]
             exemplars = [(*key, astuple(each)) for key, each in self._exemplars.items()]
-            return json.dumps([self._exported_spans, self._pending_spans, dropped, exemplars])
+            return json.dumps(
+                [
+                    self._exported_spans,
+                    self._pending_spans,
+                    dropped,
+                    exemplars,
+                    msgspec.to_builtins(self._findings),
+                ]
+            )
+
+    def set_findings(self, findings: list[Finding]) -> None:
+        with self._lock:
+            self._findings = findings
+            self.has_changed = True
 
     def add_pending(self, spans: int) -> None:
         with self._lock:
@@ -88,5 +105,11 @@ class ExportCounts:
         with self._lock:
             dropped = self._dropped + Counter({(what, why): count for what, why, count in totals.dropped})
             return Report(
-                identity, totals, self._exported_spans, dict(dropped), dict(self._exemplars), ended_normally
+                identity,
+                totals,
+                self._exported_spans,
+                dict(dropped),
+                dict(self._exemplars),
+                ended_normally,
+                self._findings,
             )

@@ -13,6 +13,7 @@ import msgspec
 from otelprof import _native
 from otelprof.core import log
 from otelprof.model import SUMMARY_SUFFIX
+from otelprof.model.finding import Finding
 from otelprof.model.report import Report
 from otelprof.model.totals import Totals
 
@@ -38,6 +39,10 @@ class Process(Totals, kw_only=True):
     exported_spans: int
     device_name: str = ""
     peak_flops: float = 0
+    costly_settings: tuple[str, ...] = ()
+    threads: int = 0
+    cores: float = 0
+    history_findings: list[Finding] = []
 
     def __post_init__(self) -> None:
         if any(len(each.buckets) != len(self.bucket_bounds_ns) + 1 for each in self.steps.values()):
@@ -81,6 +86,7 @@ def content(report: Report, service: str, finished: bool) -> Process:
         finished=finished,
         bucket_bounds_ns=_native.DURATION_BUCKETS_NS,
         exported_spans=report.exported_spans,
+        history_findings=report.findings,
     )
 
 
@@ -91,8 +97,8 @@ def as_stored(process: Process) -> dict[str, Any]:
     return stored
 
 
-def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> list[Process]:
-    """The processes of the run that `folder` is, or of the one in it that was written last."""
+def files_of_latest(folder: Path, run_id: str | None = None) -> list[Path]:
+    """The summaries of the run that `folder` is, or of the one in it that was written last."""
     if not folder.is_dir():
         raise NoRun(f"{folder} is not a folder. Run a job with OTELPROF=1 first, or name its OTELPROF_DIR")
     pattern = f"{file_name(run_id) if run_id else '*'}/*{SUMMARY_SUFFIX}"
@@ -100,7 +106,12 @@ def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> l
     if not files:
         raise NoRun(f"{folder} holds no run: there is no *{SUMMARY_SUFFIX} file in it or in its folders")
     run = max(files, key=_written_at).parent
-    readable = filter(None, (_read(file) for file in files if file.parent == run))
+    return [file for file in files if file.parent == run]
+
+
+def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> list[Process]:
+    files = files_of_latest(folder, run_id)
+    run, readable = files[0].parent, filter(None, map(read, files))
     processes = [process for process in readable if process.start_unix_ns >= since_unix_ns]
     if not processes:
         raise NoRun(f"{run} holds no summary that can be read")
@@ -122,7 +133,7 @@ def started_at(file: Path) -> int | None:
         return None
 
 
-def _read(file: Path) -> Process | None:
+def read(file: Path) -> Process | None:
     try:
         text = file.read_bytes()
         format = msgspec.json.decode(text, type=_Header).format

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from otelprof.model.finding import Finding
 from otelprof.model.totals import DeviceMemory, Incident, Memory
 
 # Phases that pass within a step, but are not its work.
@@ -19,6 +20,17 @@ class Range(Struct):
     name: str
     calls_per_step: float
     # With what it encloses.
+    ns_per_step: float
+
+
+class Function(Struct):
+    """From stack samples."""
+
+    name: str
+    # Its costliest line.
+    site: str
+    # Empty for the step's own. Another thread counts only while it holds the GIL.
+    thread: str
     ns_per_step: float
 
 
@@ -69,6 +81,7 @@ class Steps(Struct):
     # Of the latest deep step, on the rank with the highest peak.
     memory: Memory | None
     ranges: list[Range]
+    functions: list[Function]
     modules: list[Module]
     # Empty if all are alike.
     kinds: list[Kind]
@@ -91,6 +104,7 @@ class Rank(Struct):
     steps: int
     own_ns_per_step: float
     waiting_ns_per_step: float
+    resident_bytes: int
     phase_ns_per_step: dict[str, float]
 
 
@@ -101,6 +115,8 @@ class Summary(Struct):
     finished: bool
     verdict: str
     advice: str
+    # Most important first.
+    findings: list[Finding]
     late_rank: int | None
     steps: list[Steps]
     incidents: list[RankedIncident]
@@ -114,6 +130,8 @@ class Summary(Struct):
     run_ns: dict[str, int]
     training_share: float | None
     work_per_second: dict[str, float]
+    # By reason, the share of step time for which the host kept steps waiting.
+    host_wait_shares: dict[str, float]
     world_size: int
     # Those that have left no summary here.
     missing_ranks: list[int]

@@ -3,7 +3,7 @@
 A field that is added needs a default, so that a summary which was stored before it existed still opens.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class OpTotal(Struct, gc=False):
@@ -45,6 +45,48 @@ class ModuleTotal(Struct, gc=False):
     activation_bytes: int
 
 
+class Line(Struct, array_like=True, gc=False):
+    """The time for which stack samples found a thread at one line of the user's code."""
+
+    site: str
+    # The innermost line, if that is a library's.
+    inner: str
+    # Empty for the step's own. Another thread is sampled only while it holds the GIL.
+    thread: str
+    phase: str
+    in_model: bool
+    time_ns: int
+
+    @property
+    def function(self) -> str:
+        return function_of(self.site)
+
+
+def function_of(site: str) -> str:
+    """A site without its line, as in `train.py in main`."""
+    place, separator, name = site.rpartition(" in ")
+    return place.rpartition(":")[0] + separator + name
+
+
+class HostMemory(Struct):
+    """The process's own memory, without the pages of files."""
+
+    resident_bytes: int = 0
+    peak_bytes: int = 0
+    # Allocated, whether or not it has been touched: now, and when the first step ran.
+    mapped_bytes: int = 0
+    first_mapped_bytes: int = 0
+
+
+class OpenStep(Struct):
+    name: str
+    number: int
+    site: str
+    # The exception for which an `except` or `finally` block is running.
+    handling: str
+    waits_for_ranks: bool
+
+
 class KindTotal(Struct):
     """Steps that are alike by design, such as those in which both of a GAN's optimizers step."""
 
@@ -75,6 +117,7 @@ class UsualSteps(Struct):
     deep: int
     flops: int
     modules: dict[str, ModuleTotal]
+    lines: list[Line] = []
 
 
 class StepTotals(Struct):
@@ -100,6 +143,8 @@ class StepTotals(Struct):
     usual: UsualSteps | None = None
     # Otherwise its series are summed under `other`.
     has_label: bool = True
+    # Sampled, by function.
+    functions_ns: dict[str, int] = {}
 
 
 class Incident(Struct):
@@ -116,6 +161,11 @@ class Incident(Struct):
     explanation: str = ""
     trace_id: str = ""
     has_parent: bool = False
+    advice: str = ""
+    # The line that raised, or at which it is stuck.
+    site: str = ""
+    # Its `DataLoader` had run out, and no model had been called since.
+    out_of_batches: bool = False
 
 
 class Totals(Struct):
@@ -141,3 +191,9 @@ class Totals(Struct):
     run_ns: dict[str, int] = {}
     # `work`, without that of start-up.
     timed_work: dict[str, float] = {}
+    host_waits_ns: dict[str, int] = {}
+    host_memory: HostMemory = field(default_factory=HostMemory)
+    open_step: OpenStep | None = None
+    collectives_started: int = 0
+    # The most that a `DataLoader` has started for training.
+    loader_workers: int | None = None

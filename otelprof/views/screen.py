@@ -13,6 +13,7 @@ from otelprof.views.terminal import Terminal, counted, duration
 _ROWS = 8
 _MODULE_ROWS = 12
 _PHASE_COLUMNS = 4
+_WAITS = {"core": "busy cores", "quota": "the CPU quota", "paused": "pauses", "gil": "the GIL"}
 _PARTS = {
     "start_up": "start-up",
     "between_steps": "between steps",
@@ -94,12 +95,18 @@ class _Screen(Terminal):
         self.line(summary.verdict, "bold")
         if summary.advice:
             self.line(f"Try: {summary.advice}")
+        if summary.findings[1:]:
+            self.heading("Other findings")
+        for finding in summary.findings[1:_ROWS]:
+            self.indented(finding.title, by=2, style="")
+            self.indented(f"Try: {finding.advice}")
         for steps in summary.steps:
             self._steps(steps)
         self._incidents(summary)
         self._run(summary)
         self._ranks(summary)
         for steps in summary.steps:
+            self._functions(steps)
             self._modules(steps)
             self._ops(steps)
             self._kernels(steps)
@@ -162,6 +169,23 @@ class _Screen(Terminal):
             names = {**_PARTS, "steps": "steps" if share is None else "training"}
             self._shares(
                 "part", "time", {names.get(part, part): time for part, time in summary.run_ns.items()}
+            )
+
+    def _functions(self, steps: Steps) -> None:
+        whole = sum(steps.phase_ns_per_step.values())
+        if functions := [each for each in steps.functions if each.ns_per_step >= 0.01 * whole > 0]:
+            self.heading(f"Top functions of {steps.name}, from stack samples")
+            self.table(
+                {"function, at its costliest line": False, "on thread": False, "a step": True, "share": True},
+                (
+                    (
+                        each.site,
+                        each.thread,
+                        duration(each.ns_per_step),
+                        f"{min(each.ns_per_step / whole, 1):.0%}",
+                    )
+                    for each in functions[:_ROWS]
+                ),
             )
 
     def _modules(self, steps: Steps) -> None:
@@ -279,6 +303,15 @@ class _Screen(Terminal):
 
     def _footer(self, summary: Summary) -> None:
         self.line("")
+        if resident := max(rank.resident_bytes for rank in summary.ranks):
+            waits = [
+                f", {share:.0%} of step time lost to {_WAITS.get(reason, reason)}"
+                for reason, share in summary.host_wait_shares.items()
+                if share >= 0.01
+            ]
+            self.line(
+                f"Host: {format_bytes(resident)} resident{' at most' * (len(summary.ranks) > 1)}{''.join(waits)}"
+            )
         for unit, amount in summary.work.items():
             rate = summary.work_per_second.get(unit)
             self.line(

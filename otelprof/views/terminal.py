@@ -29,8 +29,12 @@ class Terminal:
         self.bars = "_.-=+*#@" if console.options.ascii_only else "▁▂▃▄▅▆▇█"
         self._console = console
 
-    def indented(self, text: str) -> None:
-        self._console.print(Padding(self._text(text, "dim"), (0, 0, 0, 4), expand=False))
+    def indented(self, text: str, by: int = 4, style: str = "dim") -> None:
+        self._console.print(Padding(self._text(text, style), (0, 0, 0, by), expand=False))
+
+    def clear(self) -> None:
+        """Output that is not a terminal keeps what it has."""
+        self._console.clear() if self._console.is_terminal else self._console.print()
 
     def _text(self, text: str, style: str = "") -> Text:
         encoding = self._console.encoding

@@ -1,26 +1,83 @@
+// The step's thread had work to do, and was kept from it.
+#include <algorithm>
+#include <initializer_list>
+
+#include "base/units.h"
 #include "diagnose/causes.h"
 
 namespace otelprof::causes {
+namespace {
 
-const Cause kOp{"op", "Look for an oversized input in that step, and cap or bucket the sizes of batches.",
-                [](const Step& step, const Baseline& baseline) {
-                  // An op that began before recording did shows only in the stack samples.
-                  const Excess recorded = baseline.ops().largest_excess(step.ops);
-                  return accounts_for(recorded, step, baseline)
-                             ? recorded
-                             : sampled_excess(step, baseline, Sampled::Op, "spent", "in an op called at");
-                }};
+// A crowded host also stretches a delay that has another cause. So its waits are blamed only if the step
+// would not have been slow without them, and then only the longest is.
+Excess kept_waiting(const Step& step, const Baseline& baseline, HostWait reason, const std::string& before,
+                    const std::string& after) {
+  Nanos all = 0;
+  Nanos longest = 0;
+  for (size_t each = 0; each < kHostWaitLabels.size(); ++each) {
+    const Nanos excess = step.evidence.host[HostWait(each)] - baseline.usual(HostWait(each));
+    all += excess;
+    longest = std::max(longest, excess);
+  }
+  const Nanos excess = step.work_time() - baseline.usual();
+  const bool is_decisive = 5 * all >= excess && (excess - all <= std::max(baseline.usual(), kLeastExcess) ||
+                                                 4 * all >= 3 * excess);
+  const bool is_longest = step.evidence.host[reason] - baseline.usual(reason) == longest;
+  return {is_decisive && is_longest ? excess : 0,
+          before + format_duration(std::min(step.evidence.host[reason], step.work_time())) + after};
+}
 
-const Cause kCode{"code", "Move that line's work off the training thread, or do it less often.",
-                  [](const Step& step, const Baseline& baseline) {
-                    return sampled_excess(step, baseline, Sampled::Python, "spent", "at");
-                  }};
+// A hypervisor or a neighbour that slows the core shows in no counter. The optimizer's work does not depend
+// on the batch, so if it slowed as much as the model's, the core was slower.
+Excess slowed_alike(const Step& step, const Baseline& baseline) {
+  double least = 1e9;
+  double most = 0;
+  Nanos excess = 0;
+  for (const Phase phase : {Phase::Forward, Phase::Backward, Phase::Optimizer}) {
+    const double factor = static_cast<double>(step.time_in(phase)) /
+                          static_cast<double>(std::max(baseline.usual(phase), kMillisecond / 10));
+    least = std::min(least, factor);
+    most = std::max(most, factor);
+    excess += baseline.excess(step, phase);
+  }
+  const bool was_running = 2 * step.evidence.host.cpu > step.work_time();
+  return {was_running && least > 1.4 && most < 2.5 * least ? excess : 0,
+          "forward, backward and optimizer all slowed alike, so the core itself was slower"};
+}
 
-// It accounts for any step, so it comes last.
-const Cause kUnknown{
-    "unknown", "Open its trace. If it recurs, OTELPROF_LEVEL=ops records every op of every step.",
-    [](const Step& step, const Baseline& /*baseline*/) {
-      return Excess{step.work_time(), "no one phase, op or line accounts for the difference"};
+}  // namespace
+
+const Cause kPaused{
+    "paused",
+    "Find what stopped the process: a debugger, SIGSTOP, a frozen container or a migrating virtual machine.",
+    [](const Step& step, const Baseline& baseline) {
+      return kept_waiting(step, baseline, HostWait::Paused, "the whole process did not run for ", "");
     }};
+
+const Cause kCpu{"cpu", "Give the job cores of its own, or run fewer threads and processes on them.",
+                 [](const Step& step, const Baseline& baseline) {
+                   Excess quota = kept_waiting(step, baseline, HostWait::Quota, "was held back for ",
+                                               " by its CPU quota");
+                   quota.advice = "Raise the container's CPU limit, or run no more threads than it allows.";
+                   const Excess core = kept_waiting(step, baseline, HostWait::Core, "waited ", " for a core");
+                   return std::ranges::max({quota, core, slowed_alike(step, baseline)}, {}, &Excess::time);
+                 }};
+
+const Cause kMemory{"memory", "Give the job more memory, or keep the files that it maps on a faster disk.",
+                    [](const Step& step, const Baseline& baseline) {
+                      return kept_waiting(step, baseline, HostWait::Paging, "waited ",
+                                          " for pages to be read from disk");
+                    }};
+
+const Cause kGil{"gil", "Move that thread's work to another process, or into calls that release the GIL.",
+                 [](const Step& step, const Baseline& baseline) {
+                   const StackSample* holder = step.evidence.longest_sample(true);
+                   Excess excess = kept_waiting(step, baseline, HostWait::Gil, "waited ", " for the GIL");
+                   if (holder != nullptr) {
+                     excess.text += ", which thread " + holder->thread + " held at " + holder->site;
+                     excess.stack = holder->stack;
+                   }
+                   return excess;
+                 }};
 
 }  // namespace otelprof::causes

@@ -20,7 +20,13 @@ Excess waited(const Step& step, const Baseline& baseline, const std::string& bef
 const Cause kData{
     "data", "Give the DataLoader more workers (num_workers, prefetch_factor), or find the slow samples.",
     [](const Step& step, const Baseline& baseline) {
-      return waited<Phase::Data>(step, baseline, "waited ", " for the DataLoader");
+      Excess excess = waited<Phase::Data>(step, baseline, "waited ", " for the DataLoader");
+      if (const std::optional<int> workers = step.evidence.epoch_workers) {
+        excess.text += *workers != 0 ? " to start its workers for a new epoch" : " at the start of an epoch";
+        excess.advice = *workers != 0 ? "Give the DataLoader persistent_workers=True."
+                                      : "Prepare the next epoch's data ahead of time, or make epochs longer.";
+      }
+      return excess;
     }};
 
 const Cause kGc{"gc", "Call gc.freeze() after set-up, or collect by hand on the same step on every rank.",

@@ -1,0 +1,78 @@
+#include "model/evidence.h"
+
+#include <algorithm>
+#include <span>
+#include <tuple>
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxSamples = 64;
+
+int64_t elements_of(const ModelCall& call) {
+  // An expanded tensor can claim more elements than a sum could hold.
+  constexpr double kMost = 1e12;
+  const double elements = std::reduce(call.sizes.begin(), call.sizes.begin() + call.dimensions, 1.0,
+                                      [](double product, double size) { return product * size; });
+  return call.dimensions != 0 ? static_cast<int64_t>(std::min(elements, kMost)) : 0;
+}
+
+}  // namespace
+
+void InputSize::add(const ModelCall& call) {
+  ++calls;
+  elements += elements_of(call);
+  largest = elements_of(call) > elements_of(largest) ? call : largest;
+}
+
+std::string InputSize::shape() const {
+  std::string text;
+  for (const int64_t size : std::span(largest.sizes).first(largest.dimensions)) {
+    text += (text.empty() ? "" : ", ") + std::to_string(size);
+  }
+  return "[" + text + "]";
+}
+
+void Evidence::add(StackSample sample) {
+  const auto key = [](const StackSample& each) {
+    return std::tie(each.site, each.thread, each.phase, each.inside_op, each.in_model);
+  };
+  if (const auto known = std::ranges::find(samples, key(sample), key); known != samples.end()) {
+    known->count += sample.count;
+    known->time += sample.time;
+    known->last_seen = sample.last_seen;
+    return;
+  }
+  if (samples.size() == kMaxSamples) {
+    samples.erase(std::ranges::min_element(samples, {}, &StackSample::time));
+  }
+  samples.push_back(std::move(sample));
+}
+
+const StackSample* Evidence::longest_sample(bool of_others) const {
+  const StackSample* longest = nullptr;
+  for (const StackSample& each : samples) {
+    if (each.thread.empty() != of_others &&
+        (longest == nullptr || each.time - each.usual > longest->time - longest->usual)) {
+      longest = &each;
+    }
+  }
+  return longest;
+}
+
+void Evidence::append(const Evidence& tail) {
+  // This binds every member by name, so a new member does not compile until it is merged here.
+  const auto& [its_samples, its_collective, its_reason, its_input, its_workers, its_loader, set_later,
+               also_set_later] = tail;
+  for (const StackSample& sample : its_samples) {
+    add(sample);
+  }
+  last_collective = its_collective.empty() ? last_collective : its_collective;
+  compile_reason = its_reason.empty() ? compile_reason : its_reason;
+  input = {input.calls + its_input.calls, input.elements + its_input.elements,
+           std::ranges::max(input.largest, its_input.largest, {}, elements_of)};
+  epoch_workers = epoch_workers ? epoch_workers : its_workers;
+  evaluated_a_loader = evaluated_a_loader || its_loader;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,62 @@
+// What can explain a step's time, beyond its phases, ops and kernels.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/host.h"
+#include "record/events.h"
+
+namespace otelprof {
+
+// The samples that found a thread at one line of the user's code.
+struct StackSample {
+  std::string site;
+  // The innermost line, if that is a library's.
+  std::string inner;
+  std::string stack;
+  // Empty for the step's own thread. Another thread is sampled only while it holds the GIL.
+  std::string thread;
+  Phase phase = Phase::Other;
+  bool inside_op = false;
+  // It was running the model, its loss or their gradients.
+  bool in_model = false;
+  int count = 0;
+  Nanos time = 0;
+  Nanos last_seen = 0;
+  // What a usual step spends at this line. It is set only in a slow step.
+  Nanos usual = 0;
+};
+
+// The first tensor of each call of a model.
+struct InputSize {
+  void add(const ModelCall& call);
+  // As in `[32, 512]`.
+  [[nodiscard]] std::string shape() const;
+
+  int64_t calls = 0;
+  int64_t elements = 0;
+  ModelCall largest;
+};
+
+struct Evidence {
+  void add(StackSample sample);
+  // The sample that is furthest over its usual time, or null: of the step's own thread, or else of the
+  // others.
+  [[nodiscard]] const StackSample* longest_sample(bool of_others = false) const;
+  void append(const Evidence& tail);
+
+  std::vector<StackSample> samples;
+  std::string last_collective;
+  std::string compile_reason;
+  InputSize input;
+  // Set if an epoch began in the step, to the number of workers that were started for it.
+  std::optional<int> epoch_workers;
+  bool evaluated_a_loader = false;
+  // These two are set when the step is passed on.
+  HostUse host;
+  uint64_t resident = 0;
+};
+
+}  // namespace otelprof

@@ -1,0 +1,119 @@
+#include "session/sampler.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+namespace otelprof {
+namespace {
+
+// A read takes about a microsecond, so deep stacks and many threads are sampled less often.
+constexpr Nanos kPeriodPerRead = 600 * kMicrosecond;
+// A step that may turn out slow is worth more samples.
+constexpr Nanos kOverdueSpeedUp = 8;
+
+// The user's hooks run inside a backward pass too. So do custom gradients and recomputed layers, which are
+// the model's.
+bool is_in_hook(const ThreadStack& stack) {
+  bool found = false;
+  for (const auto& [function, line] : stack.frames) {
+    if (function->name == "_engine_run_backward") {
+      break;
+    }
+    if (function->name == "forward" || function->name == "backward" || function->name == "recompute_fn") {
+      return false;
+    }
+    found = found || function->is_users;
+  }
+  return found;
+}
+
+bool is_in_model(const Step& step, const ThreadStack& stack, bool inside_op) {
+  const Phase phase = step.phases.current();
+  if (phase == Phase::Backward) {
+    return !is_in_hook(stack);
+  }
+  if (phase != Phase::Other && phase != Phase::Optimizer) {
+    return step.passes.open_call.has_value();
+  }
+  // The loop's own function computes the loss, and may clip gradients or update parameters.
+  const PythonFrame* own = innermost_of_user(stack);
+  const bool is_loop = own == nullptr || own->function->calls_backward;
+  return step.passes.open_call || (step.passes.in_forward ? inside_op || is_loop : inside_op && is_loop);
+}
+
+StackSample sample_of(const ThreadStack& stack, Phase phase, Nanos now, Nanos time) {
+  const PythonFrame& innermost = stack.frames.front();
+  return {.site = site_of(stack),
+          .inner = innermost.function->is_users ? "" : site_of(innermost),
+          .stack = format_stack(stack),
+          .phase = phase,
+          .count = 1,
+          .time = time,
+          .last_seen = now};
+}
+
+}  // namespace
+
+bool went_idle(Step& step, const ThreadStack& stack) {
+  const bool is_idle = stack.is_idle && step.begin.origin == Origin::Train && !step.passes.in_forward &&
+                       !step.phases.saw_backward() && step.phases.current() == Phase::Other;
+  if (is_idle) {
+    step.phases.go_idle();
+  }
+  return is_idle;
+}
+
+void StackSampler::sample(const Assembler::OpenSteps& steps, Nanos now) {
+  const bool is_urgent =
+      std::ranges::any_of(steps, [](const auto& each) { return each.second->recording.overdue; });
+  if (now < last_ + ((due_ - last_) / (is_urgent ? kOverdueSpeedUp : 1))) {
+    return;
+  }
+  // Each sample stands for all the time since the last, so sums are unbiased even for steps shorter than
+  // that.
+  const Nanos time = last_ != 0 ? now - last_ : 0;
+  last_ = due_ = now;
+  for (const auto& [id, step] : steps) {
+    if (step->begin.origin != Origin::Window && step->phases.pause() != Phase::Idle) {
+      due_ += kPeriodPerRead * sample(*step, now, time);
+    }
+  }
+}
+
+int StackSampler::sample(Step& step, Nanos now, Nanos time) {
+  const std::vector<ThreadStack> stacks = read_stacks_(step.begin.python_thread, false);
+  const ThreadStack* own = stacks.data();
+  // A short statement between two calls that train is not a pause.
+  if (own->frames.empty() || (step.recording.overdue && went_idle(step, *own))) {
+    return stacks.front().reads;
+  }
+  step.progress.site = site_of(*own);
+  if (std::exchange(handling_, own->handling) != own->handling) {
+    handling_since_ = step.begin.id;
+  }
+  // A job may do all its training inside an `except` block.
+  step.progress.handling = handling_since_ == step.begin.id ? own->handling : "";
+
+  const Phase phase =
+      step.passes.run_evaluates && step.phases.pause() == Phase::Eval ? Phase::Eval : step.phases.current();
+  for (const ThreadStack& other : stacks | std::views::drop(1)) {
+    if (phase == Phase::Backward && !other.is_pythons) {
+      // A GPU's backward pass runs on autograd's thread, while the step's own only waits.
+      own = &other;
+    } else if (other.holds_gil) {
+      StackSample holder = sample_of(other, Phase::Other, now, time);
+      holder.thread = other.name;
+      step.evidence.add(std::move(holder));
+    }
+  }
+  StackSample sample = sample_of(*own, phase, now, time);
+  sample.inside_op = is_inside_op_(step.root().thread);
+  sample.in_model = is_in_model(step, *own, sample.inside_op);
+  // In a backward pass the thread is always inside some node.
+  sample.inside_op = sample.inside_op && (phase != Phase::Backward || sample.in_model);
+  step.evidence.add(std::move(sample));
+  return stacks.front().reads;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "assemble/assembler.h"
+#include "model/stacks.h"
+
+namespace otelprof {
+
+// Samples the Python stacks of the open steps. It runs on the drain thread after each pass, and needs no GIL,
+// so it finds Python code as readily as ops. It reads no clock.
+class StackSampler {
+ public:
+  StackSampler(ReadStacks read_stacks, std::function<bool(ThreadId)> is_inside_op)
+      : read_stacks_(std::move(read_stacks)), is_inside_op_(std::move(is_inside_op)) {}
+
+  void sample(const Assembler::OpenSteps& steps, Nanos now);
+
+ private:
+  int sample(Step& step, Nanos now, Nanos time);
+
+  ReadStacks read_stacks_;
+  std::function<bool(ThreadId)> is_inside_op_;
+  Nanos last_ = 0;
+  Nanos due_ = 0;
+  // The exception that was last seen being handled, and the step in which it was first seen.
+  std::string handling_;
+  StepId handling_since_ = 0;
+};
+
+// A script that has left its training loop is like a notebook between two cells. Says whether this one has.
+bool went_idle(Step& step, const ThreadStack& stack);
+
+}  // namespace otelprof

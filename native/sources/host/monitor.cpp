@@ -1,0 +1,199 @@
+#include "sources/host/monitor.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+#include <optional>
+#include <random>
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/threads.h"
+#include "sources/host/proc_file.h"
+
+namespace otelprof {
+namespace {
+
+constexpr size_t kMaxThreads = 8;
+constexpr Nanos kForgetAfter = 10 * kSecond;
+// The period varies, so that readings do not keep time with the job's steps.
+constexpr Nanos kShortestPeriod = 15 * kMillisecond;
+constexpr Nanos kLongestPeriod = 35 * kMillisecond;
+// If the monitor wakes later than this for no reason of its own, the whole process was stopped.
+constexpr Nanos kLeastPause = 15 * kMillisecond;
+
+class ThreadFiles {
+ public:
+  explicit ThreadFiles(ThreadId thread)
+      : thread_(thread), schedule_(path("schedstat")), status_(path("stat")), system_call_(path("syscall")) {}
+
+  // Empty once the thread has ended.
+  std::optional<ThreadReading> read(const HostOptions& options) {
+    // This is how Linux numbers a thread's CPU clock.
+    const auto clock = static_cast<clockid_t>((~thread_ << 3U) | 6U);
+    timespec cpu{};
+    if (clock_gettime(clock, &cpu) != 0) {
+      return std::nullopt;
+    }
+    const Nanos time = monotonic_now();
+    const std::string_view schedule = schedule_.read();
+    std::string_view status = status_.read();
+    // The thread's name comes before its state, and may hold spaces.
+    status.remove_prefix(std::min(status.rfind(')') + 2, status.size()));
+    const std::string_view call = status.starts_with('S') ? system_call_.read() : "";
+    const auto address = static_cast<uintptr_t>(number_at(call, 1));
+    return ThreadReading{
+        .time = time,
+        .cpu = (cpu.tv_sec * kSecond) + cpu.tv_nsec,
+        .run_queue = number_at(schedule, 1),
+        .slices = number_at(schedule, 2),
+        .major_faults = number_at(status, 9),
+        // Without the scheduler's counts, a short sleep could not be told from a stolen core.
+        .is_runnable = status.starts_with('R') && number_at(schedule, 2) != 0,
+        .waits_for_gil =
+            number_at(call, 0) == SYS_futex && options.gil_from <= address && address < options.gil_to};
+  }
+
+ private:
+  [[nodiscard]] std::string path(const char* name) const {
+    return "/proc/self/task/" + std::to_string(thread_) + "/" + name;
+  }
+
+  ThreadId thread_;
+  ProcFile schedule_;
+  ProcFile status_;
+  ProcFile system_call_;
+};
+
+Nanos throttled_in(std::string_view statistics) {
+  if (const size_t at = statistics.find("throttled_usec "); at != std::string_view::npos) {
+    return number_at(statistics.substr(at), 1) * kMicrosecond;
+  }
+  return number_at(statistics.substr(std::min(statistics.find("throttled_time "), statistics.size())), 1);
+}
+
+// The files, which only the monitor's thread can use.
+class Reader {
+ public:
+  explicit Reader(const HostOptions& options) : options_(options), quota_(options.cpu_statistics) {}
+
+  // `late` is how much later than planned the monitor has woken.
+  std::map<ThreadId, ThreadReading> read(const std::vector<ThreadId>& threads, Nanos late) {
+    const Nanos queued = number_at(own_schedule_.read(), 1);
+    const Nanos paused = late - (queued - std::exchange(own_queued_, queued));
+    const Nanos throttled_so_far = throttled_in(quota_.read());
+    const Nanos throttled = throttled_so_far - std::exchange(throttled_, throttled_so_far);
+    std::erase_if(files_, [&](const auto& each) { return std::ranges::count(threads, each.first) == 0; });
+    std::map<ThreadId, ThreadReading> readings;
+    for (const ThreadId thread : threads) {
+      if (std::optional<ThreadReading> reading =
+              files_.try_emplace(thread, thread).first->second.read(options_)) {
+        reading->throttled = throttled;
+        reading->paused = paused >= kLeastPause ? paused : 0;
+        readings[thread] = *reading;
+      }
+    }
+    return readings;
+  }
+
+  HostMemory memory() {
+    const std::string_view pages = sizes_.read();
+    const auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+    // Pages of files are left out, because the kernel takes them back when it needs to.
+    memory_.resident = page * static_cast<uint64_t>(number_at(pages, 1) - number_at(pages, 2));
+    memory_.peak = std::max(memory_.peak, memory_.resident);
+    memory_.mapped = page * static_cast<uint64_t>(number_at(pages, 5));
+    memory_.first_mapped = memory_.first_mapped != 0 ? memory_.first_mapped : memory_.mapped;
+    return memory_;
+  }
+
+ private:
+  const HostOptions& options_;
+  ProcFile quota_;
+  ProcFile own_schedule_{"/proc/thread-self/schedstat"};
+  ProcFile sizes_{"/proc/self/statm"};
+  std::map<ThreadId, ThreadFiles> files_;
+  Nanos own_queued_ = 0;
+  Nanos throttled_ = 0;
+  HostMemory memory_;
+};
+
+}  // namespace
+
+void HostMonitor::start() {
+  const std::scoped_lock lock(mutex_);
+  if (!thread_.joinable() && !stopping_) {
+    thread_ = start_thread("otelprof-host", [this] { run(); });
+  }
+}
+
+void HostMonitor::stop() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  stop_requested_.notify_one();
+  if (thread.joinable()) {
+    thread.join();
+  }
+}
+
+void HostMonitor::run() {
+  if (!take_own_descriptors()) {
+    return;
+  }
+  std::optional<Reader> reader;
+  std::minstd_rand random(static_cast<uint32_t>(monotonic_now()));
+  std::uniform_int_distribution<Nanos> period(kShortestPeriod, kLongestPeriod);
+  Nanos due = monotonic_now();
+  for (bool last = false;;) {
+    try {
+      std::unique_lock lock(mutex_);
+      std::erase_if(threads_, [&](const auto& each) { return due - each.second.named_at > kForgetAfter; });
+      const std::vector<ThreadId> threads(std::views::keys(threads_).begin(),
+                                          std::views::keys(threads_).end());
+      lock.unlock();
+      Reader& files = reader ? *reader : reader.emplace(options_);
+      const std::map<ThreadId, ThreadReading> readings = files.read(threads, monotonic_now() - due);
+      const HostMemory memory = files.memory();
+      lock.lock();
+      memory_ = memory;
+      for (const auto& [thread, reading] : readings) {
+        threads_[thread].history.add(reading);
+      }
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // The counters are cumulative, so the next reading makes up for this one.
+    }
+    if (last) {
+      return;
+    }
+    const std::chrono::nanoseconds wait(period(random));
+    due = monotonic_now() + wait.count();
+    std::unique_lock lock(mutex_);
+    last = stop_requested_.wait_for(lock, wait, [this] { return stopping_; });
+  }
+}
+
+void HostMonitor::watch(ThreadId thread, Nanos now) {
+  const std::scoped_lock lock(mutex_);
+  if (threads_.size() < kMaxThreads || threads_.contains(thread)) {
+    threads_[thread].named_at = now;
+  }
+}
+
+HostUse HostMonitor::between(ThreadId thread, Nanos start, Nanos end) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = threads_.find(thread);
+  return found != threads_.end() ? found->second.history.between(start, end) : HostUse{};
+}
+
+HostMemory HostMonitor::memory() {
+  const std::scoped_lock lock(mutex_);
+  return memory_;
+}
+
+}  // namespace otelprof

@@ -1,0 +1,169 @@
+"""`regression` and `drift`: steps became slower, at one step or bit by bit, and stayed so."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from otelprof.findings.kinds import host
+from otelprof.findings.past import Past
+from otelprof.findings.stretches import Growth, Stretch, largest_rise
+from otelprof.findings.sums import duration
+from otelprof.model.finding import Finding
+from otelprof.model.history import Period, Periods
+
+# A change of a tenth must be found, though it is measured with some error.
+_LEAST_CHANGE = 0.08
+_LEAST_STEPS = 15
+# Shorter spells, and smaller changes, come and go on any shared machine.
+_LEAST_SPELL_NS = 500_000_000
+_LEAST_GROWTH_NS = 500_000
+_STANDARD_ERRORS = 5
+# A core that a neighbour slows, slows some work this much more than other work.
+_UNEVENNESS = 3
+
+
+@dataclass(frozen=True)
+class _Change:
+    before: Sequence[Period]
+    after: Sequence[Period]
+    is_gradual: bool
+    # Beyond what the steps would have taken without it.
+    lost_ns: float
+
+
+def find(past: Past) -> Iterator[Finding]:
+    past.history.whole.settle()
+    change = _change_in(past.history.whole.periods)
+    # The periods of a long run are long, and a new change shows sooner in the recent steps.
+    if change is None and past.history.whole.steps_a_period > 2 * _LEAST_STEPS:
+        recent = Periods()
+        for row in past.recent:
+            recent.add(row)
+        recent.settle()
+        change = _change_in(recent.periods)
+    if change is not None and (finding := _explain(change, past)):
+        yield finding
+
+
+def _typical(periods: Sequence[Period]) -> float:
+    return statistics.median(each.typical_ns for each in periods)
+
+
+def _change_in(periods: Sequence[Period]) -> _Change | None:
+    times = [each.typical_ns for each in periods]
+    # The median of three drops single spikes, and keeps an edge where it is.
+    smooth = [statistics.median(times[max(min(at - 1, len(times) - 3), 0) :][:3]) for at in range(len(times))]
+    reached = list(itertools.accumulate(each.steps for each in periods))
+    splits = [
+        at for at in range(3, len(periods)) if _LEAST_STEPS <= reached[at - 1] <= reached[-1] - _LEAST_STEPS
+    ]
+    if not splits:
+        return None
+    sums, count = [0, *itertools.accumulate(smooth)], len(smooth)
+
+    def rise(at: int) -> float:
+        """Its square is the variance that an edge at this place explains."""
+        return ((sums[-1] - sums[at]) / (count - at) - sums[at] / at) * math.sqrt(at * (count - at) / count)
+
+    split = max(splits, key=rise)
+    later = smooth[split:]
+    by_slope = statistics.linear_regression(range(count), smooth).slope ** 2 * count * (count**2 - 1) / 12
+    # A creep may also set in late, or speed up.
+    third = len(later) // 3
+    goes_on = third > 2 and statistics.median(later[-third:]) - statistics.median(later[:third]) > 0.5 * (
+        statistics.median(later) - statistics.median(smooth[:split])
+    )
+    is_gradual = by_slope > rise(split) ** 2 or goes_on
+    edge = max(count // 8, 5)
+    before, after = (periods[:edge], periods[-edge:]) if is_gradual else (periods[:split], periods[split:])
+
+    old, new = _typical(before), _typical(after)
+    noise = statistics.median(abs(b - a) for a, b in itertools.pairwise(times))
+    error = 1.3 * noise * math.sqrt(1 / len(before) + 1 / len(after))
+    least = max(_LEAST_CHANGE * old, _LEAST_GROWTH_NS, _STANDARD_ERRORS * error)
+    lasts = _typical(after[-max(len(after) // 3, min(len(after), 5)) :]) - old >= 0.75 * least
+    spell = sum(each.steps * each.typical_ns for each in periods[split:])
+    if new - old < least or not lasts or spell < _LEAST_SPELL_NS:
+        return None
+    since = 0 if is_gradual else split
+    lost = sum(
+        each.steps * max(time - old, 0) for each, time in zip(periods[since:], smooth[since:], strict=True)
+    )
+    return _Change(before, after, is_gradual, lost)
+
+
+def _without_spikes(periods: Sequence[Period]) -> Stretch:
+    """Means would otherwise tell of a few slow steps, and not of the change."""
+    ordered = sorted(periods, key=lambda each: sum(each.phases_ns.values()) / each.steps)
+    return Stretch.of_periods(ordered[: max(len(ordered) * 4 // 5, 1)])
+
+
+def _explain(change: _Change, past: Past) -> Finding | None:
+    old, new = _typical(change.before), _typical(change.after)
+    before, after = _without_spikes(change.before), _without_spikes(change.after)
+    growth = Growth.between(before, after)
+    first = change.before[0].first if change.is_gradual else _onset(change, (old + new) / 2, past)
+    last = change.after[-1].last
+    how = f"bit by bit, between steps {first} and {last}" if change.is_gradual else f"at step {first}"
+    title = f"{past.steps} slowed from {duration(old)} to {duration(new)} {how}"
+    share = min(change.lost_ns / max(past.history.wall_ns, 1), 1)
+
+    reason, _ = largest_rise(before.waits, after.waits)
+    waited = sum(after.waits.values()) - sum(before.waits.values())
+    if waited > (new - old) / 3:
+        title += f": they {host.WAITS[reason].verb}."
+        return Finding(
+            kind="host",
+            title=title,
+            advice=host.WAITS[reason].advice,
+            share=share,
+            steps=(first, last),
+            subject=reason,
+        )
+    if new - old - max(waited, 0) - _from_a_slower_core(before, after, growth) < _LEAST_CHANGE * old:
+        return None
+    otherwise = (
+        "Look for something there that piles up, such as hooks, a list or a cache."
+        if change.is_gradual
+        else f"Find what the job began to do there at step {first}."
+    )
+    return Finding(
+        kind="drift" if change.is_gradual else "regression",
+        title=f"{title}: they spend {growth.describe()}.",
+        advice=growth.advice(otherwise),
+        share=share,
+        steps=(first, last),
+        subject=growth.subject,
+    )
+
+
+def _from_a_slower_core(before: Stretch, after: Stretch, growth: Growth) -> float:
+    """The time that a slower core could have added. It is judged by a phase whose work has not changed."""
+    fixed = "backward" if growth.phase == "optimizer" else "optimizer"
+    if not (before.phases.get(fixed) and after.cpu):
+        return 0
+    slowdown = min(after.phases.get(fixed, 0) / before.phases[fixed] - 1, 1)
+    return min(max(_UNEVENNESS * slowdown * before.cpu, 0), max(after.cpu - before.cpu, 0))
+
+
+def _onset(change: _Change, middle: float, past: Past) -> int:
+    """The edge lies in one of two periods. The rows show where, until they are too old."""
+    earliest, latest = change.before[-1].first, change.after[0].last
+    for known in past.known:
+        if (
+            known.kind == "regression"
+            and known.steps
+            and earliest <= known.steps[0] <= latest
+            and past.recent
+            and past.recent[0].number > earliest
+        ):
+            return known.steps[0]
+    rows = [row for row in past.recent if earliest <= row.number <= latest]
+    if not rows or rows[0].number > earliest:
+        return change.after[0].first
+    slow_less_usual = list(
+        itertools.accumulate((1 if row.time_ns > middle else -1 for row in rows), initial=0)
+    )
+    return rows[min(range(len(rows)), key=slow_less_usual.__getitem__)].number

@@ -1,0 +1,153 @@
+"""`failed`, `died` and `stalled`: which rank went wrong first. One that only waited for it is not named."""
+
+import re
+from collections.abc import Iterator
+
+from otelprof._native import format_bytes
+from otelprof.findings.ranks import step_called
+from otelprof.model.finding import Finding
+from otelprof.model.stored import Process
+from otelprof.model.totals import Incident
+
+_KINDS = {"error": "failed", "died": "died", "stalled": "stalled"}
+_ADVICE = {
+    "died": "Read the end of its log, and its host's. Steps up to half a second before are counted here.",
+    "stalled": "Its trace holds every thread's Python stack.",
+    "error": "Its trace holds the traceback, and what ran before it.",
+}
+_UNEVEN = "Give every rank the same number of batches, with drop_last=True or DDP's join()."
+# What torch.distributed raises when another rank has gone or has not come.
+_PEER_ERROR = re.compile(
+    r"^\S*(Dist\w*Error|RuntimeError|TimeoutError)\b.*(gloo|nccl|by peer|timed out|timeout|broken pipe|barrier)",
+    re.IGNORECASE,
+)
+_IN_COLLECTIVE = re.compile(r" in (gloo|nccl|xccl|ucc|mpi):")
+
+
+def find(processes: list[Process]) -> Iterator[Finding]:
+    found = [(process, each) for process in processes for each in process.incidents if each.kind in _KINDS]
+    if not found:
+        return
+    many_ranks = len({process.rank for process in processes}) > 1
+    waiting = [(process, each) for process, each in found if _only_waited(process, each)]
+    waiters = {process.rank for process, _ in waiting}
+    # A launcher kills the ranks that are left, so the death of one that waited says nothing either.
+    own = [
+        (process, each)
+        for process, each in found
+        if not _only_waited(process, each) and not (each.kind == "died" and process.rank in waiters)
+    ]
+    if waiting and not any(_ended_it(*pair) for pair in own) and (gone := _left_early(processes, waiters)):
+        yield gone
+        return
+    process, incident = min(
+        own or waiting or found,
+        key=lambda pair: (
+            not _ended_it(*pair),
+            many_ranks and "SIGTERM" in pair[1].explanation,
+            _began_at(*pair),
+        ),
+    )
+    finding = _describe(process, incident, many_ranks, bool(waiters - {process.rank}))
+    if own and (others := len(waiters - {process.rank})):
+        finding.title += f" {others:,} other rank{'s' * (others > 1)} only waited for it."
+    elif not own and process.world_size > 1:
+        finding.advice = "It only waited for another rank. Look at the ranks that have no summary here, and then at the network."
+    yield finding
+
+
+def _is_open(process: Process, incident: Incident) -> bool:
+    step = process.open_step
+    return step is not None and (step.name, step.number) == (incident.step_name, incident.number)
+
+
+def _only_waited(process: Process, incident: Incident) -> bool:
+    if process.world_size == 1:
+        return False
+    if incident.kind == "error":
+        return bool(_PEER_ERROR.search(incident.explanation))
+    step = process.open_step if _is_open(process, incident) else None
+    if step and step.handling:
+        return bool(_PEER_ERROR.search(step.handling))
+    # Any rank spends some time in collectives, so that a rank died in one says nothing.
+    return incident.kind == "stalled" and bool(
+        _IN_COLLECTIVE.search(incident.explanation) or (step and step.waits_for_ranks)
+    )
+
+
+def _ended_it(process: Process, incident: Incident) -> bool:
+    """The process took no step after it."""
+    return incident.kind == "died" or _is_open(process, incident) or incident.number >= process.last_number
+
+
+def _began_at(process: Process, incident: Incident) -> int:
+    return incident.end_unix_ns - (incident.duration_ns if incident.kind == "stalled" else 0)
+
+
+def _left_early(processes: list[Process], waiters: set[int]) -> Finding | None:
+    reached = max(process.last_number for process in processes if process.rank in waiters)
+    left = [
+        each
+        for each in processes
+        if each.rank not in waiters and each.finished and each.last_number <= reached
+    ]
+    if not left:
+        return None
+    first = min(left, key=lambda process: (process.last_number, process.last_step_unix_ns))
+    return Finding(
+        kind="failed",
+        title=f"Rank {first.rank} left its loop after step {first.last_number} with no error, as when it runs out of batches, and the others waited for it.",
+        advice=_UNEVEN,
+        steps=(first.last_number, first.last_number),
+        ranks=[first.rank],
+    )
+
+
+def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited: bool) -> Finding:
+    kind, advice = _KINDS[incident.kind], _ADVICE[incident.kind]
+    step = process.open_step if _is_open(process, incident) else None
+    which = step_called(incident.step_name, incident.number)
+    where = f" on rank {process.rank}" if many_ranks else ""
+    explanation = incident.explanation.rstrip(".")
+    if step and step.handling and incident.kind != "error":
+        kind, advice = (
+            "failed",
+            "Mend that exception. The code that cleans up after it kept it from being printed.",
+        )
+        title = f"{which} failed{where}: {step.handling}. It then {'died' if not process.finished and not process.stalled else 'hung'} at {step.site}."
+    elif incident.out_of_batches and is_awaited:
+        advice = _UNEVEN
+        title = f"Rank {process.rank} ran out of batches after step {incident.number - 1}, and went on to {incident.site}."
+    elif incident.kind == "died":
+        title = f"{f'Rank {process.rank}' if many_ranks else 'The process'} {explanation}."
+        title += f" It was last seen at {step.site}." if step and step.site else ""
+    else:
+        raised = f", raised at {incident.site}" if incident.site and incident.kind == "error" else ""
+        title = f"{which} {kind}{where}: {explanation}{raised}."
+    if incident.cause == "memory" or explanation.startswith("out of memory"):
+        title += _held(process, on_host=" on cuda" not in explanation)
+        advice = "Give the job more memory, or find what grows."
+    return Finding(
+        kind=kind,
+        title=title,
+        advice=advice,
+        steps=(incident.number, incident.number),
+        ranks=[process.rank],
+        trace_id=incident.trace_id or None,
+    )
+
+
+def _held(process: Process, on_host: bool) -> str:
+    if not on_host:
+        most = max((each.allocated_bytes for each in process.device_memory.values()), default=0)
+        return f" Tensors already held {format_bytes(most)} there." if most else ""
+    memory = process.host_memory
+    if not memory.mapped_bytes:
+        return ""
+    grown = memory.mapped_bytes - memory.first_mapped_bytes
+    since = (
+        f", which is {format_bytes(grown)} more than in its first steps"
+        if grown > memory.mapped_bytes / 20
+        else ""
+    )
+    return f" It already held {format_bytes(memory.mapped_bytes)}{since}, with {format_bytes(memory.resident_bytes)} resident."

@@ -1,0 +1,93 @@
+"""`input_bound` and `hot_code`: usual steps wait for data, or spend much time outside the model."""
+
+from collections.abc import Iterator
+
+from otelprof._native import CAUSE_ADVICE
+from otelprof.findings.steps import functions, usual_of
+from otelprof.findings.sums import duration, time_after_start_up, without_pauses
+from otelprof.model.finding import Finding
+from otelprof.model.stored import Process
+from otelprof.model.totals import Line, UsualSteps
+
+_LEAST_STEPS = 5
+_LEAST_NS_A_STEP = 1_000_000
+# Fewer samples than this time stands for could be chance.
+_LEAST_SAMPLED_NS = 150_000_000
+_LEAST_SHARES = {"data": 0.2, "gc": 0.1, "compile": 0.1}
+_LEAST_FUNCTION_SHARE = 0.1
+# These have a finding of their own, are the model's work, or wait for others.
+_NOT_CODE = {*_LEAST_SHARES, "forward", "no_grad", "optimizer", "collective", "eval", "checkpoint", "idle"}
+
+
+def find(process: Process) -> Iterator[Finding]:
+    for name, totals in process.steps.items():
+        usual = usual_of(totals)
+        if name != "window" and usual.steps >= _LEAST_STEPS:
+            yield from _in_steps("Usual steps" if name == "train" else f"Usual {name} steps", usual, process)
+
+
+def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Finding]:
+    work, run = sum(without_pauses(usual.phases_ns).values()), time_after_start_up(process)
+    own = [line for line in usual.lines if not line.thread]
+
+    def cost(time: float) -> str:
+        return f"{duration(time / usual.steps)}, or {min(time / work, 1):.0%} of their time,"
+
+    for phase, least in _LEAST_SHARES.items():
+        time: float = usual.phases_ns.get(phase, 0)
+        if time < max(least * work, _LEAST_NS_A_STEP * usual.steps):
+            continue
+        top = next(iter(functions((line for line in own if line.phase == phase), 1)), None)
+        site = f", mostly at {top.site}" if top and top.ns_per_step > max(time / 2, _LEAST_SAMPLED_NS) else ""
+        doing = {
+            "data": "waiting for data",
+            "gc": "in Python's garbage collector",
+            "compile": "in torch.compile",
+        }[phase]
+        yield Finding(
+            kind="input_bound" if phase == "data" else "hot_code",
+            title=f"{steps} spend {cost(time)} {doing}{site}.",
+            advice=_advice_on_data(process) if phase == "data" else CAUSE_ADVICE[phase],
+            share=time / run,
+            subject=phase,
+        )
+
+    outside = [line for line in own if not line.in_model and line.phase not in _NOT_CODE]
+    # A thread that is kept waiting is sampled wherever it happened to be.
+    waited = min(sum(process.host_waits_ns.values()) / run, 1)
+    for function in functions(outside, 1):
+        time = function.ns_per_step
+        if time * (1 - waited) < max(
+            _LEAST_FUNCTION_SHARE * work, _LEAST_NS_A_STEP * usual.steps, _LEAST_SAMPLED_NS
+        ):
+            break
+        line = max((line for line in outside if line.site == function.site), key=lambda line: line.time_ns)
+        yield Finding(
+            kind="hot_code",
+            title=f"{steps} spend {cost(time)} {_place(line)}.",
+            advice="Make that faster, do it less often, or move it off the training thread. If it loads batches, prefetch them.",
+            share=min(time * (1 - waited) / run, 1),
+            subject=function.name,
+        )
+
+
+def _place(line: Line) -> str:
+    where = {"other": "outside the model", "backward": "in a hook of the backward pass"}.get(
+        line.phase, f"in {line.phase}"
+    )
+    return f"{where}, at {line.site}" + (
+        f", which calls {line.inner}" if line.inner not in ("", line.site) else ""
+    )
+
+
+def _advice_on_data(process: Process) -> str:
+    workers = process.loader_workers
+    if workers is None:
+        return "Load the next batch while this one trains, as a DataLoader with workers does."
+    if workers == 0:
+        return "The DataLoader has no workers: give it some with num_workers."
+    if workers >= process.cores > 0:
+        return (
+            "The DataLoader has a worker for each core already. Make samples cheaper to load, or add cores."
+        )
+    return f"Raise the DataLoader's num_workers from {workers}, or make samples cheaper to load."

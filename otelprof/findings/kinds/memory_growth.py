@@ -1,0 +1,61 @@
+"""`memory_growth`: the host's or a device's memory grows, and shows no sign of levelling off."""
+
+import itertools
+from collections.abc import Iterator
+
+from otelprof._native import format_bytes
+from otelprof.findings.past import Past
+from otelprof.findings.sums import duration
+from otelprof.model.finding import Finding
+
+_LEAST_BYTES = 48 * 2**20
+_LEAST_STEPS = 40
+_PARTS = 6
+_YEAR_NS = 365 * 86400 * 10**9
+
+
+def find(past: Past) -> Iterator[Finding]:
+    periods = past.history.whole.periods
+    if not periods:
+        return
+    free_on_device = past.device_capacity - periods[-1].device_bytes if past.device_capacity else None
+    for where, figure, free in (
+        ("Host", "resident_bytes", past.free_on_host),
+        ("Device", "device_bytes", free_on_device),
+    ):
+        points = [(each.last, each.end_unix_ns, size) for each in periods if (size := getattr(each, figure))]
+        # A leak may set in late.
+        if growth := _steady_growth(points[len(points) // 8 :]) or _steady_growth(points[len(points) // 2 :]):
+            yield _describe(where, *growth, free, past)
+
+
+_Point = tuple[int, int, int]
+
+
+def _steady_growth(points: list[_Point]) -> tuple[_Point, _Point] | None:
+    """An allocator that warms up grows in jumps, and by less and less. A leak grows as much late as early."""
+    if len(points) < 2 * _PARTS or points[-1][0] - points[0][0] < _LEAST_STEPS:
+        return None
+    edges = [len(points) * part // _PARTS for part in range(_PARTS + 1)]
+    lows = [min(points[start:end], key=lambda point: point[2]) for start, end in itertools.pairwise(edges)]
+    rises = [later[2] - earlier[2] for earlier, later in itertools.pairwise(lows)]
+    is_steady = min(rises) > 0.3 * sum(rises) / len(rises) and sum(rises[-2:]) > 0.6 * sum(rises[:2])
+    return (lows[0], lows[-1]) if is_steady and sum(rises) >= _LEAST_BYTES else None
+
+
+def _describe(where: str, early: _Point, late: _Point, free: int | None, past: Past) -> Finding:
+    steps, time, grown = (max(b - a, 1) for a, b in zip(early, late, strict=True))
+    last = past.history.whole.periods[-1]
+    now = last.resident_bytes if where == "Host" else last.device_bytes
+    title = f"{where} memory grows by {format_bytes(grown // steps)} a step, from {format_bytes(early[2])} at step {early[0]} to {format_bytes(now)}"
+    if free is not None and (left := max(free, 0) * time / grown) < _YEAR_NS:
+        title += f", and will be full in about {duration(left)}"
+    site = next((site for site, size in past.history.kept_bytes.items() if size > grown / steps / 3), "")
+    return Finding(
+        kind="memory_growth",
+        title=title + (f": tensors from {site} are kept." if site else "."),
+        advice="Use detach() or item() on what outlives its step, such as a running loss, and cap any list or cache."
+        + ("" if site else " If tensors are the cause, `otelprof capture PID` finds their line."),
+        steps=(early[0], last.last),
+        subject=where.lower(),
+    )

@@ -1,0 +1,25 @@
+"""Autograd's anomaly detection, which is easily left on after debugging."""
+
+import contextlib
+
+import torch
+
+from otelprof.hooks.patch import Target, observed_by, patched
+
+_SETTING = "anomaly_detection"
+# A block that switches it on in each step leaves it off in between.
+_TIMES_TO_BE_A_HABIT = 10
+
+
+def install(undo: contextlib.ExitStack, target: Target) -> None:
+    times = 0
+
+    def on_switch(enabled: object = False, *_: object, **__: object) -> None:
+        nonlocal times
+        times += enabled is True
+        target.note_setting(_SETTING, enabled is True or times >= _TIMES_TO_BE_A_HABIT)
+
+    on_switch(torch.is_anomaly_enabled())
+    undo.enter_context(
+        patched(torch, "set_anomaly_enabled", observed_by("watching anomaly detection", on_switch))
+    )

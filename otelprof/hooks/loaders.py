@@ -1,0 +1,33 @@
+"""When a `DataLoader` begins an epoch, and when it has run out."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import DataLoader
+
+from otelprof import _native
+from otelprof.core import signals
+from otelprof.hooks.patch import Target, in_phase, patched
+
+
+def install(undo: contextlib.ExitStack, target: Target) -> None:
+    # A loader with persistent workers calls this only once.
+    undo.enter_context(patched(DataLoader, "_get_iterator", _wrap))
+
+
+def _wrap(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    # Starting workers is waiting for data, but torch's range covers only the fetches.
+    get_as_data = in_phase("data", lambda loader: loader.num_workers > 0)(get_iterator)
+
+    def get_and_notify(self: Any) -> Any:
+        iterator = get_as_data(self)
+        if not is_dynamo_compiling():
+            with signals.suppress(TypeError):
+                _native.note_loader(True, self.num_workers)
+                weakref.finalize(iterator, _native.note_loader, False, 0).atexit = False
+        return iterator
+
+    return get_and_notify
