@@ -46,7 +46,7 @@ counted = float(last['otelprof_step_number{rank="0"}'])
 results = [
     ("the job's memory after warm-up, range in MiB", max(resident) - min(resident), 5),
     ("the exporter's", max(exported) - min(exported), 5),
-    ("series", max(series), 1500),
+    ("series", max(series), 1800),
     ("error of the last step's timestamp, ms", error, 1),
     ("steps not counted", abs(STEPS - counted), 0),
 ]

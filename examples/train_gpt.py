@@ -5,7 +5,8 @@ There is no profiler code here:
     otelprof run -- python examples/train_gpt.py
 
 Like most real datasets, this one comes in shards and unpacks each when it first needs it. One shard
-is a large archive, and the step that opens it waits for the DataLoader.
+is a large archive, and the step that opens it waits for the DataLoader. And for the last third of the
+run, a careless check of the gradients slows every step.
 """
 
 import argparse
@@ -63,6 +64,11 @@ class GPT(nn.Module):
         return self.head(self.blocks(self.tokens(tokens) + self.positions))
 
 
+def median_gradient(model):
+    values = sorted(model.head[1].weight.grad.abs().flatten().tolist())
+    return values[len(values) // 2]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=300)
@@ -79,6 +85,8 @@ def main():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        if step >= steps * 2 // 3 and median_gradient(model) < 1e-9:
+            print("the gradients have vanished")
         if step % 50 == 0:
             print(f"step {step:4}  loss {loss.item():.3f}")
 

@@ -102,7 +102,8 @@ def small_cgroup():
 def test_the_kernels_memory_killer_is_named(small_cgroup, job):
     script = job.script("train(range(5)); time.sleep(0.5); held = [torch.ones(2**22) for _ in range(200)]")
     job.run("sh", "-c", f"echo $$ > {small_cgroup}/cgroup.procs && exec python {script}", status=-9)
-    assert job.summary["verdict"].endswith("the kernel killed it for lack of memory.")
+    assert job.summary["verdict"].count("the kernel killed it for lack of memory.") == 1
+    assert "It already held" in job.summary["verdict"]
 
 
 def test_a_server_that_is_stopped_while_idle_has_finished(job):

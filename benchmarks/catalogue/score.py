@@ -77,10 +77,8 @@ def run(effort):
             steps += sum(rank.steps for rank in summary.ranks)
             blamed, patterns, is_right = blamed + slow, patterns + bool(wrong), not (slow or wrong)
         shown = summary.findings[: 1 if is_right else 3]
-        print(
-            f"{'ok  ' if is_right else 'MISS'} {name}: {' | '.join(each.title for each in shown) or summary.verdict}",
-            flush=True,
-        )
+        said = " | ".join(each.title for each in shown) or summary.verdict
+        print("ok  " if is_right else "MISS", f"{name}: {said}", flush=True)
     count = sum(bool(case.cause) for case in chosen.values())
     harness.show(
         "Catalogue",

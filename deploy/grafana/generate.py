@@ -125,6 +125,7 @@ def overview() -> tuple[str, dashboard.Dashboard]:
     spread.color(heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Blues").steps(32))
     spread.filter_values(heatmap.FilterValueRange().le(1e-9))
     phases = f"sum by (phase) {rate('phase_seconds_total', STEP)}"
+    functions = f"sum by (function) {rate('sampled_function_seconds_total', STEP)}"
     slow = f"sum by (cause) {rate('slow_steps_total', STEP, function='increase')}"
     return board(
         "overview",
@@ -190,9 +191,27 @@ def overview() -> tuple[str, dashboard.Dashboard]:
         graph("Steps a second", "On the average rank.", "ops", query(f"avg{steps}", "steps")),
         graph(
             "Throughput",
-            "What the job reports with otelprof.count(), a second, over all ranks.",
+            "What the job or its trainer counts, a second, over all ranks.",
             "short",
             query(f"sum by (unit) {rate('work_total')}", "{{unit}}"),
+        ),
+        graph(
+            "Findings",
+            "How many ranks have each. `otelprof summary` and the job's log give the details.",
+            "none",
+            query(f"sum by (kind) {gauge('finding')} > 0", "{{kind}}"),
+        ),
+        graph(
+            "Waiting for the host",
+            "The share of time for which steps had work to do and were kept from it, on the worst rank.",
+            "percentunit",
+            query(f"max by (reason) {rate('host_wait_seconds_total')}", "{{reason}}"),
+        ),
+        graph(
+            "Functions",
+            "Where a step's time goes in the job's own code, from stack samples, on the average rank.",
+            "s",
+            query(f"topk(8, {functions} / scalar(sum{steps}))", "{{function}}"),
         ),
     )
 
@@ -205,7 +224,7 @@ def ranks() -> tuple[str, dashboard.Dashboard]:
         steps = rate("step_duration_seconds_count", STEP, **window)
         return f"sum by ({by}) ({seconds} / ignoring (phase) group_left () ({steps} > 0))"
 
-    own, waiting = 'phase!~"collective|eval|checkpoint"', 'phase="collective"'
+    own, waiting = 'phase!~"collective|eval|checkpoint|idle"', 'phase="collective"'
 
     def band(expression: str) -> list[prometheus.Dataquery]:
         points = {"most": 1, "p90": 0.9, "median": 0.5, "least": 0}

@@ -91,7 +91,9 @@ class Growth:
         return self.inputs > 1.1 and self.phase in ("forward", "backward", "no_grad")
 
     def describe(self) -> str:
-        place = "outside the model" if self.phase == "other" else f"in {self.phase}"
+        place = {"other": "outside the model", "gc": "in Python's garbage collector"}.get(
+            self.phase, f"in {self.phase}"
+        )
         site = f", at {self.site}" if self.site and self.phase not in ("gc", "collective") else ""
         inputs = f", with inputs {self.inputs:.1f} times as large" if self._has_larger_inputs else ""
         return f"{duration(self.time)} more {place}{site}{f', in {self.op}' if self.op else ''}{inputs}"

@@ -28,7 +28,9 @@ def _all_clear(steps: Steps) -> tuple[str, str]:
         f"No slow steps. A usual one takes {format_duration(median)}, "
         f"and {time / sum(phases.values()):.0%} of the time is {phase}."
     )
-    longer = [kind for kind in steps.kinds[1:] if _stands_out(sum(kind.phase_ns_per_step.values()), median)]
+    whole = steps.count * sum(steps.phase_ns_per_step.values())
+    times = [(kind, sum(kind.phase_ns_per_step.values())) for kind in steps.kinds[1:]]
+    longer = [kind for kind, each in times if _stands_out(each, median) and kind.count * each > whole / 5]
     if longer:
         text += " " + _cycle(max(longer, key=lambda kind: kind.count * sum(kind.phase_ns_per_step.values())))
     elif _stands_out(longest, median):

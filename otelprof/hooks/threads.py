@@ -19,14 +19,16 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
         )
     for thread in threading.enumerate():
         target.interpreter.name_thread(thread.ident or 0, str(thread.name))
-    undo.enter_context(patched(threading.Thread, "start", functools.partial(_wrap_start, target.interpreter)))
+    # A new thread calls this itself. `start` would return too late if that thread keeps the GIL.
+    wrap = functools.partial(_wrap_set_id, target.interpreter)
+    undo.enter_context(patched(threading.Thread, "_set_native_id", wrap))
 
 
-def _wrap_start(
-    interpreter: _native.Interpreter, start: Callable[[threading.Thread], None]
+def _wrap_set_id(
+    interpreter: _native.Interpreter, set_id: Callable[[threading.Thread], None]
 ) -> Callable[[threading.Thread], None]:
-    def start_and_name(self: threading.Thread) -> None:
-        start(self)
-        interpreter.name_thread(self.ident or 0, str(self.name))
+    def set_id_and_name(self: threading.Thread) -> None:
+        set_id(self)
+        interpreter.name_thread(threading.get_ident(), str(self.name))
 
-    return start_and_name
+    return set_id_and_name

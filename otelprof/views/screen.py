@@ -309,9 +309,8 @@ class _Screen(Terminal):
                 for reason, share in summary.host_wait_shares.items()
                 if share >= 0.01
             ]
-            self.line(
-                f"Host: {format_bytes(resident)} resident{' at most' * (len(summary.ranks) > 1)}{''.join(waits)}"
-            )
+            at_most = " at most" if len(summary.ranks) > 1 else ""
+            self.line(f"Host: {format_bytes(resident)} resident{at_most}{''.join(waits)}")
         for unit, amount in summary.work.items():
             rate = summary.work_per_second.get(unit)
             self.line(

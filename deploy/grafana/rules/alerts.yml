@@ -133,6 +133,46 @@ groups:
           summary: "{{ $labels.job }}: rank {{ $labels.rank }} of run {{ $labels.run_id }} ran out of memory on {{ $labels.device }}."
           runbook: docs/runbook.md#otelprofoutofmemory
 
+      - alert: OtelprofMemoryGrowing
+        expr: |
+          topk by (job, run_id) (3, max by (job, run_id, rank) (
+            otelprof_finding{kind="memory_growth"} * on (job, instance, rank) group_left (run_id) otelprof:process:run
+          ) == 1)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }}: the memory of rank {{ $labels.rank }} of run {{ $labels.run_id }} grows steadily."
+          runbook: docs/runbook.md#otelprofmemorygrowing
+
+      - alert: OtelprofHostStarved
+        expr: |
+          max by (job, run_id, reason) (
+            rate(otelprof_host_wait_seconds_total[5m]) * on (job, instance, rank) group_left (run_id) otelprof:process:run
+          ) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }}: a rank of run {{ $labels.run_id }} loses {{ $value | humanizePercentage }} of its time to the host ({{ $labels.reason }})."
+          runbook: docs/runbook.md#otelprofhoststarved
+
+      # Scrapes are not simultaneous, so counts are compared only once they have stood still.
+      - alert: OtelprofRankMissing
+        expr: |
+          bottomk by (job, run_id) (3,
+            otelprof:rank:collectives_started
+            < on (job, run_id) group_left max by (job, run_id) (otelprof:rank:collectives_started)
+          )
+          and on (job, run_id) (max by (job, run_id) (changes(otelprof:rank:collectives_started[3m])) == 0)
+          and on (job, run_id) (otelprof:process:run and on (job, instance, rank) otelprof_stalled == 1)
+          unless on (job, run_id) (
+            otelprof:process:run and on (job, instance, rank) (otelprof_paused == 1 unless ignoring (phase) otelprof_stalled == 1)
+          )
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }}: run {{ $labels.run_id }} waits in a collective that rank {{ $labels.rank }} has not joined."
+          runbook: docs/runbook.md#otelprofrankmissing
+
       # Rate limits and rotation are by design.
       - alert: OtelprofTelemetryDropped
         expr: |

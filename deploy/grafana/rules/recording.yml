@@ -24,6 +24,12 @@ groups:
             * on (job, instance, rank) group_left (run_id) otelprof:process:run
           )
 
+      - record: otelprof:rank:collectives_started
+        expr: |
+          sum by (job, run_id, rank) (
+            otelprof_collectives_started_total * on (job, instance, rank) group_left (run_id) otelprof:process:run
+          )
+
       - record: otelprof:rank:phase_seconds:rate5m
         expr: |
           sum by (job, run_id, rank, phase) (
@@ -34,7 +40,7 @@ groups:
       # A rank that evaluates or saves while the others wait is not late.
       - record: otelprof:rank:host_waiting:ratio5m
         expr: |
-          sum without (phase) (otelprof:rank:phase_seconds:rate5m{phase=~"collective|eval|checkpoint"})
+          sum without (phase) (otelprof:rank:phase_seconds:rate5m{phase=~"collective|eval|checkpoint|idle"})
           / (sum without (phase) (otelprof:rank:phase_seconds:rate5m) > 0)
 
       # Waiting inside NCCL's kernels shows only in the steps whose kernels were recorded.

@@ -450,3 +450,78 @@ tests:
             exp_annotations:
               summary: "j: run bad is losing spans (unreachable)."
               runbook: docs/runbook.md#otelproftelemetrydropped
+
+  - name: memory growing
+    interval: 1m
+    input_series:
+      - series: 'otelprof_info{job="j", instance="bad0", rank="0", run_id="bad"}'
+        values: 1x60
+      - series: 'otelprof_finding{job="j", instance="bad0", rank="0", kind="memory_growth"}'
+        values: 1x60
+      - series: 'otelprof_info{job="j", instance="warming0", rank="0", run_id="warming"}'
+        values: 1x60
+      - series: 'otelprof_finding{job="j", instance="warming0", rank="0", kind="memory_growth"}'
+        values: 1x10 0x49
+    alert_rule_test:
+      - {alertname: OtelprofMemoryGrowing, eval_time: 29m, exp_alerts: []}
+      - alertname: OtelprofMemoryGrowing
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {job: j, run_id: bad, rank: "0", severity: warning}
+            exp_annotations:
+              summary: "j: the memory of rank 0 of run bad grows steadily."
+              runbook: docs/runbook.md#otelprofmemorygrowing
+
+  - name: host starved
+    interval: 1m
+    input_series:
+      - series: 'otelprof_info{job="j", instance="bad0", rank="0", run_id="bad"}'
+        values: 1x60
+      - series: 'otelprof_host_wait_seconds_total{job="j", instance="bad0", rank="0", reason="core"}'
+        values: 0+30x60
+      - series: 'otelprof_info{job="j", instance="fine0", rank="0", run_id="fine"}'
+        values: 1x60
+      - series: 'otelprof_host_wait_seconds_total{job="j", instance="fine0", rank="0", reason="core"}'
+        values: 0+6x60
+    alert_rule_test:
+      - {alertname: OtelprofHostStarved, eval_time: 15m, exp_alerts: []}
+      - alertname: OtelprofHostStarved
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, run_id: bad, reason: core, severity: warning}
+            exp_annotations:
+              summary: "j: a rank of run bad loses 50% of its time to the host (core)."
+              runbook: docs/runbook.md#otelprofhoststarved
+
+  - name: rank missing
+    interval: 1m
+    input_series:
+      - series: 'otelprof_info{job="j", instance="bad0", rank="0", run_id="bad"}'
+        values: 1x60
+      - series: 'otelprof_info{job="j", instance="bad1", rank="1", run_id="bad"}'
+        values: 1x60
+      - series: 'otelprof_collectives_started_total{job="j", instance="bad0", rank="0", group="all"}'
+        values: 1+10x9 101x20
+      - series: 'otelprof_collectives_started_total{job="j", instance="bad1", rank="1", group="all"}'
+        values: 0+10x9 100x20
+      - series: 'otelprof_stalled{job="j", instance="bad0", rank="0"}'
+        values: 0x10 1x19
+      - series: 'otelprof_info{job="j", instance="moving0", rank="0", run_id="moving"}'
+        values: 1x60
+      - series: 'otelprof_info{job="j", instance="moving1", rank="1", run_id="moving"}'
+        values: 1x60
+      - series: 'otelprof_collectives_started_total{job="j", instance="moving0", rank="0", group="all"}'
+        values: 5+10x30
+      - series: 'otelprof_collectives_started_total{job="j", instance="moving1", rank="1", group="all"}'
+        values: 0+10x30
+      - series: 'otelprof_stalled{job="j", instance="moving0", rank="0"}'
+        values: 0x30
+    alert_rule_test:
+      - {alertname: OtelprofRankMissing, eval_time: 14m, exp_alerts: []}
+      - alertname: OtelprofRankMissing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {job: j, run_id: bad, rank: "1", severity: warning}
+            exp_annotations:
+              summary: "j: run bad waits in a collective that rank 1 has not joined."
+              runbook: docs/runbook.md#otelprofrankmissing

@@ -49,6 +49,7 @@ class ThreadFiles {
     return ThreadReading{
         .time = time,
         .cpu = (cpu.tv_sec * kSecond) + cpu.tv_nsec,
+        .system = number_at(status, 12) * (kSecond / sysconf(_SC_CLK_TCK)),
         .run_queue = number_at(schedule, 1),
         .slices = number_at(schedule, 2),
         .major_faults = number_at(status, 9),

@@ -41,6 +41,12 @@ void ThreadHistory::add(const ThreadReading& reading) {
     take(HostWait::Core, left);
   }
   take(HostWait::Paging, (reading.major_faults - last.major_faults) * kLongestFault);
+  if (const Nanos at_most = (reading.major_faults - last.major_faults) * kLongestFault; at_most > 0) {
+    // From a fast disk, most of a fault's time is the kernel's own work.
+    const Nanos in_kernel = std::min({reading.system - last.system, reading.cpu - last.cpu, at_most});
+    use[HostWait::Paging] += in_kernel;
+    use.cpu -= in_kernel;
+  }
   take(HostWait::Gil, reading.waits_for_gil ? left : 0);
 
   if (points_.size() == kMaxPoints) {

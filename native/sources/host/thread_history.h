@@ -10,6 +10,8 @@ namespace otelprof {
 struct ThreadReading {
   Nanos time = 0;
   Nanos cpu = 0;
+  // The kernel's part of `cpu`, in steps of a clock tick.
+  Nanos system = 0;
   Nanos run_queue = 0;
   // How often it has been given a core.
   int64_t slices = 0;

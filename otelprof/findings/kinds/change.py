@@ -141,11 +141,16 @@ def _explain(change: _Change, past: Past) -> Finding | None:
 
 def _from_a_slower_core(before: Stretch, after: Stretch, growth: Growth) -> float:
     """The time that a slower core could have added. It is judged by a phase whose work has not changed."""
+    crowding = before.waits.get("core", 0) + after.waits.get("core", 0)
+    # Processes that compete for the cores also compete for their caches.
+    from_crowding = (
+        _UNEVENNESS * crowding if growth.phase in ("forward", "backward", "optimizer", "collective") else 0
+    )
     fixed = "backward" if growth.phase == "optimizer" else "optimizer"
     if not (before.phases.get(fixed) and after.cpu):
-        return 0
+        return from_crowding
     slowdown = min(after.phases.get(fixed, 0) / before.phases[fixed] - 1, 1)
-    return min(max(_UNEVENNESS * slowdown * before.cpu, 0), max(after.cpu - before.cpu, 0))
+    return from_crowding + min(max(_UNEVENNESS * slowdown * before.cpu, 0), max(after.cpu - before.cpu, 0))
 
 
 def _onset(change: _Change, middle: float, past: Past) -> int:

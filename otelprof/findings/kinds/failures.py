@@ -18,7 +18,8 @@ _ADVICE = {
 _UNEVEN = "Give every rank the same number of batches, with drop_last=True or DDP's join()."
 # What torch.distributed raises when another rank has gone or has not come.
 _PEER_ERROR = re.compile(
-    r"^\S*(Dist\w*Error|RuntimeError|TimeoutError)\b.*(gloo|nccl|by peer|timed out|timeout|broken pipe|barrier)",
+    r"^\S*(Dist\w*Error|RuntimeError|TimeoutError)\b.*"
+    r"(gloo|nccl|by peer|timed out|timeout|broken pipe|barrier)",
     re.IGNORECASE,
 )
 _IN_COLLECTIVE = re.compile(r" in (gloo|nccl|xccl|ucc|mpi):")
@@ -37,7 +38,11 @@ def find(processes: list[Process]) -> Iterator[Finding]:
         for process, each in found
         if not _only_waited(process, each) and not (each.kind == "died" and process.rank in waiters)
     ]
-    if waiting and not any(_ended_it(*pair) for pair in own) and (gone := _left_early(processes, waiters)):
+    if (
+        waiting
+        and not any(_ended_it(*pair) for pair in own)
+        and (gone := _left_early(processes, waiters, min(each.number for _, each in waiting)))
+    ):
         yield gone
         return
     process, incident = min(
@@ -52,7 +57,10 @@ def find(processes: list[Process]) -> Iterator[Finding]:
     if own and (others := len(waiters - {process.rank})):
         finding.title += f" {others:,} other rank{'s' * (others > 1)} only waited for it."
     elif not own and process.world_size > 1:
-        finding.advice = "It only waited for another rank. Look at the ranks that have no summary here, and then at the network."
+        finding.advice = (
+            "It only waited for another rank. "
+            "Look at the ranks that have no summary here, and then at the network."
+        )
     yield finding
 
 
@@ -84,19 +92,19 @@ def _began_at(process: Process, incident: Incident) -> int:
     return incident.end_unix_ns - (incident.duration_ns if incident.kind == "stalled" else 0)
 
 
-def _left_early(processes: list[Process], waiters: set[int]) -> Finding | None:
-    reached = max(process.last_number for process in processes if process.rank in waiters)
+def _left_early(processes: list[Process], waiters: set[int], awaited: int) -> Finding | None:
     left = [
         each
         for each in processes
-        if each.rank not in waiters and each.finished and each.last_number <= reached
+        if each.rank not in waiters and each.finished and each.last_number < awaited
     ]
     if not left:
         return None
     first = min(left, key=lambda process: (process.last_number, process.last_step_unix_ns))
     return Finding(
         kind="failed",
-        title=f"Rank {first.rank} left its loop after step {first.last_number} with no error, as when it runs out of batches, and the others waited for it.",
+        title=f"Rank {first.rank} left its loop after step {first.last_number} with no error, "
+        "as when it runs out of batches, and the others waited for it.",
         advice=_UNEVEN,
         steps=(first.last_number, first.last_number),
         ranks=[first.rank],
@@ -114,10 +122,12 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
             "failed",
             "Mend that exception. The code that cleans up after it kept it from being printed.",
         )
-        title = f"{which} failed{where}: {step.handling}. It then {'died' if not process.finished and not process.stalled else 'hung'} at {step.site}."
+        then = "hung" if process.finished or process.stalled else "died"
+        title = f"{which} failed{where}: {step.handling}. It then {then} at {step.site}."
     elif incident.out_of_batches and is_awaited:
         advice = _UNEVEN
-        title = f"Rank {process.rank} ran out of batches after step {incident.number - 1}, and went on to {incident.site}."
+        title = f"Rank {process.rank} ran out of batches after step {incident.number - 1}"
+        title += f", and went on to {incident.site}." if incident.site else "."
     elif incident.kind == "died":
         title = f"{f'Rank {process.rank}' if many_ranks else 'The process'} {explanation}."
         title += f" It was last seen at {step.site}." if step and step.site else ""
@@ -150,4 +160,5 @@ def _held(process: Process, on_host: bool) -> str:
         if grown > memory.mapped_bytes / 20
         else ""
     )
-    return f" It already held {format_bytes(memory.mapped_bytes)}{since}, with {format_bytes(memory.resident_bytes)} resident."
+    held, resident = format_bytes(memory.mapped_bytes), format_bytes(memory.resident_bytes)
+    return f" It already held {held}{since}, with {resident} resident."

@@ -47,14 +47,16 @@ def _describe(where: str, early: _Point, late: _Point, free: int | None, past: P
     steps, time, grown = (max(b - a, 1) for a, b in zip(early, late, strict=True))
     last = past.history.whole.periods[-1]
     now = last.resident_bytes if where == "Host" else last.device_bytes
-    title = f"{where} memory grows by {format_bytes(grown // steps)} a step, from {format_bytes(early[2])} at step {early[0]} to {format_bytes(now)}"
+    title = f"{where} memory grows by {format_bytes(grown // steps)} a step"
+    title += f", from {format_bytes(early[2])} at step {early[0]} to {format_bytes(now)}"
     if free is not None and (left := max(free, 0) * time / grown) < _YEAR_NS:
         title += f", and will be full in about {duration(left)}"
     site = next((site for site, size in past.history.kept_bytes.items() if size > grown / steps / 3), "")
     return Finding(
         kind="memory_growth",
         title=title + (f": tensors from {site} are kept." if site else "."),
-        advice="Use detach() or item() on what outlives its step, such as a running loss, and cap any list or cache."
+        advice="Use detach() or item() on what outlives its step, such as a running loss, "
+        "and cap any list or cache."
         + ("" if site else " If tensors are the cause, `otelprof capture PID` finds their line."),
         steps=(early[0], last.last),
         subject=where.lower(),

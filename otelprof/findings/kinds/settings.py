@@ -7,7 +7,7 @@ from otelprof.model.stored import Process
 
 _SETTINGS = {
     "anomaly_detection": (
-        "Autograd's anomaly detection is on, which records a traceback for every op and checks every gradient.",
+        "Autograd's anomaly detection is on, which traces every op and checks every gradient.",
         "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly.",
     ),
     "CUDA_LAUNCH_BLOCKING": (

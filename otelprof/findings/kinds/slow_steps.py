@@ -33,7 +33,8 @@ def find(processes: list[Process]) -> Iterator[Finding]:
             0,
         )
         lost = sum(each.duration_ns - each.usual_ns for each in group) * count / len(group)
-        title = f"{ranks.step_called(name, worst.number)} was slow{f' on rank {worst.rank}' if many_ranks else ''}: {worst.explanation.rstrip('.')}."
+        where = f" on rank {worst.rank}" if many_ranks else ""
+        title = f"{ranks.step_called(name, worst.number)} was slow{where}: {worst.explanation.rstrip('.')}."
         if worst.waiting_ranks:
             title += f" Rank {worst.rank} was late, and the others waited for it."
         if count > 1:

@@ -1,0 +1,176 @@
+"""Findings, from made-up histories and summaries."""
+
+import json
+import random
+
+import msgspec
+import pytest
+from support.jobs import ROOT
+
+from otelprof.findings import analysis, kinds
+from otelprof.findings.past import Past
+from otelprof.model import stored
+from otelprof.model.history import Histories, Row
+from otelprof.model.totals import Incident, Line, OpenStep
+
+MS, MIB = 10**6, 2**20
+
+
+def found_in(steps, change=lambda number: {}, **known):
+    """Steps of 50 ms with 3 % of noise. `change` gives a step's extra time by phase, and other fields."""
+    histories, noise, now = Histories(), random.Random(0), 0
+    for number in range(1, steps):
+        fields = dict(change(number))
+        speed = noise.gauss(1, 0.03) * fields.pop("slowdown", 1)
+        usual = {"data": 2, "forward": 16, "backward": 26, "optimizer": 5, "other": 1}
+        extra = {phase: round(fields.pop(phase, 0) * MS) for phase in usual}
+        phases = {phase: round(time * MS * speed) + extra[phase] for phase, time in usual.items()}
+        time = sum(phases.values())
+        now += time
+        lines = [Line("train.py:9 in log", "", "", "other", False, extra["other"])]
+        fields = {"resident_bytes": 500 * MIB, "elements": 100, "cpu_ns": time, **fields}
+        histories.add(Row(number, "train", now, time, phases_ns=phases, lines=lines, **fields))
+    past = Past(histories.by_name["train"], list(histories.recent["train"]), **known)
+    return [each for find in kinds.OF_HISTORY for each in find(past)]
+
+
+@pytest.mark.parametrize(("steps", "onset"), [(100, 60), (1500, 1003), (40_000, 39_901)])
+def test_a_change_of_a_tenth_is_found_with_its_step_and_line(steps, onset):
+    (finding,) = found_in(steps, lambda number: {"other": 5 * (number >= onset)})
+    assert finding.kind == "regression"
+    assert finding.steps[0] == pytest.approx(onset, abs=1)
+    assert "outside the model, at train.py:9 in log" in finding.title
+    assert finding.share == pytest.approx(0.1 * (steps - onset) / steps, rel=0.25)
+
+
+@pytest.mark.parametrize("since", [0, 300])
+def test_a_creep_is_drift(since):
+    (finding,) = found_in(600, lambda number: {"data": max(number - since, 0) / 30})
+    assert (finding.kind, finding.subject) == ("drift", "data")
+
+
+def test_a_change_that_the_host_explains_is_the_hosts():
+    (finding,) = found_in(
+        200, lambda number: {"slowdown": 2, "waits_ns": {"quota": 50 * MS}} if number > 90 else {}
+    )
+    assert (finding.kind, finding.subject) == ("host", "quota")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda number: {"other": 40 * (number % 7 == 3)}, "One step in 7 takes"),
+        (lambda number: {"other": 20 * (number % 2)}, "One step in 2 takes"),
+        (lambda number: {"other": 200 * (number % 50 == 0 or number == 123)}, "One step in 50 takes"),
+        (lambda number: {"other": 400 * (number in (31, 70, 111, 151, 190, 231, 271))}, "Every 2.4 s"),
+        (
+            lambda number: {"data": 500, "epoch_workers": 4} if number in (90, 200) else {},
+            "starts its workers again",
+        ),
+    ],
+)
+def test_costs_that_recur(change, words):
+    (finding,) = found_in(300, change)
+    assert finding.kind == "periodic"
+    assert words in finding.title
+
+
+@pytest.mark.parametrize("figure", ["resident_bytes", "device_bytes"])
+def test_a_leak_has_its_rate_its_line_and_the_time_left(figure):
+    def leak(number):
+        return {
+            figure: (1000 + number) * MIB,
+            "kept_bytes": {"train.py:4 in main": MIB} if number == 2 else {},
+        }
+
+    (finding,) = found_in(201, leak, free_on_host=400 * MIB, device_capacity=1600 * MIB)
+    assert "grows by 1.0 MiB a step" in finding.title
+    assert finding.title.endswith("will be full in about 20 s: tensors from train.py:4 in main are kept.")
+
+
+def at_random(chance, fields):
+    dice = random.Random(1)
+    return lambda number: fields if dice.random() < chance else {}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda number: {}, id="steady"),
+        pytest.param(lambda number: {"other": 1.5 * (number > 300)}, id="a change of 3 %"),
+        pytest.param(lambda number: {"other": 30 * (200 < number < 350)}, id="a spell that passed"),
+        pytest.param(lambda number: {"forward": 60 * (number < 40)}, id="warming up"),
+        pytest.param(lambda number: {"slowdown": 1 + 0.4 * (number > 300)}, id="a slower core"),
+        pytest.param(at_random(0.05, {"other": 200}), id="stray spikes"),
+        pytest.param(at_random(0.4, {"forward": 60, "elements": 400}), id="varied sizes"),
+        pytest.param(lambda number: {"backward": 90, "kind": (3,)} if number % 5 == 0 else {}, id="a GAN"),
+        pytest.param(
+            lambda number: {"resident_bytes": round(2000 - 1500 * 0.99**number) * MIB}, id="a cache fills"
+        ),
+        pytest.param(
+            lambda number: {"device_bytes": (500 + 300 * (number // 250)) * MIB}, id="an allocator jumps"
+        ),
+        pytest.param(lambda number: {"resident_bytes": (500 + 5 * (number % 70)) * MIB}, id="a sawtooth"),
+    ],
+)
+def test_healthy_histories_have_no_finding(change):
+    assert found_in(600, change) == []
+
+
+def rank(number, *incidents, last=29, finished=True, open_step=None):
+    content = json.loads(min((ROOT / "tests/data/format-1/two-ranks").glob("*.summary.json")).read_text())
+    content["steps"]["train"]["counters"] = {}
+    fields = {
+        "rank": number,
+        "world_size": 3,
+        "incidents": list(incidents),
+        "last_number": last,
+        "finished": finished,
+    }
+    return msgspec.structs.replace(msgspec.convert(content, stored.Process), **fields, open_step=open_step)
+
+
+def incident(kind, second, explanation, **fields):
+    return Incident(kind, "train", 30, second * 10**9, explanation=explanation, **fields)
+
+
+LOST_PEER = incident("error", 5, "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+WAITING = incident("stalled", 5, "no activity for 60 s in gloo:all_reduce at train.py:3 in main")
+TERMINATED = incident("died", 6, "died in step 30, in the backward phase: it was killed by SIGTERM")
+KILLED = incident("died", 7, "died in step 30, in the forward phase: it was killed by SIGKILL")
+HANDLING = OpenStep(
+    "train", 30, "train.py:20 in main", "ValueError: bad, raised at train.py:8 in parse", False
+)
+
+
+@pytest.mark.parametrize(
+    ("culprit", "others", "kind", "words"),
+    [
+        (
+            rank(1, incident("error", 9, "ValueError: bad", site="a.py:8 in parse")),
+            [LOST_PEER],
+            "failed",
+            "ValueError: bad, raised at a.py:8",
+        ),
+        (rank(1, KILLED), [LOST_PEER], "died", "Rank 1 died"),
+        (rank(1, KILLED), [TERMINATED], "died", "Rank 1 died"),
+        (rank(1, KILLED, open_step=HANDLING, finished=False), [WAITING], "failed", "ValueError: bad"),
+        (
+            rank(1, incident("stalled", 6, "no activity at a.py:2 in f")),
+            [WAITING, TERMINATED],
+            "stalled",
+            "a.py:2",
+        ),
+        (
+            rank(1, incident("stalled", 6, "no activity", out_of_batches=True)),
+            [WAITING],
+            "stalled",
+            "ran out of batches",
+        ),
+        (rank(1), [LOST_PEER], "failed", "left its loop after step 29"),
+    ],
+)
+def test_a_rank_that_only_waited_is_never_named(culprit, others, kind, words):
+    first = analysis.analyse([rank(0, *others), culprit, rank(2, *others)]).findings[0]
+    assert (first.kind, first.ranks) == (kind, [1])
+    assert words in first.title
