@@ -27,7 +27,7 @@ def compute(seconds):
     return all(time.thread_time() < end for _ in iter(int, 1))
 
 
-# Data: PyTorch's tuning guide, Fast-LLM PR 567, mmpretrain 196 and pytorch 15849.
+# Data: Fast-LLM PR 567, mmpretrain 196 and pytorch 15849.
 
 
 @case("waiting for data.*no workers", INPUT)
@@ -80,7 +80,7 @@ def augmentation_on_the_training_thread():
     Training().run(augment() for _ in range(120))
 
 
-# Code in every step: PyTorch's tuning guide, and wandb 2268.
+# Code in every step: variations on wandb 2268.
 
 
 @case("in tokenize")
@@ -177,7 +177,7 @@ def garbage_piles_up():
     objects.clear()
 
 
-# Single steps: PyTorch's guide to recompilation, and uneven lengths in Lin et al.
+# Single steps: variations on the uneven lengths in Lin et al.
 
 
 @case("Step 50 was slow.*in fetch_config")
@@ -255,7 +255,7 @@ def layers_are_unfrozen():
         training.layers.requires_grad_(True) if number == 80 else None
 
 
-# The host: pytorch 77139, and the notes on threads in PyTorch's multiprocessing guide.
+# The host: pytorch 77139, and variations on the bad workers in Lin et al.
 
 
 @case("for a core", CPU)
@@ -314,7 +314,7 @@ def paging():
             number != 50 or mapped[::4096]
 
 
-# Memory: labelmodels 4, NeMo RL PR 4227, and PyTorch's FAQ.
+# Memory: labelmodels 4 and NeMo RL PR 4227.
 
 
 @case("memory grows.*in loss_keeps_its_graph", MEMORY)

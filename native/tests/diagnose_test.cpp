@@ -84,9 +84,9 @@ TEST_CASE("time that nothing accounts for is unknown") {
   CHECK_EQ(incident.cause, "unknown");
 }
 
-TEST_CASE("usual work sampled after the delay is not blamed") {
+TEST_CASE("a delay that is over before its step is overdue is blamed, and not the usual work after it") {
   Job job({.level = Level::Steps}, {.slow_factor = 1.2});
-  CHECK_EQ(slow_step(job, [&] { job.spend(50_ms, "train.py:2"); }).cause, "unknown");
+  CHECK(slow_step(job, [&] { job.spend(50_ms, "train.py:2"); }).explanation.ends_with("train.py:2 in main"));
 }
 
 TEST_CASE("only torchs own synchronize is a wait for the gpu") {

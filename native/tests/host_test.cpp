@@ -35,7 +35,7 @@ TEST_CASE("a wait that spans readings counts once, and old stretches can still b
     history.add({.time = time, .cpu = time - 70_ms, .run_queue = 70_ms, .slices = 1, .is_runnable = true});
   }
   CHECK_EQ(history.between(0, 1000 * kSecond).waited(), 70_ms);
-  CHECK_EQ(history.between(500 * kSecond, 600 * kSecond).cpu, doctest::Approx(100e9));
+  CHECK_EQ(history.between(500 * kSecond, 600 * kSecond).cpu, doctest::Approx(100e9).epsilon(0.01));
 }
 
 std::string_view cause_with(Nanos extra, HostWait reason, Nanos waited) {

@@ -20,6 +20,8 @@ _LEAST_STEPS = 15
 _LEAST_SPELL_NS = 500_000_000
 _LEAST_GROWTH_NS = 500_000
 _STANDARD_ERRORS = 5
+# A phase has only its mean in each period, which spikes would spoil in longer ones.
+_FEW_STEPS = 4
 # A core that a neighbour slows, slows some work this much more than other work.
 _UNEVENNESS = 3
 
@@ -52,7 +54,21 @@ def _typical(periods: Sequence[Period]) -> float:
 
 
 def _change_in(periods: Sequence[Period]) -> _Change | None:
-    times = [each.typical_ns for each in periods]
+    change = _change_of(periods, [each.typical_ns for each in periods])
+    if change is None:
+        return None
+    # Where one phase has grown, its own times show how and when, without the noise of the others.
+    before, old = _without_spikes(change.before), _typical(change.before)
+    phase, rise = largest_rise(before.phases, _without_spikes(change.after).phases)
+    if rise < 0.6 * (_typical(change.after) - old) or max(each.steps for each in periods) > _FEW_STEPS:
+        return change
+    rest = old - before.phases.get(phase, 0)
+    return (
+        _change_of(periods, [rest + each.phases_ns.get(phase, 0) / each.steps for each in periods]) or change
+    )
+
+
+def _change_of(periods: Sequence[Period], times: list[float]) -> _Change | None:
     # The median of three drops single spikes, and keeps an edge where it is.
     smooth = [statistics.median(times[max(min(at - 1, len(times) - 3), 0) :][:3]) for at in range(len(times))]
     reached = list(itertools.accumulate(each.steps for each in periods))
@@ -79,11 +95,12 @@ def _change_in(periods: Sequence[Period]) -> _Change | None:
     edge = max(count // 8, 5)
     before, after = (periods[:edge], periods[-edge:]) if is_gradual else (periods[:split], periods[split:])
 
-    old, new = _typical(before), _typical(after)
+    old = statistics.median(times[: len(before)])
+    new = statistics.median(times[-len(after) :])
     noise = statistics.median(abs(b - a) for a, b in itertools.pairwise(times))
     error = 1.3 * noise * math.sqrt(1 / len(before) + 1 / len(after))
     least = max(_LEAST_CHANGE * old, _LEAST_GROWTH_NS, _STANDARD_ERRORS * error)
-    lasts = _typical(after[-max(len(after) // 3, min(len(after), 5)) :]) - old >= 0.75 * least
+    lasts = statistics.median(times[-max(len(after) // 3, min(len(after), 5)) :]) - old >= 0.75 * least
     spell = sum(each.steps * each.typical_ns for each in periods[split:])
     if new - old < least or not lasts or spell < _LEAST_SPELL_NS:
         return None

@@ -41,7 +41,8 @@ def find(process: Process) -> Iterator[Finding]:
             continue
         detail, advice = "", wait.advice
         if wait.cause == "cpu" and process.threads > max(process.cores, 1):
-            detail = f": torch runs {process.threads} threads on {process.cores:g} core{'s' * (process.cores != 1)}"
+            cores = "1 core" if process.cores == 1 else f"{process.cores:g} cores"
+            detail = f": torch runs {process.threads} threads on {cores}"
             advice = "Lower OMP_NUM_THREADS or torch.set_num_threads, until all ranks' threads fit the cores."
         elif reason == "gil":
             lines = (line for each in process.steps.values() for line in usual_of(each).lines if line.thread)

@@ -37,7 +37,11 @@ def _steady_growth(points: list[_Point]) -> tuple[_Point, _Point] | None:
     if len(points) < 2 * _PARTS or points[-1][0] - points[0][0] < _LEAST_STEPS:
         return None
     edges = [len(points) * part // _PARTS for part in range(_PARTS + 1)]
-    lows = [min(points[start:end], key=lambda point: point[2]) for start, end in itertools.pairwise(edges)]
+    # A low quartile passes over peaks, and over what the job frees as it ends.
+    parts = [
+        sorted(points[start:end], key=lambda point: point[2]) for start, end in itertools.pairwise(edges)
+    ]
+    lows = [part[len(part) // 4] for part in parts]
     rises = [later[2] - earlier[2] for earlier, later in itertools.pairwise(lows)]
     is_steady = min(rises) > 0.3 * sum(rises) / len(rises) and sum(rises[-2:]) > 0.6 * sum(rises[:2])
     return (lows[0], lows[-1]) if is_steady and sum(rises) >= _LEAST_BYTES else None
