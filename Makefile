@@ -16,7 +16,7 @@ demo: $(VENV)/.installed
 	otelprof run -- python examples/train_gpt.py
 
 test: $(VENV)/.dev test-native
-	pytest -n 2 --dist worksteal
+	pytest -n 3 --dist worksteal
 
 # CI has a sanitized build already.
 test-native: $(VENV)/.torch

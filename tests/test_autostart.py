@@ -91,7 +91,7 @@ def test_loader_workers_stay_silent(job, method):
     assert len(job.said) == 1
     (process,) = job.processes
     assert process["steps"]["train"]["steps"] == 4
-    assert len(list(job.out.rglob("*.*"))) == 2
+    assert len(list(job.out.rglob("*.*"))) == 4
 
 
 def test_each_rank_under_torchrun_has_its_own_port(job):

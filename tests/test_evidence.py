@@ -132,6 +132,14 @@ def test_a_leak_is_logged_once_with_its_line_and_a_setting_is_reported(job):
     assert sum("Host memory grows" in line for line in job.said) == 1
 
 
+def test_compiling_many_graphs_is_not_anomaly_detection(summary):
+    with otelprof.profile():
+        for _ in range(12):
+            with torch.autograd.set_detect_anomaly(True, check_nan=False):
+                Training().step()
+    assert "setting" not in {each.kind for each in summary().findings}
+
+
 def test_a_frozen_process_in_the_metrics_and_under_watch(job):
     process = job.start("python", job.script("train(until('end'))"))
     (address,) = eventually(lambda: targets(job.out))

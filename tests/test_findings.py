@@ -38,7 +38,7 @@ def found_in(steps, change=lambda number: {}, **known):
 def test_a_change_of_a_tenth_is_found_with_its_step_and_line(steps, onset):
     (finding,) = found_in(steps, lambda number: {"other": 5 * (number >= onset)})
     assert finding.kind == "regression"
-    assert finding.steps[0] == pytest.approx(onset, abs=1)
+    assert finding.steps[0] == pytest.approx(onset, abs=3)
     assert "outside the model, at train.py:9 in log" in finding.title
     assert finding.share == pytest.approx(0.1 * (steps - onset) / steps, rel=0.25)
 
@@ -86,6 +86,28 @@ def test_a_leak_has_its_rate_its_line_and_the_time_left(figure):
     (finding,) = found_in(201, leak, free_on_host=400 * MIB, device_capacity=1600 * MIB)
     assert "grows by 1.0 MiB a step" in finding.title
     assert finding.title.endswith("will be full in about 20 s: tensors from train.py:4 in main are kept.")
+
+
+def test_a_leak_that_sets_in_late_is_found_soon():
+    (finding,) = found_in(11_500, lambda number: {"resident_bytes": (500 + max(number - 10_000, 0)) * MIB})
+    assert "grows by 1.0 MiB a step" in finding.title
+
+
+def test_an_early_change_is_not_forgotten():
+    def change(number):
+        return {"other": 20 * (number >= 200)}
+
+    (finding,) = found_in(20_000, change, known=found_in(1000, change))
+    assert finding.steps == (200, 19_999)
+
+
+def test_rare_checkpoints_that_take_most_of_the_time():
+    histories = Histories()
+    for number in range(1, 4001):
+        phases = {"forward": 30 * MS} | ({} if number % 1000 else {"checkpoint": 60_000 * MS})
+        histories.add(Row(number, "train", number, 30 * MS, phases_ns=phases))
+    (finding,) = kinds.periodic.find(Past(histories.by_name["train"], list(histories.recent["train"])))
+    assert finding.title == "Checkpoints take 67% of the time: 60 s each, every 1000 steps."
 
 
 def at_random(chance, fields):

@@ -72,9 +72,7 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   } else {
     note_activity(step, stamp.time);
   }
-  if (range.kind == Kind::Annotation && names_collective(stamp.text)) {
-    collectives_started_ += names_.intern(stamp.text, stamp.time).point_to_point ? 0 : 1;
-  }
+  count_collective(stamp, range);
   // A garbage collection alone does not start a window.
   if (step == nullptr ||
       (phase == Phase::Gc && step->begin.origin == Origin::Window && step->progress.first_work == 0)) {
@@ -104,6 +102,12 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   }
   step->counts.compilations += phase == Phase::Compile ? 1 : 0;
   ranges_.begin(*step, stamp, range, names_.intern(stamp.text, stamp.time));
+}
+
+void Assembler::count_collective(const Stamp& stamp, const RangeBegin& range) {
+  if (range.kind == Kind::Annotation && names_collective(stamp.text)) {
+    collectives_started_ += names_.intern(stamp.text, stamp.time).point_to_point ? 0 : 1;
+  }
 }
 
 void Assembler::on(const Stamp& stamp, const RangeEnd& range) {

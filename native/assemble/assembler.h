@@ -108,6 +108,7 @@ class Assembler {
   Step* step_of(ThreadId thread);
   Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
   Step* marked_step_of(ThreadId thread);
+  void count_collective(const Stamp& stamp, const RangeBegin& range);
   void note_activity(Step* step, Nanos time);
   void pause_marked_steps(const Stamp& stamp, uint64_t token, bool paused);
   void switch_automatic(Step& next);

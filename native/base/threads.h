@@ -2,8 +2,10 @@
 
 #include <pthread.h>
 
+#include <condition_variable>
 #include <csignal>
 #include <memory>
+#include <mutex>
 #include <thread>
 
 namespace otelprof {
@@ -21,6 +23,19 @@ std::thread start_thread(const char* name, Body body) {
     pthread_setname_np(pthread_self(), name);
     body();
   });
+}
+
+// Sets the flag that the thread waits for, wakes it, and waits until it has ended. Any thread may call this.
+inline void stop_thread(std::thread& running, std::mutex& mutex, bool& stopping,
+                        std::condition_variable& requested) {
+  std::unique_lock lock(mutex);
+  stopping = true;
+  std::thread thread = std::move(running);
+  lock.unlock();
+  requested.notify_one();
+  if (thread.joinable()) {
+    thread.join();
+  }
 }
 
 }  // namespace otelprof

@@ -100,6 +100,7 @@ void write(Json& out, const Phased<UsualSteps>& phased) {
   }
   constexpr size_t kLines = 32;
   std::vector<SampledLine> lines;
+  lines.reserve(usual.lines.size());
   for (const auto& [key, line] : usual.lines) {
     lines.push_back(line);
   }

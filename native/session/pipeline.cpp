@@ -107,16 +107,7 @@ void Pipeline::run() {
   }
 }
 
-void Pipeline::stop() {
-  std::unique_lock lock(mutex_);
-  stopping_ = true;
-  std::thread thread = std::move(thread_);
-  lock.unlock();
-  stop_requested_.notify_one();
-  if (thread.joinable()) {
-    thread.join();
-  }
-}
+void Pipeline::stop() { stop_thread(thread_, mutex_, stopping_, stop_requested_); }
 
 Snapshot Pipeline::snapshot() {
   const std::scoped_lock lock(mutex_);

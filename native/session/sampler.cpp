@@ -9,6 +9,7 @@ namespace {
 
 // A read takes about a microsecond, so deep stacks and many threads are sampled less often.
 constexpr Nanos kPeriodPerRead = 600 * kMicrosecond;
+constexpr size_t kMaxThreadsKnown = 256;
 // A step that may turn out slow is worth more samples.
 constexpr Nanos kOverdueSpeedUp = 8;
 
@@ -98,7 +99,12 @@ int StackSampler::sample(Step& step, Nanos now, Nanos time) {
   const Phase phase =
       step.passes.run_evaluates && step.phases.pause() == Phase::Eval ? Phase::Eval : step.phases.current();
   for (const ThreadStack& other : stacks | std::views::drop(1)) {
-    if (phase == Phase::Backward && !other.is_pythons) {
+    if (phase != Phase::Backward && !other.is_pythons && !other.holds_gil &&
+        not_autograds_.size() < kMaxThreadsKnown) {
+      not_autograds_.insert(other.thread);
+    }
+    if (phase == Phase::Backward && !other.is_pythons && !not_autograds_.contains(other.thread) &&
+        !is_in_hook(*own) && is_in_hook(other)) {
       // A GPU's backward pass runs on autograd's thread, while the step's own only waits.
       own = &other;
     } else if (other.holds_gil) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "assemble/assembler.h"
 #include "model/stacks.h"
 
@@ -19,6 +21,8 @@ class StackSampler {
 
   ReadStacks read_stacks_;
   std::function<bool(ThreadId)> is_inside_op_;
+  // Autograd's threads run Python only in a backward pass. These have been seen to run it at other times.
+  std::set<uint64_t> not_autograds_;
   Nanos last_ = 0;
   Nanos due_ = 0;
   // The exception that was last seen being handled, and the step in which it was first seen.

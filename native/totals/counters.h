@@ -27,7 +27,7 @@ struct StepCounter {
 };
 
 #define OTELPROF_DECLARE(name) extern const StepCounter name;
-#define OTELPROF_ADDRESS(name) &name,
+#define OTELPROF_ADDRESS(name) &(name),
 namespace counters {
 OTELPROF_COUNTERS(OTELPROF_DECLARE)
 inline constexpr std::array kAll{OTELPROF_COUNTERS(OTELPROF_ADDRESS)};

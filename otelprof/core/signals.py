@@ -32,3 +32,5 @@ def suppress(*kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         if came_from_handler(error):
             raise
+        # Reading the frames' variables has put the error among them, and that cycle would keep them alive.
+        error.__traceback__ = None

@@ -14,6 +14,7 @@ from pathlib import Path
 from otelprof import _native
 from otelprof.core import log
 from otelprof.core.identity import Identity
+from otelprof.export.appending import append_whole
 from otelprof.export.history import HistoryKeeper
 from otelprof.export.transport import Undelivered
 from otelprof.model import SUMMARY_SUFFIX, stored
@@ -165,7 +166,7 @@ class FileSink:
         try:
             self._folder.path.mkdir(parents=True, exist_ok=True)
             self._make_room(len(line))
-            self._append(line)
+            append_whole(self._path(self._number), line)
         except OSError as error:
             self._folder.warn(error)
             raise Undelivered("unwritable", "") from None
@@ -180,18 +181,6 @@ class FileSink:
             if (oldest := self._path(self._number - _FILES)).exists():
                 oldest.unlink()
                 self._counts.add_dropped("trace_files", "rotated")
-
-    def _append(self, line: bytes) -> None:
-        with open(self._path(self._number), "ab", buffering=0) as file:
-            end = file.tell()
-            try:
-                rest = memoryview(line)
-                while rest:
-                    rest = rest[file.write(rest) :]
-            except OSError:
-                # Half a line would spoil the next one too.
-                os.ftruncate(file.fileno(), end)
-                raise
 
     def close(self) -> None:
         pass

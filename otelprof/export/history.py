@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from otelprof.core import cgroup, log
+from otelprof.export.appending import append_whole
 from otelprof.findings import kinds
 from otelprof.findings.past import Past
 from otelprof.model import history_files
@@ -55,12 +56,14 @@ class HistoryKeeper:
         for batch in batches:
             for row in decode(batch):
                 self._histories.add(row)
-        if last or (batches and time.monotonic() >= self._findings_due):
-            began = time.thread_time()
-            self._find(self._histories, report)
-            self._findings_due = time.monotonic() + (time.thread_time() - began) / _CPU_SHARE
-        if batches:
-            self._append(summary, b"".join(batches))
+        try:
+            if batches:
+                self._append(summary, b"".join(batches))
+        finally:
+            if last or (batches and time.monotonic() >= self._findings_due):
+                began = time.thread_time()
+                self._find(self._histories, report)
+                self._findings_due = time.monotonic() + (time.thread_time() - began) / _CPU_SHARE
         if self._histories.by_name and (last or time.monotonic() >= self._periods_due):
             self._periods_due = time.monotonic() + _PERIODS_SECONDS
             draft = summary.with_name(f".{summary.name}.periods.tmp")
@@ -86,18 +89,15 @@ class HistoryKeeper:
 
     def _append(self, summary: Path, rows: bytes) -> None:
         count = rows.count(b"\n")
+        path = history_files.rows_file(summary, self._file)
         try:
             summary.parent.mkdir(parents=True, exist_ok=True)
-            with open(history_files.rows_file(summary, self._file), "ab") as file:
-                file.write(gzip.compress(rows, compresslevel=4))
-                is_full = file.tell() >= _FILE_BYTES
+            append_whole(path, gzip.compress(rows, compresslevel=4))
         except OSError:
             self._counts.add_dropped("history_rows", "unwritable", count)
-            # Half a member would spoil those after it.
-            self._file += history_files.rows_file(summary, self._file).exists()
             raise
         self._rows_in_file += count
-        if is_full or self._rows_in_file >= _ROWS_A_FILE:
+        if path.stat().st_size >= _FILE_BYTES or self._rows_in_file >= _ROWS_A_FILE:
             self._file, self._rows_in_file = self._file + 1, 0
             for number in history_files.row_file_numbers(summary)[: 1 - _FILES]:
                 history_files.rows_file(summary, number).unlink()

@@ -1,1 +1,1 @@
-"""Pure functions from a run's stored data to what it means."""
+"""From a run's stored data to what it means. Nothing here reads a clock or the job."""

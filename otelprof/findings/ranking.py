@@ -60,7 +60,8 @@ def _says_more(one: Finding, other: Finding) -> bool:
         return False
     # Ranks that wait for another show its trouble as their own `collective` time.
     if other.subject == "collective" != one.subject:
-        return one.kind in (other.kind, "late_rank") and one.kind != "slow_steps" and one.ranks != other.ranks
+        is_alike = one.kind in (other.kind, "late_rank") and other.kind != "slow_steps"
+        return is_alike and one.ranks != other.ranks and 2 * (one.share or 0) > (other.share or 0)
     subject = WAITS[one.subject].cause if one.kind == "host" and one.subject in WAITS else one.subject
     is_earlier = _MOST_TELLING_FIRST.index(one.kind) < _MOST_TELLING_FIRST.index(other.kind)
     if other.kind != "slow_steps":

@@ -8,6 +8,9 @@ from otelprof.findings.sums import duration, per_step, total, without_pauses
 from otelprof.model.history import Period
 from otelprof.model.totals import UsualSteps, function_of
 
+# The phases that are causes too.
+_CAUSES = ("data", "gc", "compile", "collective")
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -84,7 +87,7 @@ class Growth:
 
     @property
     def subject(self) -> str:
-        return function_of(self.site) if self.site and self.phase not in CAUSE_ADVICE else self.phase
+        return function_of(self.site) if self.site and self.phase not in _CAUSES else self.phase
 
     @property
     def _has_larger_inputs(self) -> bool:
@@ -99,7 +102,9 @@ class Growth:
         return f"{duration(self.time)} more {place}{site}{f', in {self.op}' if self.op else ''}{inputs}"
 
     def advice(self, otherwise: str) -> str:
-        return CAUSE_ADVICE.get("input" if self._has_larger_inputs else self.phase, otherwise)
+        if self._has_larger_inputs:
+            return CAUSE_ADVICE["input"]
+        return CAUSE_ADVICE[self.phase] if self.phase in _CAUSES else otherwise
 
 
 def _by_function(sites: Mapping[str, float]) -> dict[str, float]:

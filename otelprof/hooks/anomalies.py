@@ -14,8 +14,11 @@ _TIMES_TO_BE_A_HABIT = 10
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     times = 0
 
-    def on_switch(enabled: object = False, *_: object, **__: object) -> None:
+    def on_switch(enabled: object = False, check_nan: object = True, **_: object) -> None:
         nonlocal times
+        # torch.compile switches it on in this way while it traces a graph.
+        if enabled is True and check_nan is False:
+            return
         times += enabled is True
         target.note_setting(_SETTING, enabled is True or times >= _TIMES_TO_BE_A_HABIT)
 

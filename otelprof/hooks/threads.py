@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -27,8 +28,12 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 def _wrap_set_id(
     interpreter: _native.Interpreter, set_id: Callable[[threading.Thread], None]
 ) -> Callable[[threading.Thread], None]:
+    owner = os.getpid()
+
     def set_id_and_name(self: threading.Thread) -> None:
         set_id(self)
-        interpreter.name_thread(threading.get_ident(), str(self.name))
+        # Python may call this right after a fork, when a thread of the parent could have held our lock.
+        if os.getpid() == owner:
+            interpreter.name_thread(threading.get_ident(), str(self.name))
 
     return set_id_and_name

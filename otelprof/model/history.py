@@ -139,6 +139,15 @@ class Periods(Struct):
             self.periods[-1].typical_ns = statistics.median(self.times_ns)
 
 
+class Pauses(Struct):
+    """The steps that held one kind of pause."""
+
+    first: int
+    last: int = 0
+    steps: int = 0
+    time_ns: int = 0
+
+
 class History(Struct):
     """What the findings about one step name are made from."""
 
@@ -147,6 +156,8 @@ class History(Struct):
     # The last one only.
     kept_bytes: dict[str, int] = {}
     wall_ns: int = 0
+    pauses: dict[str, Pauses] = {}
+    evaluated_a_loader: bool = False
 
 
 class Histories:
@@ -167,6 +178,12 @@ class Histories:
             history.whole.add(row)
             history.kept_bytes = row.kept_bytes or history.kept_bytes
             history.wall_ns += sum(row.phases_ns.values())
+            history.evaluated_a_loader |= row.evaluated_a_loader
+            for phase in row.phases_ns.keys() & {"eval", "checkpoint"}:
+                pauses = history.pauses.setdefault(phase, Pauses(row.number))
+                pauses.last = row.number
+                pauses.steps += 1
+                pauses.time_ns += row.phases_ns[phase]
             if row.name not in self.recent:
                 self.recent[row.name] = deque(maxlen=_MAX_RECENT_ROWS)
             self.recent[row.name].append(row)

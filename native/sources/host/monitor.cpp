@@ -132,16 +132,7 @@ void HostMonitor::start() {
   }
 }
 
-void HostMonitor::stop() {
-  std::unique_lock lock(mutex_);
-  stopping_ = true;
-  std::thread thread = std::move(thread_);
-  lock.unlock();
-  stop_requested_.notify_one();
-  if (thread.joinable()) {
-    thread.join();
-  }
-}
+void HostMonitor::stop() { stop_thread(thread_, mutex_, stopping_, stop_requested_); }
 
 void HostMonitor::run() {
   if (!take_own_descriptors()) {

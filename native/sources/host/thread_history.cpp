@@ -7,6 +7,7 @@ namespace otelprof {
 namespace {
 
 constexpr size_t kMaxPoints = 1024;
+constexpr Nanos kLongestGuess = 35 * kMillisecond;
 // A thread that slept and also faulted once has not been paging all that time.
 constexpr Nanos kLongestFault = 5 * kMillisecond;
 
@@ -52,16 +53,23 @@ void ThreadHistory::add(const ThreadReading& reading) {
   if (points_.size() == kMaxPoints) {
     // The older half is thinned, so that a step of any length still has points near its start.
     size_t place = 0;
-    std::erase_if(points_, [&](const Point&) { return ++place < kMaxPoints / 2 && place % 2 == 0; });
+    std::erase_if(points_, [&](const Point&) {
+      ++place;
+      return place < kMaxPoints / 2 && place % 2 == 0;
+    });
   }
   points_.push_back({reading.time, use});
 }
 
 HostUse ThreadHistory::at(Nanos time) const {
-  const auto later = std::ranges::upper_bound(points_, time, {}, &Point::time);
-  if (later == points_.begin() || later == points_.end()) {
-    return later == points_.begin() ? HostUse{} : points_.back().so_far;
+  if (points_.size() < 2 || time <= points_.front().time) {
+    return {};
   }
+  // A short step is passed on before the reading that follows it, so the last interval stands in for that
+  // one.
+  const auto later =
+      std::min(std::ranges::upper_bound(points_, time, {}, &Point::time), std::prev(points_.end()));
+  time = std::min(time, points_.back().time + kLongestGuess);
   const Point& earlier = *std::prev(later);
   const double share =
       static_cast<double>(time - earlier.time) / static_cast<double>(later->time - earlier.time);

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from otelprof.findings.kinds import host
 from otelprof.findings.past import Past
 from otelprof.findings.stretches import Growth, Stretch, largest_rise
@@ -16,6 +18,7 @@ from otelprof.model.history import Period, Periods
 # A change of a tenth must be found, though it is measured with some error.
 _LEAST_CHANGE = 0.08
 _LEAST_STEPS = 15
+_FEWEST_PERIODS = 3
 # Shorter spells, and smaller changes, come and go on any shared machine.
 _LEAST_SPELL_NS = 500_000_000
 _LEAST_GROWTH_NS = 500_000
@@ -37,7 +40,9 @@ class _Change:
 
 def find(past: Past) -> Iterator[Finding]:
     past.history.whole.settle()
-    change = _change_in(past.history.whole.periods)
+    if early := _found_early(past):
+        yield early
+    change = _change_in(past.history.whole.periods[_FEWEST_PERIODS if early else 0 :])
     # The periods of a long run are long, and a new change shows sooner in the recent steps.
     if change is None and past.history.whole.steps_a_period > 2 * _LEAST_STEPS:
         recent = Periods()
@@ -47,6 +52,23 @@ def find(past: Past) -> Iterator[Finding]:
         change = _change_in(recent.periods)
     if change is not None and (finding := _explain(change, past)):
         yield finding
+
+
+def _found_early(past: Past) -> Finding | None:
+    """As a run grows, its first periods merge, and no longer show a change that came early.
+
+    Such a finding is kept for as long as steps stay as slow.
+    """
+    periods = past.history.whole.periods
+    for known in past.known:
+        is_own = known.kind == "regression" and known.title.startswith(past.steps)
+        if not (is_own and known.steps and past.history.whole.steps_a_period > _FEW_STEPS):
+            continue
+        since = periods[_FEWEST_PERIODS:]
+        is_early = known.steps[0] <= since[0].last
+        if is_early and _typical(since[-5:]) > (1 - _LEAST_CHANGE / 2) * _typical(since[:5]):
+            return structs.replace(known, steps=(known.steps[0], periods[-1].last))
+    return None
 
 
 def _typical(periods: Sequence[Period]) -> float:
@@ -73,7 +95,9 @@ def _change_of(periods: Sequence[Period], times: list[float]) -> _Change | None:
     smooth = [statistics.median(times[max(min(at - 1, len(times) - 3), 0) :][:3]) for at in range(len(times))]
     reached = list(itertools.accumulate(each.steps for each in periods))
     splits = [
-        at for at in range(3, len(periods)) if _LEAST_STEPS <= reached[at - 1] <= reached[-1] - _LEAST_STEPS
+        at
+        for at in range(_FEWEST_PERIODS, len(periods))
+        if _LEAST_STEPS <= reached[at - 1] <= reached[-1] - _LEAST_STEPS
     ]
     if not splits:
         return None
@@ -129,6 +153,8 @@ def _explain(change: _Change, past: Past) -> Finding | None:
 
     reason, _ = largest_rise(before.waits, after.waits)
     waited = sum(after.waits.values()) - sum(before.waits.values())
+    if new - old < _LEAST_CHANGE * old:
+        return None
     if waited > (new - old) / 3:
         title += f": they {host.WAITS[reason].verb}."
         return Finding(

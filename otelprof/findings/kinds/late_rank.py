@@ -16,6 +16,13 @@ _OTHERS = 64
 
 
 def find(processes: list[Process]) -> Iterator[Finding]:
+    # Format 1 mixed slow steps with usual ones, and one slow step can make a rank look late.
+    if any(
+        each.usual is None and any(each.slow.values())
+        for process in processes
+        for each in process.steps.values()
+    ):
+        return
     figures = [ranks.figures(process) for process in processes]
     if (late := ranks.waited_for(figures)) is None:
         return

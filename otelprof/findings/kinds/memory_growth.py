@@ -24,15 +24,22 @@ def find(past: Past) -> Iterator[Finding]:
         ("Device", "device_bytes", free_on_device),
     ):
         points = [(each.last, each.end_unix_ns, size) for each in periods if (size := getattr(each, figure))]
-        # A leak may set in late.
-        if growth := _steady_growth(points[len(points) // 8 :]) or _steady_growth(points[len(points) // 2 :]):
+        recent = [
+            (row.number, row.end_unix_ns, size) for row in past.recent[::8] if (size := getattr(row, figure))
+        ]
+        # Start-up is left out. A leak may set in late, so shorter and shorter ends of the run are tried.
+        points = points[len(points) // 8 :]
+        ends = [points[-(len(points) >> halvings) :] for halvings in range(4)] + [recent] * (
+            len(recent) > 200
+        )
+        if growth := next(filter(None, (_steady_growth(end, points) for end in ends)), None):
             yield _describe(where, *growth, free, past)
 
 
 _Point = tuple[int, int, int]
 
 
-def _steady_growth(points: list[_Point]) -> tuple[_Point, _Point] | None:
+def _steady_growth(points: list[_Point], all_points: list[_Point]) -> tuple[_Point, _Point] | None:
     """An allocator that warms up grows in jumps, and by less and less. A leak grows as much late as early."""
     if len(points) < 2 * _PARTS or points[-1][0] - points[0][0] < _LEAST_STEPS:
         return None
@@ -44,7 +51,9 @@ def _steady_growth(points: list[_Point]) -> tuple[_Point, _Point] | None:
     lows = [part[len(part) // 4] for part in parts]
     rises = [later[2] - earlier[2] for earlier, later in itertools.pairwise(lows)]
     is_steady = min(rises) > 0.3 * sum(rises) / len(rises) and sum(rises[-2:]) > 0.6 * sum(rises[:2])
-    return (lows[0], lows[-1]) if is_steady and sum(rises) >= _LEAST_BYTES else None
+    # Memory that fills and empties, as a shuffle buffer does, has been this high before.
+    is_new = all(size < lows[-1][2] for _, time, size in all_points if time < points[0][1])
+    return (lows[0], lows[-1]) if is_steady and is_new and sum(rises) >= _LEAST_BYTES else None
 
 
 def _describe(where: str, early: _Point, late: _Point, free: int | None, past: Past) -> Finding:

@@ -9,7 +9,7 @@ from otelprof.findings.past import Past
 from otelprof.findings.stretches import Growth, Stretch
 from otelprof.findings.sums import duration
 from otelprof.model.finding import Finding
-from otelprof.model.history import Period, Row
+from otelprof.model.history import History, Period, Row
 
 _LEAST_SHARE = 0.05
 _LEAST_TIMES = 4
@@ -29,7 +29,7 @@ _PAUSES = {
 
 def find(past: Past) -> Iterator[Finding]:
     wall = sum(sum(row.phases_ns.values()) for row in past.recent)
-    yield from _pauses(past, wall)
+    yield from _pauses(past.history)
     if len(past.recent) < 3 * _LEAST_TIMES:
         return
     # Steps of other kinds are longer by design.
@@ -110,23 +110,19 @@ def _every_interval(long: Sequence[Row], usual: int) -> tuple[str, list[Row]] | 
     return f"Every {duration(interval)}, a step", hits
 
 
-def _pauses(past: Past, wall: int) -> Iterator[Finding]:
-    for phase, (least, plural, advice) in _PAUSES.items():
+def _pauses(history: History) -> Iterator[Finding]:
+    wall = history.wall_ns
+    for phase, pauses in history.pauses.items():
+        (least, plural, advice), time = _PAUSES[phase], pauses.time_ns
         # Without a loader of its own, an evaluation may be a rollout.
-        rows = [
-            row
-            for row in past.recent
-            if phase in row.phases_ns and (phase != "eval" or row.evaluated_a_loader)
-        ]
-        time = sum(row.phases_ns[phase] for row in rows)
-        if len(rows) >= 3 and time >= least * wall:
-            apart = (rows[-1].number - rows[0].number) / (len(rows) - 1)
+        if pauses.steps >= 3 and time >= least * wall and (phase != "eval" or history.evaluated_a_loader):
+            apart = (pauses.last - pauses.first) / (pauses.steps - 1)
             yield Finding(
                 kind="periodic",
-                title=f"{plural} take {time / wall:.0%} of the time: {duration(time / len(rows))} each, "
+                title=f"{plural} take {time / wall:.0%} of the time: {duration(time / pauses.steps)} each, "
                 + (f"every {apart:.0f} steps." if apart >= 1.5 else "in every step."),
                 advice=advice,
                 share=time / wall,
-                steps=(rows[0].number, rows[-1].number),
+                steps=(pauses.first, pauses.last),
                 subject=phase,
             )
