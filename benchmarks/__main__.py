@@ -17,7 +17,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all before sizing"
 )
-parser.add_argument("--effort", type=float, default=1, help="multiplies the number of rounds")
+parser.add_argument("--effort", type=float, default=0.6, help="multiplies the number of rounds")
 arguments = parser.parse_args()
 for unknown in set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {unknown!r}")

@@ -49,6 +49,13 @@ def test_a_creep_is_drift(since):
     assert (finding.kind, finding.subject) == ("drift", "data")
 
 
+def test_new_work_is_found_though_the_core_slowed_too():
+    (finding,) = found_in(
+        300, lambda number: {"other": 7 * (number >= 200), "slowdown": 1 + 0.4 * (number > 150)}
+    )
+    assert (finding.steps[0], finding.subject) == (200, "train.py in log")
+
+
 def test_a_change_that_the_host_explains_is_the_hosts():
     (finding,) = found_in(
         200, lambda number: {"slowdown": 2, "waits_ns": {"quota": 50 * MS}} if number > 90 else {}

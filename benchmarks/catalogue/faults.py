@@ -273,7 +273,7 @@ def a_neighbour_arrives():
         training.run([None] * 60)
 
 
-@case(r"8 threads on \d+ cores", CPU)
+@case(r"8 threads on 1 core", CPU)
 def too_many_threads():
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(8)

@@ -192,8 +192,12 @@ void install(const py::type& module_class, const py::object& is_grad_enabled, co
 
 }  // namespace
 
-void keep_watching() {
-  if (std::has_single_bit(++shared.steps) ||
+void keep_watching(bool now) {
+  // Looking through all classes takes a few hundred microseconds.
+  constexpr uint64_t kFirstSteps = 2;
+  constexpr uint64_t kPeriod = 256;
+  shared.steps += now ? 0 : 1;
+  if (now || shared.steps <= kFirstSteps || shared.steps % kPeriod == 0 ||
       (shared.module_class != nullptr && shared.module_class->tp_call == shared.call)) {
     watch_all_classes();
   }

@@ -8,9 +8,9 @@
 
 namespace otelprof::python::model_calls {
 
-// For each step. Python resets a class's slot when it makes the class, and whenever `__call__` is assigned,
-// as torch.fx does. This looks for new classes less and less often.
-void keep_watching();
+// Python resets a class's slot when it makes the class, and whenever `__call__` is assigned, as torch.fx
+// does. This wraps such slots again: `now`, or else in some of the steps for which it is called.
+void keep_watching(bool now = false);
 // The last call was in training mode, or there has been none.
 bool last_was_training();
 

@@ -22,7 +22,7 @@ _FILE_BYTES = 5 * 2**20
 _FILES = 5
 _PERIODS_SECONDS = 60
 # Looking for findings takes at most this share of a core.
-_CPU_SHARE = 0.002
+_CPU_SHARE = 0.001
 _LOGGED = ("regression", "drift", "memory_growth")
 
 

@@ -16,6 +16,7 @@ from otelprof.model.totals import KindTotal, Line, ModuleTotal, OpTotal, StepTot
 _Total = TypeVar("_Total")
 
 _TOP = 20
+_MAX_EXACT_TIMES = 50_000
 _TOP_MODULES = 200
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
@@ -79,7 +80,7 @@ def _percentiles(totals: list[StepTotals], bounds: list[int]) -> dict[str, int]:
     if longest is None:
         return {}
     if all(each.times_ns or not each.timeline for each in totals):
-        found = _of_times([pair for each in totals for pair in each.times_ns])
+        found = _of_times(_merged([each.times_ns for each in totals if each.times_ns]))
     else:
         buckets = [sum(counts) for counts in zip(*(each.buckets for each in totals), strict=False)]
         found = [_of_histogram(bounds, buckets, share) for share in _PERCENTILES.values()]
@@ -89,9 +90,19 @@ def _percentiles(totals: list[StepTotals], bounds: list[int]) -> dict[str, int]:
     }
 
 
+def _merged(tables: list[list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    """In order of time. Where there are very many, times within a thousandth are counted as one."""
+    is_large = sum(map(len, tables)) > _MAX_EXACT_TIMES
+    unit = max(min(table[len(table) // 4][0] for table in tables) // 1000, 1) if is_large else 1
+    counts: dict[int, int] = defaultdict(int)
+    for table in tables:
+        for time, count in table:
+            counts[time - time % unit] += count
+    return sorted(counts.items())
+
+
 def _of_times(times: list[tuple[int, int]]) -> list[int]:
     """Between two steps it interpolates, as numpy does."""
-    times.sort(key=lambda pair: pair[0])
     reached = list(itertools.accumulate(count for _, count in times))
 
     def percentile(share: float) -> int:

@@ -70,8 +70,13 @@ class Growth:
     inputs: float
 
     @classmethod
-    def between(cls, before: Stretch, after: Stretch) -> "Growth":
-        phase, time = largest_rise(before.phases, after.phases)
+    def between(cls, before: Stretch, after: Stretch, only: str = "") -> "Growth":
+        """With `only`, it is about that phase, though others may have grown more."""
+        phase, time = largest_rise(before.phases, {only: after.phases[only]} if only else after.phases)
+        if only:
+            # The other phases' lines have grown with them, so only lines that are new count.
+            sites = {site: each for site, each in after.sites.items() if each > 2 * before.sites.get(site, 0)}
+            after = Stretch(after.phases, sites)
         function, in_function = largest_rise(_by_function(before.sites), _by_function(after.sites))
         site, _ = largest_rise(
             before.sites, {key: each for key, each in after.sites.items() if function_of(key) == function}
@@ -82,7 +87,7 @@ class Growth:
             time,
             site if in_function > 0.4 * time else "",
             op if in_op > 0.4 * time else "",
-            after.elements / before.elements if before.elements else 1,
+            after.elements / before.elements if before.elements and after.elements else 1,
         )
 
     @property

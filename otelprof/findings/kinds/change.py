@@ -77,17 +77,34 @@ def _typical(periods: Sequence[Period]) -> float:
 
 def _change_in(periods: Sequence[Period]) -> _Change | None:
     change = _change_of(periods, [each.typical_ns for each in periods])
-    if change is None:
-        return None
-    # Where one phase has grown, its own times show how and when, without the noise of the others.
-    before, old = _without_spikes(change.before), _typical(change.before)
-    phase, rise = largest_rise(before.phases, _without_spikes(change.after).phases)
-    if rise < 0.6 * (_typical(change.after) - old) or max(each.steps for each in periods) > _FEW_STEPS:
+    if len(periods) < 2 * _FEWEST_PERIODS or max(each.steps for each in periods) > _FEW_STEPS:
         return change
+    # Where one phase has grown, its own times show how and when, without the noise of the others.
+    edge = max(len(periods) // 8, _FEWEST_PERIODS)
+    before, old = _without_spikes(periods[: len(periods) // 2]), _typical(periods[: len(periods) // 2])
+    phase, rise = _most_grown(before, _without_spikes(periods[-edge:]), _LEAST_CHANGE * old)
+    if not phase:
+        if change is None:
+            return None
+        before, old = _without_spikes(change.before), _typical(change.before)
+        phase, rise = largest_rise(before.phases, _without_spikes(change.after).phases)
+        if rise < 0.6 * (_typical(change.after) - old):
+            return change
     rest = old - before.phases.get(phase, 0)
     return (
         _change_of(periods, [rest + each.phases_ns.get(phase, 0) / each.steps for each in periods]) or change
     )
+
+
+def _most_grown(before: Stretch, after: Stretch, least: float) -> tuple[str, float]:
+    """Of the phases that have grown many times over, which a slower core cannot explain."""
+    grown = {
+        phase: time
+        for phase, time in after.phases.items()
+        if time - before.phases.get(phase, 0) > max(_UNEVENNESS * before.phases.get(phase, 0), least)
+        and phase != "collective"
+    }
+    return largest_rise(before.phases, grown)
 
 
 def _change_of(periods: Sequence[Period], times: list[float]) -> _Change | None:
@@ -165,8 +182,12 @@ def _explain(change: _Change, past: Past) -> Finding | None:
             steps=(first, last),
             subject=reason,
         )
-    if new - old - max(waited, 0) - _from_a_slower_core(before, after, growth) < _LEAST_CHANGE * old:
-        return None
+    unexplained = new - old - max(waited, 0) - _from_a_slower_core(before, after, growth)
+    if unexplained < _LEAST_CHANGE * old:
+        phase, _ = _most_grown(before, after, _LEAST_CHANGE * old)
+        if not phase:
+            return None
+        growth = Growth.between(before, after, phase)
     otherwise = (
         "Look for something there that piles up, such as hooks, a list or a cache."
         if change.is_gradual

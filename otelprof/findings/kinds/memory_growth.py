@@ -9,6 +9,8 @@ from otelprof.findings.sums import duration
 from otelprof.model.finding import Finding
 
 _LEAST_BYTES = 48 * 2**20
+_MANY_SIZES = 16
+_WITH_MANY_SIZES = 4
 _LEAST_STEPS = 40
 _PARTS = 6
 _YEAR_NS = 365 * 86400 * 10**9
@@ -18,6 +20,9 @@ def find(past: Past) -> Iterator[Finding]:
     periods = past.history.whole.periods
     if not periods:
         return
+    # An allocator goes on growing for as long as it meets new sizes.
+    sizes = {row.elements for row in past.recent}
+    least = _LEAST_BYTES * (_WITH_MANY_SIZES if len(sizes) > _MANY_SIZES else 1)
     free_on_device = past.device_capacity - periods[-1].device_bytes if past.device_capacity else None
     for where, figure, free in (
         ("Host", "resident_bytes", past.free_on_host),
@@ -32,14 +37,16 @@ def find(past: Past) -> Iterator[Finding]:
         ends = [points[-(len(points) >> halvings) :] for halvings in range(4)] + [recent] * (
             len(recent) > 200
         )
-        if growth := next(filter(None, (_steady_growth(end, points) for end in ends)), None):
+        if growth := next(filter(None, (_steady_growth(end, points, least) for end in ends)), None):
             yield _describe(where, *growth, free, past)
 
 
 _Point = tuple[int, int, int]
 
 
-def _steady_growth(points: list[_Point], all_points: list[_Point]) -> tuple[_Point, _Point] | None:
+def _steady_growth(
+    points: list[_Point], all_points: list[_Point], least: int
+) -> tuple[_Point, _Point] | None:
     """An allocator that warms up grows in jumps, and by less and less. A leak grows as much late as early."""
     if len(points) < 2 * _PARTS or points[-1][0] - points[0][0] < _LEAST_STEPS:
         return None
@@ -53,7 +60,7 @@ def _steady_growth(points: list[_Point], all_points: list[_Point]) -> tuple[_Poi
     is_steady = min(rises) > 0.3 * sum(rises) / len(rises) and sum(rises[-2:]) > 0.6 * sum(rises[:2])
     # Memory that fills and empties, as a shuffle buffer does, has been this high before.
     is_new = all(size < lows[-1][2] for _, time, size in all_points if time < points[0][1])
-    return (lows[0], lows[-1]) if is_steady and is_new and sum(rises) >= _LEAST_BYTES else None
+    return (lows[0], lows[-1]) if is_steady and is_new and sum(rises) >= least else None
 
 
 def _describe(where: str, early: _Point, late: _Point, free: int | None, past: Past) -> Finding:
