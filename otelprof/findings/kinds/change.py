@@ -162,7 +162,10 @@ def _explain(change: _Change, past: Past) -> Finding | None:
     old, new = _typical(change.before), _typical(change.after)
     before, after = _without_spikes(change.before), _without_spikes(change.after)
     growth = Growth.between(before, after)
-    first = change.before[0].first if change.is_gradual else _onset(change, (old + new) / 2, past)
+    # A phase that has grown many times over shows the step more sharply than whole steps do.
+    sharpest, _ = _most_grown(before, after, _LEAST_CHANGE * old)
+    middle = (before.phases.get(sharpest, 0) + after.phases[sharpest]) / 2 if sharpest else (old + new) / 2
+    first = change.before[0].first if change.is_gradual else _onset(change, sharpest, middle, past)
     last = change.after[-1].last
     how = f"bit by bit, between steps {first} and {last}" if change.is_gradual else f"at step {first}"
     title = f"{past.steps} slowed from {duration(old)} to {duration(new)} {how}"
@@ -184,10 +187,9 @@ def _explain(change: _Change, past: Past) -> Finding | None:
         )
     unexplained = new - old - max(waited, 0) - _from_a_slower_core(before, after, growth)
     if unexplained < _LEAST_CHANGE * old:
-        phase, _ = _most_grown(before, after, _LEAST_CHANGE * old)
-        if not phase:
+        if not sharpest:
             return None
-        growth = Growth.between(before, after, phase)
+        growth = Growth.between(before, after, sharpest)
     otherwise = (
         "Look for something there that piles up, such as hooks, a list or a cache."
         if change.is_gradual
@@ -217,7 +219,7 @@ def _from_a_slower_core(before: Stretch, after: Stretch, growth: Growth) -> floa
     return from_crowding + min(max(_UNEVENNESS * slowdown * before.cpu, 0), max(after.cpu - before.cpu, 0))
 
 
-def _onset(change: _Change, middle: float, past: Past) -> int:
+def _onset(change: _Change, phase: str, middle: float, past: Past) -> int:
     """The edge lies in one of two periods. The rows show where, until they are too old."""
     earliest, latest = change.before[-1].first, change.after[0].last
     for known in past.known:
@@ -232,7 +234,6 @@ def _onset(change: _Change, middle: float, past: Past) -> int:
     rows = [row for row in past.recent if earliest <= row.number <= latest]
     if not rows or rows[0].number > earliest:
         return change.after[0].first
-    slow_less_usual = list(
-        itertools.accumulate((1 if row.time_ns > middle else -1 for row in rows), initial=0)
-    )
+    times = (row.phases_ns.get(phase, 0) if phase else row.time_ns for row in rows)
+    slow_less_usual = list(itertools.accumulate((1 if time > middle else -1 for time in times), initial=0))
     return rows[min(range(len(rows)), key=slow_less_usual.__getitem__)].number

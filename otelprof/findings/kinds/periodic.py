@@ -47,9 +47,10 @@ def find(past: Past) -> Iterator[Finding]:
     if cost * len(recurring) < _LEAST_SHARE * wall or not recurring:
         return
     others = [row for row in rows if _own_time(row) <= limit]
-    growth = Growth.between(
-        *(Stretch.of_periods([Period.of(row) for row in each[-200:]]) for each in (others, recurring))
+    before, after = (
+        Stretch.of_periods([Period.of(row) for row in each[-200:]]) for each in (others, recurring)
     )
+    growth = Growth.between(before, after)
     # Batches that are sorted or bucketed by size vary by design.
     if growth.inputs > 1.1 and growth.phase in ("forward", "backward"):
         return
