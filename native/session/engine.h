@@ -28,8 +28,8 @@ class Engine final : public Pipeline {
  public:
   // Starts recording.
   Engine(const OtelprofProbe& probe, const EngineOptions& options);
-  // NOLINTNEXTLINE(bugprone-exception-escape): `Gpu` is owned by a shared pointer, so `shared_from_this`
-  // works
+  // `stop` could throw only if `Gpu` were not owned by a shared pointer.
+  // NOLINTNEXTLINE(bugprone-exception-escape)
   ~Engine() override { Engine::stop(); }
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

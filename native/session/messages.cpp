@@ -95,6 +95,7 @@ void write(Json& out, const Phased<KindTotal>& phased) {
 void write(Json& out, const Phased<UsualSteps>& phased) {
   const auto& [usual, labels] = phased;
   std::vector<Phased<KindTotal>> kinds;
+  kinds.reserve(usual.kinds.size());
   for (const auto& [key, kind] : usual.kinds) {
     kinds.push_back({kind, labels});
   }
