@@ -43,7 +43,6 @@ def process_state():
             type(torch._dynamo.callback_handler).run_start_callbacks,
             BaseProcess._bootstrap,
             threading.Thread._set_native_id,
-            torch.set_anomaly_enabled,
         ),
         "shared memory": Path("/proc/self/maps").read_text().count("SYSV"),
         "variables": dict(os.environ),
