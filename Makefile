@@ -10,7 +10,7 @@ NATIVE := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.h')
 # Compilers differ in their warnings, so only CI fails on them.
 WERROR := $(if $(CI),ON,OFF)
 
-.PHONY: demo test test-native test-gpu test-installs test-clusters test-engines sanitize lint format page dashboards bench soak
+.PHONY: demo test test-quick test-native test-gpu test-installs test-clusters test-engines sanitize lint format page dashboards bench soak
 
 demo: $(VENV)/.installed
 	otelprof run -- python examples/train_gpt.py
@@ -18,6 +18,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.dev test-native
 	pytest -n 3 --dist worksteal
+
+test-quick: $(VENV)/.dev
+	pytest -q -n 3 --dist worksteal -m "not job and not slow"
 
 # CI has run them under the sanitizers already.
 test-native: $(VENV)/.torch

@@ -26,8 +26,18 @@ def pytest_configure():
     )
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "job" in item.fixturenames:
+            item.add_marker(pytest.mark.job)
+        elif item.get_closest_marker("job"):
+            item.fixturenames.insert(0, "_probe_is_built")
+
+
+@pytest.fixture(scope="session")
 def _probe_is_built():
+    """Otherwise the first job to need it would build it, and say so."""
     from otelprof.sources import probe
 
     probe.build()
@@ -57,7 +67,7 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def record(tmp_path_factory, exporter_on_a_thread):
+def record(tmp_path_factory, exporter_on_a_thread, _probe_is_built):
     """`with record(level="ops") as run: ...`, and then `run.steps`. Every step is kept whole."""
     return lambda **options: Recording(tmp_path_factory.mktemp("run"), **options)
 
@@ -82,7 +92,7 @@ def exporter_on_a_thread(monkeypatch):
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, _probe_is_built):
     with Job(tmp_path) as job:
         yield job
 

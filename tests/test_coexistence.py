@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import otelprof
 
+pytestmark = pytest.mark.slow
+
 
 def compiled(model):
     dynamic = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True)

@@ -118,6 +118,7 @@ def test_the_gate_closes_only_above_the_whole_interval(made_up, tmp_path):
     assert "['train']" in compare(base, new, "--step-name", "infer", status=2).stderr
 
 
+@pytest.mark.slow
 def test_real_runs_list_what_else_differs(record):
     folders = []
     for batch in (2, 4):

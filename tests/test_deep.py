@@ -83,6 +83,7 @@ def test_inputs_equal_those_of_torch_profiler(side_by_side):
         assert span.get("pytorch.input.values", []) == values, span
 
 
+@pytest.mark.slow
 def test_flops_sequence_numbers_and_bytes_equal_those_of_torch_profiler(side_by_side):
     shifts = set()
     for span, node, event in side_by_side:
@@ -103,6 +104,7 @@ def test_flops_sequence_numbers_and_bytes_equal_those_of_torch_profiler(side_by_
     assert len(shifts) == 1
 
 
+@pytest.mark.slow
 def test_tensor_ids_group_tensors_as_torch_profiler_does(side_by_side):
     # torch.profiler takes all tensors that were once empty for one tensor, as they all had address 0.
     tensors = [
@@ -312,6 +314,7 @@ def test_collectives_carry_their_size_and_dtype(job):
     assert (described, reduction["pytorch.async"]) == ([20, 80, "float"], True)
 
 
+@pytest.mark.slow
 def test_collectives_carry_their_group_where_the_backend_reports_it(deep, tmp_path):
     command = probe.command([ROOT / "tests/support/report_collective.cpp"])
     subprocess.run([*command, "-fvisibility=default", "-O0", "-o", tmp_path / "backend.so"], check=True)

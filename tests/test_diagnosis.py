@@ -30,6 +30,7 @@ class Samples(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("level", ["auto", "ops"])
+@pytest.mark.slow
 def test_each_fault_in_400_steps_gets_its_cause(record, capfd, level):
     torch._dynamo.reset()
     training = Training()
@@ -142,6 +143,7 @@ def stacks_of_stalls(record, count, meanwhile):
     return [text for text in stacks() if "in stall\n" in text.split("\n\n")[0]]
 
 
+@pytest.mark.slow
 def test_a_stall_has_the_whole_stack_of_a_thread_that_keeps_running(record):
     def busy():
         re.purge()

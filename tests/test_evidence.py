@@ -77,6 +77,7 @@ def test_a_hook_in_the_backward_pass_is_hot_code(summary):
     assert finding.subject == "test_evidence.py in check_gradient"
 
 
+@pytest.mark.slow
 def test_the_start_of_a_slow_step_is_sampled_too(summary):
     def look_up():
         time.sleep(0.8)
@@ -89,6 +90,7 @@ def test_the_start_of_a_slow_step_is_sampled_too(summary):
     assert explanation_of(summary, 9).explanation.endswith("in look_up")
 
 
+@pytest.mark.slow
 def test_a_thread_that_keeps_the_gil_is_named(summary):
     def upload():
         sum(range(150_000_000))
@@ -105,6 +107,7 @@ def test_a_thread_that_keeps_the_gil_is_named(summary):
     assert "which thread uploader held at test_evidence.py:" in incident.explanation
 
 
+@pytest.mark.slow
 def test_a_large_batch_has_its_shape_and_restarting_workers_their_remedy(summary):
     training = Training()
     training.model.register_forward_hook(lambda _, inputs, output: time.sleep(len(output) / 400))
@@ -179,6 +182,7 @@ def test_an_exception_is_kept_though_its_teardown_blocks(job):
     assert job.summary["verdict"].startswith("Step 20 failed: ValueError: bad sample, raised at train.py:")
 
 
+@pytest.mark.slow
 def test_any_step_can_be_told_of_and_old_rows_give_way(tmp_path, monkeypatch, exporter_on_a_thread):
     monkeypatch.setattr(history, "_ROWS_A_FILE", 100)
     monkeypatch.setattr("otelprof.export.files._SUMMARY_SECONDS", 0.02)

@@ -203,6 +203,7 @@ def test_pushed_metrics_equal_scraped_ones(job, receiver):
             assert point.as_double == total(scraped, name, **attributes_of(point.attributes))
 
 
+@pytest.mark.slow
 def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch, exporter_on_a_thread):
     monkeypatch.setattr(files, "_FILE_BYTES", 100)
     for number in range(11):
@@ -279,6 +280,7 @@ def test_a_blip_at_one_of_two_exporters_loses_nothing(record, http_receiver, pri
 @pytest.mark.parametrize(
     ("reply", "reason"), [(Reply(hang=True), "shutdown"), (Reply(429, retry_after=30), "throttled")]
 )
+@pytest.mark.slow
 def test_at_a_stop_one_exporter_is_not_held_up_by_another(reply, reason, record, http_receiver, printed):
     http_receiver.usual = reply
     with record(max_spans=1) as run:
@@ -287,6 +289,7 @@ def test_at_a_stop_one_exporter_is_not_held_up_by_another(reply, reason, record,
     assert (len(printed), run.dropped, http_receiver.attempts) == (3, {("spans", reason): 3}, 1)
 
 
+@pytest.mark.slow
 def test_a_send_that_fails_after_the_stop_says_nothing(record, monkeypatch, capfd, exporter_on_a_thread):
     before = set(threading.enumerate())
     with HttpReceiver() as receiver:

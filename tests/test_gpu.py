@@ -48,7 +48,7 @@ def work_of(step):
 
 @pytest.mark.parametrize(
     ("library", "version"),
-    [(("libcupti.so.12", "-DDOUBLE_BEFORE_12_6"), 18), (("libcupti.so.12",), 28), ((), 130501)],
+    [(("-DDOUBLE_BEFORE_12_6",), 18), ((), 28), ((), 130501)],
     ids=["12.1", "12.9", "13.5"],
 )
 def test_all_work_reaches_its_op_and_its_step(library, version, on_gpu):
@@ -432,17 +432,16 @@ def test_what_another_thread_launches_in_a_backward_pass_is_in_that_phase(on_gpu
 
 
 @pytest.mark.parametrize(
-    ("library", "variables", "reason", "text"),
+    ("variables", "reason", "text"),
     [
-        (("libother.so",), {}, "absent", "has not loaded the CUPTI"),
-        ((), {"DOUBLE_SUBSCRIBED": 1}, "taken", "Nsight"),
-        ((), {"CUDA_INJECTION64_PATH": "nsys.so"}, "taken", "CUDA_INJECTION64_PATH is set"),
-        ((), {"DOUBLE_VERSION": 140000}, "unsupported", "140000"),
-        ((), {"DOUBLE_ENABLE_RESULT": 35}, "failed", "INSUFFICIENT_PRIVILEGES"),
+        ({"DOUBLE_SUBSCRIBED": 1}, "taken", "Nsight"),
+        ({"CUDA_INJECTION64_PATH": "nsys.so"}, "taken", "CUDA_INJECTION64_PATH is set"),
+        ({"DOUBLE_VERSION": 140000}, "unsupported", "140000"),
+        ({"DOUBLE_ENABLE_RESULT": 35}, "failed", "INSUFFICIENT_PRIVILEGES"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
-def test_without_cupti_steps_are_timed_with_events(library, variables, reason, text, on_gpu):
+def test_without_cupti_steps_are_timed_with_events(variables, reason, text, on_gpu):
     run = on_gpu(
         """
         from click.testing import CliRunner
@@ -455,7 +454,6 @@ def test_without_cupti_steps_are_timed_with_events(library, variables, reason, t
         assert double.double_enabled() == 0
         print(CliRunner().invoke(main, ["doctor"]).output)
         """,
-        library,
         **variables,
     )
     (line,) = (line for line in run.said if "kernels are not recorded" in line)
@@ -527,6 +525,11 @@ def test_a_step_that_only_replays_graphs_overspends_and_a_heartbeat_needs_no_cup
         OTELPROF_GPU="auto",
         OTELPROF_LEVEL="auto",
     )
+
+
+def test_cupti_is_absent_until_torch_has_loaded_it(job):
+    job.run("python", "-c", "from otelprof import _native; _native.check_cupti()", status=1)
+    assert "has not loaded the CUPTI" in job.stderr
 
 
 def test_off_leaves_the_device_alone(on_gpu):

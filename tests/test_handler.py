@@ -30,6 +30,7 @@ def exported(folder):
 
 
 @pytest.mark.parametrize("make", MODELS)
+@pytest.mark.slow
 def test_handler_file_and_recorder_give_one_op_tree(make, tmp_path, record, imported):
     training = make()
     with record(level="ops") as native:

@@ -217,6 +217,7 @@ def test_a_backward_thread_hangs_under_its_phase_and_links_to_the_forward_op(imp
     assert phases == {"forward": 30_000, "backward": 30_000, "optimizer": 20_000, "other": 20_000}
 
 
+@pytest.mark.slow
 def test_with_no_marks_traces_are_bounded_and_nothing_is_cut(imported):
     ops = [op(name, 10 * n + inner, 8 - 2 * inner) for n in range(12_001) for inner, name in enumerate("ab")]
     run = imported(
@@ -336,6 +337,7 @@ def test_it_needs_no_torch_and_shows_names_as_text(job):
     )
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_busy_collector_with_more_than_a_queue_of_spans(imported, http_receiver):
     http_receiver.replies.extend([Reply(503), Reply(429, retry_after=1)])
     steps = [[mark(n, 100 * n, 100), op("aten::mm", 100 * n + 1, 9, note="x" * 2**20)] for n in range(24)]

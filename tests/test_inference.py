@@ -99,6 +99,7 @@ def test_only_other_threads_infer_in_a_job_that_trains(record):
 
 
 @pytest.mark.parametrize("call", [lambda function: function(), on_threads], ids=["same thread", "another"])
+@pytest.mark.slow
 def test_a_step_marked_elsewhere_does_not_end_training_steps(call, record):
     sample = otelprof.step("sample")(lambda: torch.ones(2).cumsum(0))
     with record(level="ops", stall_after="200ms") as run:

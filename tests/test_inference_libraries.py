@@ -12,6 +12,8 @@ from support.models import Training
 
 import otelprof
 
+pytestmark = pytest.mark.slow
+
 
 def named(run, name):
     return [step for step in run.steps if step.name == name]

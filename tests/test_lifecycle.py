@@ -56,6 +56,7 @@ def has_callbacks():
     return library._ZN2at12hasCallbacksEv()
 
 
+@pytest.mark.slow
 def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
     port = free_port()
     monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", str(port))
@@ -75,6 +76,7 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "during", ["session.Session.identify", "hooks.modules.install", "session.Session.start_exporting"]
 )
+@pytest.mark.slow
 def test_an_interrupted_start_leaves_nothing_behind(during, record):
     training = Training()
     gc.collect()

@@ -112,6 +112,7 @@ def test_a_step_that_the_scaler_skips_is_still_a_step(record):
     assert count(run.steps, "Optimizer.step#AdamW.step") == [1, 0, 1]
 
 
+@pytest.mark.slow
 def test_lbfgs_has_its_forward_passes_inside_the_optimizer(record):
     training = Training(optimizer=torch.optim.LBFGS)
 
@@ -178,6 +179,7 @@ def compile_with_our_calls_inside(training):
         compile_with_our_calls_inside,
     ],
 )
+@pytest.mark.slow
 def test_torch_compile_gets_no_added_break_recompile_or_warning(compile_part, level, record, recwarn):
     def outcome():
         torch._dynamo.reset()
@@ -207,6 +209,7 @@ def evaluate(training):
 
 
 @pytest.mark.parametrize("back_to_training", [True, False])
+@pytest.mark.slow
 def test_evaluation_is_a_phase_and_neither_slow_nor_stalled(record, back_to_training):
     training = Training()
     with record(stall_after="100ms", slow_factor=100) as run:
@@ -259,6 +262,7 @@ def test_saving_is_a_checkpoint(record, tmp_path, save):
 
 
 @pytest.mark.usefixtures("no_garbage_collection")
+@pytest.mark.slow
 def test_ops_outside_any_model_get_windows_and_an_idle_process_is_not_stalled(record):
     weight, registry = torch.ones(8, 8), otelprof.collector()
 

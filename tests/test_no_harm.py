@@ -143,6 +143,7 @@ def outcome(folder, name, meddle=None, **variables):
     }
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_is_the_same_with_and_without(name, tmp_path):
     with HttpReceiver() as receiver:
@@ -189,6 +190,7 @@ def signal_as_a_scheduler_would(job):
     assert scrape(targets(job.out)[0])
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("meddle", [kill_once, stop, starve, signal_as_a_scheduler_would])
 def test_the_job_does_not_notice_what_becomes_of_its_exporter(meddle, tmp_path):
     def end(job):

@@ -32,6 +32,7 @@ def test_ops_equal_those_of_torch_profiler(make, record):
 
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.parametrize("level", ["auto", "ops", "deep"])
+@pytest.mark.slow
 def test_results_and_generators_are_untouched(make, level, record):
     def outcome():
         random.seed(0)
@@ -114,6 +115,7 @@ def test_ops_on_other_threads_have_their_own_thread_id(record):
 
 
 @pytest.mark.usefixtures("no_garbage_collection")
+@pytest.mark.slow
 def test_folding_loses_no_span_and_changes_no_metric(record):
     def recorded(max_spans):
         training = transformer()

@@ -26,6 +26,7 @@ def launching_op(span):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.slow
 def test_every_figure_comes_out_of_the_spans(name, imported, monkeypatch):
     with HttpReceiver() as receiver:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)

@@ -12,6 +12,8 @@ from support.jobs import program
 import otelprof
 from otelprof.cli import main
 
+pytestmark = pytest.mark.slow
+
 DATA = Path(__file__).parent / "data/format-1"
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"
 

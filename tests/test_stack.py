@@ -110,6 +110,7 @@ def test_from_an_alert_to_the_trace_of_the_slow_step(job):
         assert [alert for alert in stack.alerts if alert["labels"]["severity"] == "critical"] == []
 
 
+@pytest.mark.slow
 def test_each_alert_has_a_case_that_fires_a_near_one_and_a_runbook_entry():
     subprocess.run([program("promtool"), "test", "rules", DEPLOY / "tests/alerts.yml"], check=True)
     tests = yaml.safe_load((DEPLOY / "tests/alerts.yml").read_text())["tests"]

@@ -137,6 +137,7 @@ def test_optimizer_state_covers_an_optimizer_that_steps_rarely(out):
     assert summary_of(out).steps[0].memory.optimizer_state_bytes == expected
 
 
+@pytest.mark.slow
 def test_labels_go_to_what_costs_most_and_the_summary_has_all(out):
     registry = otelprof.collector()
     with otelprof.profile(level="ops"):

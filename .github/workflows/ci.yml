@@ -10,10 +10,7 @@ jobs:
     runs-on: ubuntu-24.04
     # `.ci/run` installs Debian's packages.
     container: python:3.11-bookworm
-    timeout-minutes: 30
-    env:
-      # Where the build of torch for CPU is.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

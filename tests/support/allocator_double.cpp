@@ -24,7 +24,8 @@ struct Allocator final : c10::DeviceAllocator {
   }
 };
 
-const bool installed = (c10::SetAllocator(c10::kCUDA, new Allocator), true);
+// The last argument is a priority, which must be above that of the real allocator.
+const bool installed = (c10::SetAllocator(c10::kCUDA, new Allocator, 255), true);
 
 }  // namespace
 

@@ -312,10 +312,13 @@ Result cuptiActivityDisable(RecordKind kind) {
   return kSuccess;
 }
 
-#ifndef DOUBLE_BEFORE_12_6
+// Before CUDA 12.6 these do not exist. torch must still link, so they get a version that `dlsym` passes over.
+#ifdef DOUBLE_BEFORE_12_6
+asm(".symver cuptiActivityEnableRuntimeApi, cuptiActivityEnableRuntimeApi@libcupti.so.13, remove");
+asm(".symver cuptiActivityEnableDriverApi, cuptiActivityEnableDriverApi@libcupti.so.13, remove");
+#endif
 Result cuptiActivityEnableRuntimeApi(uint32_t function, uint8_t on) { return set_function(function, on); }
 Result cuptiActivityEnableDriverApi(uint32_t function, uint8_t on) { return set_function(function, on); }
-#endif
 
 Result cuptiActivityFlushAll(uint32_t flags) {
   auto lock = enter();
@@ -356,4 +359,11 @@ Result cuptiActivityGetNumDroppedRecords(void*, uint32_t, size_t* dropped) {
 }
 
 Result cuptiFinalize() { fail("finalised"); }
+
+// torch's own libraries import these too.
+Result cuptiActivityEnableCudaEventDeviceTimestamps() { return kSuccess; }
+Result cuptiActivityPopExternalCorrelationId() { return kSuccess; }
+Result cuptiActivityPushExternalCorrelationId() { return kSuccess; }
+Result cuptiEnableCallback() { return kSuccess; }
+Result cuptiEnableDomain() { return kSuccess; }
 }

@@ -28,16 +28,20 @@ def _built(name, command, *sources):
 
 
 @functools.cache
-def variables(cupti="libcupti.so.13", *defines):
+def variables(*defines):
     """What a job needs to `import gpu`."""
     sources = [_HERE / "cupti_double.cpp", _HERE / "driver_double.cpp"]
     headers = [_HERE / "device_double.h", ROOT / "native/sources/cupti/abi.h"]
     allocator = _HERE / "allocator_double.cpp"
     compile = [*probe.compiler(), "-std=c++20", "-shared", "-fPIC", "-pthread", f"-I{ROOT / 'native'}"]
-    double = _built(cupti, [*compile, *defines, *sources, f"-Wl,-soname,{cupti}"], *sources, *headers)
+    # torch imports CUPTI's functions by version, and the version has the library's name.
+    name = f"-Wl,-soname,libcupti.so.13,--version-script={_HERE / 'cupti.map'}"
+    double = _built("libcupti.so.13", [*compile, *defines, *sources, name], *sources, *headers)
     # The driver's functions are in the same library, and are found through this one.
     link = ["-Wl,--no-as-needed", double, f"-Wl,-rpath,{double.parent},-soname,libcuda.so.1"]
     return {
+        # Otherwise torch would load the real CUPTI first.
+        "LD_PRELOAD": double,
         "DOUBLE_DRIVER": _built("libcuda.so.1", [*compile, *link]),
         "DOUBLE_ALLOCATOR": _built("allocator.so", [*probe.command([allocator]), "-O0"], allocator),
         "PYTHONPATH": _HERE,

@@ -5,17 +5,12 @@ import os
 
 import torch
 
-from otelprof.sources import probe
-
 KERNEL, MEMCPY, MEMSET, PEER_COPY = 10, 1, 2, 22
 NO_CALL, NO_WORK, DROPPED, ZERO_TIMES, BY_DRIVER, FALSE_END = 1, 2, 4, 8, 16, 32
 
 double = ctypes.CDLL(os.environ["DOUBLE_DRIVER"])
 retry_allocation = ctypes.CDLL(os.environ["DOUBLE_ALLOCATOR"]).double_retry
 synchronize = double.double_synchronize
-# The probe must be the one for the torch that this really is.
-probe.load()
-torch.version.cuda = "13.0"
 torch.cuda._lazy_call = lambda call, **options: call()
 torch.cuda.init = lambda: None
 torch.cuda.CUDAGraph.capture_begin = lambda graph: double.double_capture(1)
