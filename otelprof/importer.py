@@ -74,6 +74,7 @@ class Importer:
             "library_path": [],
             "oom_kills": 0,
             "ended_normally": True,
+            "root_pid": 0,
         }
         pipeline.describe(json.dumps(job))
         pipeline.start_exporter()

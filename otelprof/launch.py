@@ -1,11 +1,16 @@
-"""The command that starts a job's exporter process."""
+"""The command that starts a job's exporter process, and where that listens."""
 
+import hashlib
+import multiprocessing
 import os
+import socket
 import sys
 from dataclasses import dataclass
 
 from otelprof import _native
+from otelprof.core import processes, signals
 from otelprof.core.settings import Settings
+from otelprof.model.job import FINISH
 
 PROCESS_NAME = "otelprof-export"
 # `python -c` would import from the working directory, so that entry is replaced before anything is imported.
@@ -29,6 +34,7 @@ _PYTHON_VARIABLES = {
 class Command:
     arguments: list[bytes]
     environment: list[bytes]
+    address: str
     shares_stdout: bool
 
 
@@ -49,8 +55,29 @@ def exporter_command(settings: Settings) -> Command | None:
     return Command(
         list(map(os.fsencode, arguments)),
         [os.fsencode(f"{name}={value}") for name, value in {**variables, "OTELPROF": "0"}.items()],
+        _address(settings),
         shares_stdout=bool(settings.named_exporters),
     )
+
+
+def _address(settings: Settings) -> str:
+    """A process and its children work out the same one, unless they export to different places."""
+    namespace = 0
+    with signals.suppress(OSError):
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    # The key is random and inherited, so no other user can take the address first.
+    family = (bytes(multiprocessing.current_process().authkey), processes.root_pid(), namespace, os.geteuid())
+    variables = sorted(each for each in settings.environment.items() if each[0].startswith("OTEL_"))
+    return "otelprof/" + hashlib.sha256(ascii((family, sys.executable, variables)).encode()).hexdigest()
+
+
+def wait_for_children(settings: Settings, seconds: float) -> None:
+    """Until the exporter has finished with the children that have ended. They do not wait for it themselves."""
+    with signals.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(max(seconds, 0))
+        connection.connect(f"\0{_address(settings)}")
+        connection.send(FINISH, socket.MSG_NOSIGNAL)
+        connection.recv(1)
 
 
 def library_path() -> list[str]:

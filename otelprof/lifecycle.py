@@ -41,7 +41,12 @@ class Lifecycle:
         self._process_hooks = contextlib.ExitStack()
         self._probe_failed = False
         self._is_starting_loader_worker = threading.local()
-        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        self._has_children = False
+        # Python discards an exception that arrives in one of these handlers. So none in the parent runs Python,
+        # and the child's signals wait.
+        os.register_at_fork(before=functools.partial(setattr, self, "_has_children", True))
+        for handler in (_native.hold_signals, self._after_fork, _native.release_signals):
+            os.register_at_fork(after_in_child=handler)
 
     def start(self, options: Options, settings: Settings, needs_probe: bool) -> None:
         # Under `OTELPROF=1` this import starts a session, which must not find our modules half imported.
@@ -84,7 +89,7 @@ class Lifecycle:
                     try:
                         normally = not failures.record(_native.automatic_step(), error)
                     finally:
-                        session.stop(normally)
+                        session.stop(normally, self._has_children)
                     self.last_recorded = session.recorded()
                 log.forget_topics()
 
@@ -119,12 +124,9 @@ class Lifecycle:
             with log.contained("profiling"):
                 try:
                     self.session = self._make_session()
+                    self.session.was_inherited()
                 except InheritedLock as error:
                     log.say_once("fork", f"{error}, so it is not recorded")
-
-    def _before_fork(self) -> None:
-        if session := self.session:
-            session.before_fork()
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -141,10 +143,11 @@ class Lifecycle:
         """A forked DataLoader worker must know what it is before `_after_fork` runs."""
         flag = self._is_starting_loader_worker
 
-        def note_and_start(self: BaseProcess) -> None:
-            flag.value = processes.is_loader_worker(self)
+        def note_and_start(process: BaseProcess) -> None:
+            flag.value = processes.is_loader_worker(process)
+            self._has_children = True
             try:
-                start(self)
+                start(process)
             finally:
                 flag.value = False
 
@@ -152,6 +155,8 @@ class Lifecycle:
 
     def _wrap_bootstrap(self, bootstrap: Callable[..., int]) -> Callable[..., int]:
         """In a spawned child, this is the first place that knows what the child is for."""
+
+        from otelprof.hooks import pools
 
         def bootstrap_profiled(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
             run = process.run
@@ -161,6 +166,8 @@ class Lifecycle:
                 del process.run
                 try:
                     self._start_in_child()
+                    with log.contained("following the pool's tasks"):
+                        pools.watch_tasks(process)
                     run()
                 finally:
                     self.stop(sys.exc_info()[1])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from otelprof import _native, failures, hooks, launch
-from otelprof.core import cgroup, context, identity, log, set_up
+from otelprof.core import cgroup, context, identity, log, processes, set_up
 from otelprof.core.context import SpanContext
 from otelprof.core.errors import InheritedLock
 from otelprof.core.identity import Identity
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # The manual promises 5 s.
 _LONGEST_WAIT_SECONDS = 4.8
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.002
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Recorded:
         from otelprof.model.report import ExportCounts
 
         return ExportCounts(self.export_counts).report(self.identity, self.totals, ended_normally=False)
+
+
+def _exporter_command(options: Options, settings: Settings) -> launch.Command | None:
+    return launch.exporter_command(settings) if options.exporter == "process" else None
 
 
 class Session:
@@ -63,6 +67,7 @@ class Session:
             "library_path": launch.library_path(),
             "oom_kills": cgroup.oom_kills(),
             "ended_normally": False,
+            "root_pid": 0,
         }
         self._thread: ExporterThread | None = None
         self.identify()
@@ -70,7 +75,7 @@ class Session:
     @classmethod
     def for_profiles(cls, options: Options, settings: Settings, run_id: str) -> "Session":
         """Records nothing itself."""
-        command = launch.exporter_command(settings)
+        command = _exporter_command(options, settings)
         session = cls(_native.Pipeline(options, settings, command, 1), options, settings, run_id)
         if command is None:
             session._export_on_a_thread()
@@ -129,23 +134,29 @@ class Session:
     def recorded(self) -> Recorded:
         return Recorded(self.identity, self.pipeline.snapshot(), self.pipeline.channel().export_counts())
 
-    def stop(self, normally: bool = False) -> None:
+    def was_inherited(self) -> None:
+        """It records because its parent does. If it ends at once, it leaves the waiting to that."""
+        self._job["root_pid"] = processes.root_pid()
+        self._describe()
+
+    def stop(self, normally: bool = False, has_children: bool = False) -> None:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         self.pipeline.stop()
         self._job["ended_normally"] = normally
         self._describe()
-        while not self.pipeline.close() and time.monotonic() < deadline:
+        root = self._job["root_pid"]
+        may_leave_early = root != 0 and processes.is_running(root)
+        while not self.pipeline.close(may_leave_early) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if self._thread is not None:
             self._thread.stop(deadline)
+        elif has_children and not root:
+            launch.wait_for_children(self.settings, deadline - time.monotonic())
 
     def began_with_the_process(self) -> None:
         pass
 
     def was_started_by(self, caller: FrameType) -> None:
-        pass
-
-    def before_fork(self) -> None:
         pass
 
     def abandon(self) -> None:
@@ -165,7 +176,7 @@ class LiveSession(Session):
         loaded = _native.Probe.absent() if without_probe else probe.load()
         if not loaded.may_observe():
             raise InheritedLock
-        command = launch.exporter_command(settings)
+        command = _exporter_command(options, settings)
         self._interpreter = _native.Interpreter(
             [os.path.dirname(each) + os.sep for each in (os.__file__, __file__)]
         )
@@ -229,13 +240,13 @@ class LiveSession(Session):
             self.identity = dataclasses.replace(self.identity, costly_settings=tuple(sorted(settings)))
             self._describe()
 
-    def stop(self, normally: bool = False) -> None:
+    def stop(self, normally: bool = False, has_children: bool = False) -> None:
         try:
             self._hooks.close()
             with log.contained("reading the job's set-up"):
                 self._note_set_up()
         finally:
-            super().stop(normally)
+            super().stop(normally, has_children)
 
     def began_with_the_process(self) -> None:
         """Start-up then includes the imports that came before otelprof's."""
@@ -247,11 +258,6 @@ class LiveSession(Session):
         if script.co_name == "<module>" and caller.f_globals.get("__name__") == "__main__":
             with log.contained("telling idle time"):
                 self._interpreter.set_idle_lines(script.co_filename, notebook.lines_outside_loops(script))
-
-    def before_fork(self) -> None:
-        # A child would inherit the running profiler, and never stop it.
-        if self._windows:
-            self._windows.cut_short()
 
     def abandon(self) -> None:
         self._hooks.close()

@@ -70,6 +70,15 @@ Ranges::Place Assembler::place_of(const Stamp& stamp, uint64_t token) {
   return place.step == step ? place : Ranges::Place{.step = step};
 }
 
+// While one step is deep, every open step pays for details.
+Ranges::Place Assembler::place_of_detail(const Stamp& stamp, uint64_t token) {
+  const Ranges::Place place = place_of(stamp, token);
+  if (place.step != nullptr) {
+    ++place.step->counts.details;
+  }
+  return place;
+}
+
 void Assembler::note_activity(Step* step, Nanos time) {
   last_activity_ = time;
   if (step != nullptr) {
@@ -96,7 +105,8 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
       (phase == Phase::Gc && step->begin.origin == Origin::Window && step->progress.first_work == 0)) {
     return;
   }
-  ++(range.kind == Kind::Op ? step->counts.ops : step->counts.ranges);
+  step->counts.ops += range.kind == Kind::Op ? 1 : 0;
+  step->counts.ranges += range.kind != Kind::Op && range.kind != Kind::Module ? 1 : 0;
   if ((range.kind == Kind::Op && !step->recording.records_ops) ||
       (range.kind == Kind::Module && !step->is_deep())) {
     return;

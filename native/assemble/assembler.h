@@ -44,17 +44,22 @@ class Assembler {
   void on(const Stamp& stamp, const LoaderEdge& edge);
   void on(const Stamp& stamp, const Work& work) { work_.add(step_of(stamp.thread), stamp.text, work); }
   void on(const Stamp& stamp, const Gap& gap);
+  void on(const Stamp& /*stamp*/, const Loss& loss) { losses_.add(loss.what, loss.reason); }
   void on(const Stamp& stamp, const ThreadExit& exit);
 
   // The events of level `deep`.
-  void on(const Stamp& stamp, const OpDescription& op) { details_.add(place_of(stamp, op.token), stamp, op); }
+  void on(const Stamp& stamp, const OpDescription& op) {
+    details_.add(place_of_detail(stamp, op.token), stamp, op);
+  }
   void on(const Stamp& stamp, const CollectiveDescription& collective) {
     details_.add(place_of(stamp), stamp, collective);
   }
-  void on(const Stamp& stamp, const ModuleClass& module) { details_.add(place_of(stamp), stamp, module); }
+  void on(const Stamp& stamp, const ModuleClass& module) {
+    details_.add(place_of_detail(stamp), stamp, module);
+  }
   void on(const Stamp& stamp, const CallSite& site) { details_.add(stamp, site); }
   void on(const Stamp& stamp, const Allocation& block) {
-    memory_.add(place_of(stamp), stamp, block, details_.site_of(stamp.thread));
+    memory_.add(place_of_detail(stamp), stamp, block, details_.site_of(stamp.thread));
   }
   void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), block); }
   void on(const Stamp& stamp, const OutOfMemory& request) { memory_.add(place_of(stamp), stamp, request); }
@@ -113,6 +118,7 @@ class Assembler {
 
   Step* step_of(ThreadId thread);
   Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
+  Ranges::Place place_of_detail(const Stamp& stamp, uint64_t token = 0);
   Step* only_possible_step();
   void note_stray_op(ThreadId thread);
   void note_marked_step(const Stamp& stamp);

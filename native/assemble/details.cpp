@@ -89,8 +89,10 @@ void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp,
 void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp, const ModuleClass& module) {
   if (place.own && place.step->tree.nodes[place.node].kind == Kind::Module &&
       reserve_details(*place.step, stamp.text.size(), losses_)) {
-    place.step->tree.add_detail(place.node,
-                                ModuleFacts{valid_utf8(stamp.text), module.outermost, sites_[stamp.thread]});
+    const size_t split = stamp.text.size() - std::min<size_t>(module.model_size, stamp.text.size());
+    place.step->tree.add_detail(
+        place.node, ModuleFacts{valid_utf8(stamp.text.substr(0, split)), valid_utf8(stamp.text.substr(split)),
+                                module.outermost, sites_[stamp.thread]});
   }
 }
 

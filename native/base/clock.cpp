@@ -35,6 +35,8 @@ std::pair<int64_t, int64_t> read_together(Outer outer, Inner inner) {
 
 Nanos monotonic_now() { return read_clock(CLOCK_MONOTONIC); }
 
+Nanos thread_cpu_time() { return read_clock(CLOCK_THREAD_CPUTIME_ID); }
+
 Nanos unix_offset() {
   const auto [monotonic, wall] = read_together(monotonic_now, [] { return read_clock(CLOCK_REALTIME); });
   return wall - monotonic;

@@ -10,6 +10,8 @@ namespace otelprof {
 using Ticks = uint64_t;
 
 Nanos monotonic_now();
+// Of the calling thread.
+Nanos thread_cpu_time();
 
 // Unix time minus monotonic time, as of now. Durations come from the monotonic clock and each trace
 // is shifted once, so a system clock that jumps moves traces but never stretches one.

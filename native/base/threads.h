@@ -3,39 +3,35 @@
 #include <pthread.h>
 
 #include <condition_variable>
-#include <csignal>
+#include <functional>
 #include <memory>
 #include <mutex>
-#include <thread>
 
 namespace otelprof {
 
-// The thread blocks all signals from its start, so it never takes one that was meant for the job.
-template <class Body>
-std::thread start_thread(const char* name, Body body) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before, restore);
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
-}
+// A thread that blocks all signals from its start, so it never takes one that was meant for the job.
+//
+// `ulimit -v` counts a thread's stack, and the 64 MiB that glibc reserves when a thread first allocates or
+// frees. A `std::thread` has a stack of 8 MiB, and always frees.
+class Thread {
+ public:
+  static constexpr size_t kSmallStack = size_t{1} << 20U;
+
+  // Throws `std::system_error`. `name` is a literal.
+  Thread(const char* name, std::function<void()> body, size_t stack_bytes = kSmallStack);
+  // Waits for it to end. An owner that must not wait leaks the object.
+  ~Thread() { pthread_join(handle_, nullptr); }
+  Thread(const Thread&) = delete;
+  Thread& operator=(const Thread&) = delete;
+
+ private:
+  const char* name_;
+  std::function<void()> body_;
+  pthread_t handle_{};
+};
 
 // Sets the flag that the thread waits for, wakes it, and waits until it has ended. Any thread may call this.
-inline void stop_thread(std::thread& running, std::mutex& mutex, bool& stopping,
-                        std::condition_variable& requested) {
-  std::unique_lock lock(mutex);
-  stopping = true;
-  std::thread thread = std::move(running);
-  lock.unlock();
-  requested.notify_one();
-  if (thread.joinable()) {
-    thread.join();
-  }
-}
+void stop_thread(std::unique_ptr<Thread>& running, std::mutex& mutex, bool& stopping,
+                 std::condition_variable& requested);
 
 }  // namespace otelprof

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 #include <system_error>
 
 namespace otelprof {
@@ -36,14 +37,20 @@ struct Channel::Layout {
   struct Value {
     std::atomic<uint64_t> version;
     std::array<size_t, 2> sizes;
-    std::array<std::array<char, kSlotBytes>, 2> copies;
   };
+
+  std::span<char> copy_of(Slot slot, uint64_t version) {
+    return slot == Slot::Totals ? std::span<char>(totals[version % 2])
+                                : std::span<char>(others[slot == Slot::Job ? 0 : 1][version % 2]);
+  }
 
   std::array<char, kQueueBytes> queue;
   std::atomic<uint64_t> written;
   std::atomic<uint64_t> read;
   Control control;
   std::array<Value, 3> slots;
+  std::array<std::array<char, kTotalsBytes>, 2> totals;
+  std::array<std::array<std::array<char, kSlotBytes>, 2>, 2> others;
 };
 
 bool Channel::can_share() {
@@ -51,8 +58,8 @@ bool Channel::can_share() {
   return id >= 0 && shmctl(id, IPC_RMID, nullptr) == 0;
 }
 
-std::shared_ptr<Channel> Channel::create() {
-  const int id = shmget(IPC_PRIVATE, sizeof(Layout), SHM_NORESERVE | 0600);
+std::shared_ptr<Channel> Channel::create(bool is_shared) {
+  const int id = is_shared ? shmget(IPC_PRIVATE, sizeof(Layout), SHM_NORESERVE | 0600) : -1;
   void* memory = id >= 0 ? shmat(id, nullptr, 0)
                          : mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE,
                                 MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -130,12 +137,13 @@ std::optional<Channel::Message> Channel::pop() {
 }
 
 bool Channel::set(Slot slot, std::string_view value) {
-  if (value.size() > kSlotBytes) {
-    return false;
-  }
   Layout::Value& stored = shared_->slots[index(slot)];
   const uint64_t next = stored.version + 1;
-  stored.sizes[next % 2] = value.copy(stored.copies[next % 2].data(), kSlotBytes);
+  const std::span<char> room = shared_->copy_of(slot, next);
+  if (value.size() > room.size()) {
+    return false;
+  }
+  stored.sizes[next % 2] = value.copy(room.data(), room.size());
   stored.version = next;
   return true;
 }
@@ -144,7 +152,7 @@ std::string Channel::get(Slot slot) {
   Layout::Value& stored = shared_->slots[index(slot)];
   while (true) {
     const uint64_t version = stored.version;
-    std::string value(stored.copies[version % 2].data(), stored.sizes[version % 2]);
+    std::string value(shared_->copy_of(slot, version).data(), stored.sizes[version % 2]);
     // A read-modify-write, so that the copy above cannot be ordered after it.
     if (stored.version.fetch_add(0) == version) {
       return value;

@@ -25,9 +25,13 @@ struct Position {
   int64_t number;
   // When a step last began or ended.
   Nanos last_edge;
+  // The recent time between one step's end and the next one's start.
+  Nanos usual_gap;
   Phase phase;
   bool in_step;
   bool trains;
+  // It is a pool's worker, between two tasks.
+  bool waits_for_task;
 };
 
 class Channel {
@@ -38,6 +42,9 @@ class Channel {
 
   struct Control {
     std::atomic<Stage> exporter;
+    std::atomic<pid_t> exporter_pid;
+    // The job was still alive then. It is renewed about every 10 ms.
+    std::atomic<Nanos> last_seen;
     // When the job began to stop, or 0.
     std::atomic<Nanos> stopping_since;
     // The job has written all that it will.
@@ -53,12 +60,14 @@ class Channel {
   };
 
   static constexpr size_t kQueueBytes = size_t{8} << 20U;
-  static constexpr size_t kSlotBytes = size_t{4} << 20U;
+  static constexpr size_t kTotalsBytes = size_t{4} << 20U;
+  // Of each of the other slots.
+  static constexpr size_t kSlotBytes = size_t{1} << 20U;
 
-  // False where a sandbox forbids it. A channel then works only within one process.
+  // False where a sandbox forbids it.
   static bool can_share();
-  // Both throw `std::system_error`.
-  static std::shared_ptr<Channel> create();
+  // Both throw `std::system_error`. A channel that is not shared is plain memory, which CRIU can save.
+  static std::shared_ptr<Channel> create(bool is_shared = true);
   static std::shared_ptr<Channel> attach(int id);
 
   ~Channel();

@@ -1,40 +1,37 @@
-// Starts a job's exporter process, and starts it again if it dies. One thread at a time calls in.
+// Hands a job's channel to an exporter process, and does so again if that dies or the job redirects its
+// output. One thread at a time calls in.
 #pragma once
 
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "channel/channel.h"
+#include "channel/handover.h"
 
 namespace otelprof {
-
-struct ExporterCommand {
-  // The channel's id is added. Empty if the exporter runs on a thread of the job.
-  std::vector<std::string> arguments;
-  std::vector<std::string> environment;
-  // For an exporter that prints spans. It always shares stderr.
-  bool shares_stdout = false;
-};
 
 class ExporterProcess {
  public:
   static constexpr unsigned kMaxStarts = 6;
 
   explicit ExporterProcess(ExporterCommand command) : command_(std::move(command)) {}
+  ~ExporterProcess();
+  ExporterProcess(const ExporterProcess&) = delete;
+  ExporterProcess& operator=(const ExporterProcess&) = delete;
 
+  // Otherwise the exporter runs on a thread of the job.
+  [[nodiscard]] bool is_wanted() const { return !command_.arguments.empty(); }
   // Never waits. False once the exporter has failed too often. If `urgent`, there is no pause before a start.
   bool keep_running(Channel& channel, Nanos now, bool urgent);
   // Continues it, in case a signal has stopped it.
-  void resume() const;
+  static void resume(Channel& channel);
 
  private:
-  struct Launch;
-
-  [[nodiscard]] bool is_alive(Channel& channel, Nanos now) const;
+  void hand_over(const Channel& channel);
 
   ExporterCommand command_;
-  std::shared_ptr<Launch> launch_;
+  // The newest is last. An older one may still be the parent of the exporter.
+  std::vector<std::unique_ptr<Handover>> handovers_;
   unsigned starts_ = 0;
   Nanos started_ = 0;
 };

@@ -98,6 +98,8 @@ struct CollectiveFacts {
 
 struct ModuleFacts {
   std::string class_name;
+  // The class of the model to which the path is relative. It is empty in a recorded profile.
+  std::string model;
   bool outermost = false;
   std::shared_ptr<const Site> site;
 };

@@ -29,10 +29,11 @@ void merge(Tree& tree, Tree& tail) {
 }
 
 void merge(Counts& counts, const Counts& tail) {
-  const auto& [ops, ranges, model_ops, compilations, flops, backward_passes, no_grad_passes, optimizers] =
-      tail;
+  const auto& [ops, ranges, details, model_ops, compilations, flops, backward_passes, no_grad_passes,
+               optimizers] = tail;
   counts = {counts.ops + ops,
             counts.ranges + ranges,
+            counts.details + details,
             counts.model_ops + model_ops,
             counts.compilations + compilations,
             counts.flops + flops,

@@ -29,9 +29,11 @@ struct Recording {
 };
 
 struct Counts {
-  // What the callbacks saw, whether or not it was recorded. The estimate of cost follows from these two.
+  // What the callbacks saw, whether or not it was recorded. The estimate of cost follows from these three.
   uint64_t ops = 0;
   uint64_t ranges = 0;
+  // Descriptions of ops, calls of modules, and allocations.
+  uint64_t details = 0;
   uint64_t model_ops = 0;
   uint64_t compilations = 0;
   uint64_t flops = 0;

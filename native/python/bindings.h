@@ -16,7 +16,8 @@ void bind_engine(py::module_& module);
 void bind_profiles(py::module_& module);
 void bind_hooks(py::module_& module);
 void bind_model_calls(py::module_& module);
-void bind_tracer(py::module_& module);
+void bind_footprint(py::module_& module);
+void bind_guard(py::module_& module);
 void bind_steps(py::module_& module);
 
 // Stands in for the probe where that cannot be built. It is called only from Python's hooks.

@@ -1,5 +1,8 @@
 // The exporter's end of the channel.
-#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <ctime>
 
 #include "python/bindings.h"
 
@@ -7,6 +10,12 @@ namespace otelprof::python {
 namespace {
 
 using namespace pybind11::literals;
+
+std::shared_ptr<Channel> attach(int id) {
+  std::shared_ptr<Channel> channel = Channel::attach(id);
+  channel->control().exporter_pid = getpid();
+  return channel;
+}
 
 py::object pop(Channel& channel) {
   const std::optional<Channel::Message> message = channel.pop();
@@ -18,16 +27,30 @@ py::dict position(Channel& channel) {
   const Position& at = channel.control().position;
   return py::dict("step_name"_a = valid_utf8(at.step_name.data()), "number"_a = at.number,
                   "phase"_a = kPhaseLabels.at(index(at.phase)), "in_step"_a = at.in_step,
-                  "trains"_a = at.trains, "last_edge_ns"_a = at.last_edge);
+                  "trains"_a = at.trains, "waits_for_task"_a = at.waits_for_task,
+                  "idle_ns"_a = channel.control().last_seen - at.last_edge, "usual_gap_ns"_a = at.usual_gap);
 }
 
 auto getter(Channel::Slot slot) {
   return [slot](Channel& channel) { return py::bytes(channel.get(slot)); };
 }
 
+// Each call replaces the last. The kernel continues a stopped process even if it blocks the signal.
+void continue_in(time_t seconds) {
+  static const std::optional<timer_t> timer = []() -> std::optional<timer_t> {
+    timer_t made{};
+    sigevent event{.sigev_signo = SIGCONT, .sigev_notify = SIGEV_SIGNAL};
+    return timer_create(CLOCK_MONOTONIC, &event, &made) == 0 ? std::optional(made) : std::nullopt;
+  }();
+  if (const itimerspec delay{.it_value = {.tv_sec = seconds}}; timer) {
+    timer_settime(*timer, 0, &delay, nullptr);
+  }
+}
+
 }  // namespace
 
 void bind_channel(py::module_& module) {
+  module.def("continue_in", continue_in);
   py::enum_<Channel::Stage>(module, "Stage")
       .value("UNWANTED", Channel::Stage::Unwanted)
       .value("STARTING", Channel::Stage::Starting)
@@ -36,7 +59,7 @@ void bind_channel(py::module_& module) {
       .value("DONE", Channel::Stage::Done);
 
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
-      .def(py::init(&Channel::attach))
+      .def(py::init(&attach))
       .def_static("can_share", &Channel::can_share)
       .def_property_readonly("is_local", &Channel::is_local)
       .def("has_peer", &Channel::has_peer)

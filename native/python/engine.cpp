@@ -6,8 +6,9 @@
 #include <optional>
 
 #include "python/bindings.h"
+#include "python/call_sites.h"
 #include "python/interpreter.h"
-#include "python/tracer.h"
+#include "python/layout.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python {
@@ -44,7 +45,7 @@ EngineOptions options_of(py::handle options, py::handle settings, py::handle exp
   if (!exporter.is_none()) {
     converted.exporter = {field<std::vector<std::string>>(exporter, "arguments"),
                           field<std::vector<std::string>>(exporter, "environment"),
-                          field<bool>(exporter, "shares_stdout")};
+                          field<std::string>(exporter, "address"), field<bool>(exporter, "shares_stdout")};
   }
   const auto* level = std::ranges::find(kLevelLabels, field<std::string>(options, "level"));
   if (level != kLevelLabels.end()) {
@@ -91,7 +92,8 @@ Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings,
   EngineOptions converted = options_of(options, settings, exporter);
   converted.read_stacks = std::bind_front(&Interpreter::read, interpreter);
   const auto [gil_from, gil_to] = Interpreter::bounds_of_gil();
-  converted.host = {cpu_statistics, gil_from, gil_to};
+  converted.host = {cpu_statistics, gil_from, gil_to, field<std::string>(options, "exporter") != "thread"};
+  call_sites::begin_session(interpreter->libraries());
   if (probe.table == &absent_probe()) {
     converted.schedule.level = Level::Steps;
     converted.of_profiles = Counting::SamplesOnly;
@@ -149,15 +151,14 @@ void bind_engine(py::module_& module) {
 
   py::class_<Interpreter, std::shared_ptr<Interpreter>>(module, "Interpreter")
       .def(py::init<std::vector<std::string>>())
-      .def("is_users", [](const Interpreter& self, py::handle path) { return self.is_users(utf8_of(path)); })
       .def("name_thread", [](Interpreter& self, uint64_t thread,
                              py::handle name) { self.name_thread(thread, utf8_of(name)); })
       .def("set_idle_lines",
            [](Interpreter& self, py::handle file, std::vector<int> lines) {
              self.set_idle_lines(utf8_of(file), std::move(lines));
            })
-      .def("own_stack",
-           [](Interpreter& self) { return format_stack(self.read(pthread_self(), false).front()); });
+      .def("own_stack", [](Interpreter& self) { return format_stack({.frames = self.own_frames()}); })
+      .def_static("trust_layout", layout::trust);
 
   const py::class_<Snapshot> snapshot_type(module, "Snapshot");
 
@@ -170,7 +171,7 @@ void bind_engine(py::module_& module) {
       .def("wake", &Pipeline::wake, Unlocked())
       .def("start_exporter", &Pipeline::start_exporter, Unlocked())
       .def("publish", &Pipeline::publish, Unlocked())
-      .def("close", &Pipeline::close, Unlocked())
+      .def("close", &Pipeline::close, py::arg("may_leave_early") = false, Unlocked())
       .def("count_invalid", count_invalid, Unlocked())
       .def("freeze", &Pipeline::snapshot, Unlocked())
       .def("resume", &Pipeline::resume, Unlocked())
@@ -180,11 +181,7 @@ void bind_engine(py::module_& module) {
 
   py::class_<Engine, Pipeline, Holder<Engine>>(module, "Engine")
       .def(py::init(&make_engine))
-      .def("wake",
-           [](Engine& /*engine*/) {
-             callbacks::wake();
-             tracer::follow_level();
-           })
+      .def("wake", [](Engine& /*engine*/) { callbacks::wake(); })
       .def(
           "attach_gpu", [](Engine& engine) { engine.gpu().attach(); }, Unlocked())
       .def(

@@ -4,16 +4,18 @@
 #include <utility>
 
 #include "python/bindings.h"
+#include "python/footprint.h"
+#include "python/guard.h"
 #include "python/model_calls.h"
-#include "python/tracer.h"
 #include "session/callbacks.h"
+#include "session/termination.h"
 
 namespace otelprof::python {
 namespace {
 
 // Guarded by the GIL.
 bool stepped_in_backward = false;
-// `otelprof.hooks.updates.Updates.ends_step`, for as long as the job has no optimizer.
+// An `otelprof.hooks.updates.Updates`, for as long as the job has no optimizer.
 PyObject* ends_step_by_hand = nullptr;
 // Stands for the optimizer of a job that updates its parameters by hand.
 constexpr uint64_t kNoOptimizer = 1;
@@ -24,11 +26,9 @@ using callbacks::notify_tracker;
 PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   bool is_updated_by_hand = false;
   if (ends_step_by_hand != nullptr && count > 3 && arguments[3] == Py_False && !callbacks::in_backward()) {
-    PyObject* const asked = Py_NewRef(ends_step_by_hand);
-    PyObject* answer = PyObject_CallFunctionObjArgs(
-        asked, arguments[0], model_calls::last_was_training() ? Py_True : Py_False, nullptr);
-    Py_DECREF(asked);
-    // The exception is from one of the job's signal handlers.
+    static PyObject* const method = PyUnicode_InternFromString("ends_step");
+    PyObject* answer = call_guarded(
+        method, {ends_step_by_hand, arguments[0], model_calls::last_was_training() ? Py_True : Py_False});
     if (answer == nullptr) {
       return nullptr;
     }
@@ -45,12 +45,9 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
   // Optimizers that stepped inside the pass end a step with it.
   const bool ends_step = result != nullptr && std::exchange(stepped_in_backward, false);
   if (ends_step) {
-    tracer::measure_footprint();
+    footprint::measure();
   }
   callbacks::end_phase(Phase::Backward);
-  if (ends_step) {
-    tracer::follow_level();
-  }
   return result;
 }
 
@@ -58,14 +55,13 @@ PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
   callbacks::wake();
   Py_CLEAR(ends_step_by_hand);
   model_calls::keep_watching();
-  tracer::note_optimizer(optimizer);
+  footprint::note_optimizer(optimizer);
   // Inside a backward pass there may be an optimizer for each parameter, so that is measured once.
   stepped_in_backward = callbacks::in_backward();
   if (!stepped_in_backward) {
-    tracer::measure_footprint();
+    footprint::measure();
   }
   notify_tracker(&StepTracker::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer)});
-  tracer::follow_level();
   Py_RETURN_NONE;
 }
 
@@ -94,6 +90,14 @@ PyObject* on_garbage_collection(PyObject* /*self*/, PyObject* const* arguments, 
   Py_RETURN_NONE;
 }
 
+PyObject* on_loader_dropped(PyObject* /*self*/, PyObject* reference) {
+  Py_DECREF(reference);
+  if (callbacks::connected()) {
+    Recorder::emit(LoaderEdge{false});
+  }
+  Py_RETURN_NONE;
+}
+
 template <class Function>
 PyMethodDef method(const char* name, Function* function, int flags) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags, nullptr};
@@ -115,6 +119,11 @@ py::object wrap_collective(const py::object& original) {
   definition.ml_doc = texts.second.c_str();
   return py::reinterpret_steal<py::object>(PyInstanceMethod_New(builtin(definition, function).ptr()));
 }
+
+// No exception can arrive between its ends and its block, and leave the phase open.
+struct PhaseBlock {
+  Phase phase;
+};
 
 Phase phase_of(std::string_view label) {
   const auto* found = std::ranges::find(kPhaseLabels, label);
@@ -144,20 +153,17 @@ void bind_hooks(py::module_& module) {
   static PyMethodDef stepped = method("optimizer_stepped", optimizer_stepped, METH_O);
   static PyMethodDef collection = method("on_garbage_collection", on_garbage_collection, METH_FASTCALL);
 
+  static PyMethodDef loader_dropped = method("on_loader_dropped", on_loader_dropped, METH_O);
+
   module.def("wrap_backward", [](py::handle original) { return builtin(backward, original); });
   module.attr("on_garbage_collection") = builtin(collection, py::none());
-  module.def("begin_phase", [](std::string_view label) {
-    callbacks::begin_phase(phase_of(label));
-    if (phase_of(label) == Phase::Compile) {
-      tracer::suspend();
-    }
-  });
-  module.def("end_phase", [](std::string_view label) {
-    callbacks::end_phase(phase_of(label));
-    if (phase_of(label) == Phase::Compile) {
-      tracer::resume();
-    }
-  });
+  module.def("begin_phase", [](std::string_view label) { callbacks::begin_phase(phase_of(label)); });
+  module.def("end_phase", [](std::string_view label) { callbacks::end_phase(phase_of(label)); });
+  py::class_<PhaseBlock>(module, "PhaseBlock")
+      .def(py::init([](std::string_view label) { return PhaseBlock{phase_of(label)}; }))
+      .def("__enter__", [](PhaseBlock block) { callbacks::begin_phase(block.phase); })
+      .def("__exit__",
+           [](PhaseBlock block, const py::args& /*error*/) { callbacks::end_phase(block.phase); });
   module.def("begin_range", [](uint64_t token, py::handle name) {
     callbacks::core().begin_user_range(token, utf8_of(name).c_str(), false);
   });
@@ -178,10 +184,18 @@ void bind_hooks(py::module_& module) {
       Recorder::emit(RangeEnd{token, false});
     }
   });
-  module.def("note_loader", [](bool begins, int32_t workers) {
+  module.def("note_loader", [](py::handle iterator, int32_t workers) {
     if (callbacks::connected()) {
-      Recorder::emit(LoaderEdge{begins, workers});
+      Recorder::emit(LoaderEdge{true, workers});
+      // The callback owns the reference, which must outlive the iterator.
+      if (PyWeakref_NewRef(iterator.ptr(), builtin(loader_dropped, py::none()).ptr()) == nullptr) {
+        PyErr_Clear();
+      }
     }
+  });
+  module.def("wait_for_task", [](bool waits) {
+    notify_tracker(&StepTracker::wait_for_task, waits);
+    termination::delay(waits && callbacks::awake());
   });
   module.def("go_idle", [] {
     if (callbacks::awake()) {
@@ -196,12 +210,8 @@ void bind_hooks(py::module_& module) {
     callbacks::wake();
     notify_tracker(&StepTracker::optimizer_built, is_done);
     model_calls::keep_watching(true);
-    tracer::follow_level();
   });
-  module.def("scaler_updated", [] {
-    notify_tracker(&StepTracker::scaler_updated);
-    tracer::follow_level();
-  });
+  module.def("scaler_updated", [] { notify_tracker(&StepTracker::scaler_updated); });
   module.attr("optimizer_stepped") = builtin(stepped, py::none());
 }
 

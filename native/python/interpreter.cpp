@@ -35,9 +35,8 @@ std::pair<uintptr_t, uintptr_t> Interpreter::bounds_of_gil() {
   return {start, start + static_cast<const ElfW(Sym)*>(symbol)->st_size};
 }
 
-bool Interpreter::is_users(std::string_view path) const {
-  return std::ranges::none_of(libraries_,
-                              [&](const std::string& folder) { return path.starts_with(folder); }) &&
+bool Libraries::is_users(std::string_view path) const {
+  return std::ranges::none_of(folders, [&](const std::string& folder) { return path.starts_with(folder); }) &&
          std::ranges::none_of(kLibraryMarks, [&](auto mark) { return path.find(mark) != path.npos; });
 }
 
@@ -72,11 +71,12 @@ const Interpreter::Code* Interpreter::code_at(const void* address) {
   const std::array<const void*, 3> members{object->co_filename, object->co_name, object->co_linetable};
   if (code.members != members || code.first_line != object->co_firstlineno) {
     const std::string file = layout::read_text(object->co_filename);
+    const bool is_users = libraries_.is_users(file);
     code = {members,
             std::make_shared<PythonFunction>(
-                PythonFunction{file, layout::read_text(object->co_name), is_users(file),
-                               is_users(file) && std::ranges::count(layout::read_tuple(object->co_names),
-                                                                    "backward", layout::read_text) != 0}),
+                PythonFunction{file, layout::read_text(object->co_name), is_users,
+                               is_users && std::ranges::count(layout::read_tuple(object->co_names),
+                                                              "backward", layout::read_text) != 0}),
             object->co_firstlineno, layout::read_bytes(object->co_linetable)};
   }
   return &code;
@@ -161,12 +161,21 @@ std::string Interpreter::exception_handled_by(const void* handlers) {
          (raised.frames.empty() ? "" : ", raised at " + site_of(raised));
 }
 
+std::vector<PythonFrame> Interpreter::own_frames() {
+  const std::scoped_lock lock(reading_);
+  const auto state = layout::read_as<PyThreadState>(PyThreadState_Get());
+  return state ? frames_from(layout::innermost_frame(*state)).frames : std::vector<PythonFrame>();
+}
+
 std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
   const std::scoped_lock lock(reading_);
   const uint64_t copies_before = layout::copies_made();
   int left_out = 0;
   std::vector<ThreadStack> stacks{
       {.thread = thread, .name = name_of(thread).value_or(std::to_string(thread))}};
+  if (!layout::is_trusted()) {
+    return stacks;
+  }
   // The oldest come first, so that the limit never leaves out the main thread.
   const std::vector<layout::Thread> threads = layout::list_threads();
   for (const auto& [address, id, holds, handlers] : threads | std::views::reverse) {

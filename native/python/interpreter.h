@@ -14,21 +14,29 @@
 
 namespace otelprof::python {
 
+// The folders whose files are not the user's own.
+struct Libraries {
+  [[nodiscard]] bool is_users(std::string_view path) const;
+
+  std::vector<std::string> folders;
+};
+
 // Any thread may call in.
 class Interpreter {
  public:
-  // Files in `libraries` are not the user's own.
-  explicit Interpreter(std::vector<std::string> libraries) : libraries_(std::move(libraries)) {}
+  explicit Interpreter(std::vector<std::string> libraries) : libraries_{std::move(libraries)} {}
 
   // The addresses between which the GIL lies, or two zeros.
   static std::pair<uintptr_t, uintptr_t> bounds_of_gil();
 
-  [[nodiscard]] bool is_users(std::string_view path) const;
+  [[nodiscard]] const Libraries& libraries() const { return libraries_; }
   void name_thread(uint64_t thread, std::string name);
   // See `ThreadStack::is_idle`. `lines` are those outside the script's loops.
   void set_idle_lines(std::string file, std::vector<int> lines);
-  // See `ReadStacks`.
+  // See `ReadStacks`. There are no frames unless the layout is trusted.
   std::vector<ThreadStack> read(uint64_t thread, bool others);
+  // The calling thread's, for the check of the layout.
+  std::vector<PythonFrame> own_frames();
 
  private:
   struct Code {
@@ -52,7 +60,7 @@ class Interpreter {
   // Empty for a thread that Python did not start.
   std::optional<std::string> name_of(uint64_t thread);
 
-  const std::vector<std::string> libraries_;
+  const Libraries libraries_;
   std::mutex reading_;
   std::unordered_map<const void*, Code> codes_;
   std::string script_;

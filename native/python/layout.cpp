@@ -4,8 +4,13 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-// The layout of frames is private from Python 3.11. `hooks/threads.py` checks at each start that it reads
-// true.
+// Another release, or one without the GIL, gets no frames. So its layout cannot break the build.
+#if PY_VERSION_HEX >= 0x03100000 || defined(Py_GIL_DISABLED)
+#define OTELPROF_UNKNOWN_PYTHON
+#endif
+
+// The layout of frames is private from Python 3.11.
+#ifndef OTELPROF_UNKNOWN_PYTHON
 #define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030B0000
 #include <internal/pycore_frame.h>
@@ -13,8 +18,10 @@
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe_structs.h>
 #endif
+#endif
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "base/utf8.h"
@@ -26,10 +33,15 @@ constexpr Py_ssize_t kMaxCharacters = 1024;
 constexpr Py_ssize_t kMaxLineTable = 1U << 20U;
 
 constinit thread_local uint64_t copies = 0;
+std::atomic<bool> trusted = false;
 
 const void* after(const void* address, size_t bytes) { return static_cast<const char*>(address) + bytes; }
 
 }  // namespace
+
+void trust(bool is_right) { trusted = is_right; }
+
+bool is_trusted() { return trusted.load(std::memory_order_relaxed); }
 
 bool copy(void* to, const void* from, size_t size) {
   ++copies;
@@ -78,13 +90,26 @@ std::vector<const void*> read_tuple(const void* address) {
   return items;
 }
 
+#ifdef OTELPROF_UNKNOWN_PYTHON
+
+std::optional<Frame> read_frame(const void* /*address*/) { return std::nullopt; }
+Frame own_frame(const void* /*address*/) { return {}; }
+const void* frame_in(const void* /*frame_object*/) { return nullptr; }
+int line_at(std::string_view /*table*/, int line, ptrdiff_t /*offset*/) { return line; }
+const void* innermost_frame(const PyThreadState& /*state*/) { return nullptr; }
+const void* own_innermost_frame() { return nullptr; }
+bool holds_gil(const void* /*address*/, const PyThreadState& /*state*/) { return false; }
+std::vector<Thread> list_threads() { return {}; }
+bool add_recursion_levels(int /*levels*/) { return false; }
+
+#else
+
 #if PY_VERSION_HEX >= 0x030B0000
 
-std::optional<Frame> read_frame(const void* address) {
-  const auto frame = read_as<_PyInterpreterFrame>(address);
-  if (!frame) {
-    return std::nullopt;
-  }
+using RawFrame = _PyInterpreterFrame;
+
+Frame own_frame(const void* address) {
+  const auto* frame = static_cast<const RawFrame*>(address);
 #if PY_VERSION_HEX >= 0x030E0000
   const auto* code = reinterpret_cast<const void*>(frame->f_executable.bits & ~uintptr_t{3});
   const void* instruction = frame->instr_ptr;
@@ -135,11 +160,12 @@ int line_at(std::string_view table, int line, ptrdiff_t offset) {
 
 #else
 
-std::optional<Frame> read_frame(const void* address) {
-  const auto frame = read_as<PyFrameObject>(address);
-  return frame ? std::optional(Frame{frame->f_back, frame->f_code, 2 * ptrdiff_t{frame->f_lasti},
-                                     frame->f_back == nullptr && frame->f_state != FRAME_EXECUTING})
-               : std::nullopt;
+using RawFrame = PyFrameObject;
+
+Frame own_frame(const void* address) {
+  const auto* frame = static_cast<const RawFrame*>(address);
+  return {frame->f_back, frame->f_code, 2 * ptrdiff_t{frame->f_lasti},
+          frame->f_back == nullptr && frame->f_state != FRAME_EXECUTING};
 }
 
 // Each entry is a length in bytes, and then a change of line, or -128 for none.
@@ -153,6 +179,35 @@ int line_at(std::string_view table, int line, ptrdiff_t offset) {
 }
 
 #endif
+
+std::optional<Frame> read_frame(const void* address) {
+  const auto copied = read_as<RawFrame>(address);
+  return copied ? std::optional(own_frame(&*copied)) : std::nullopt;
+}
+
+const void* own_innermost_frame() {
+  // Autograd's threads have no state while they run no Python.
+  const PyThreadState* state = PyGILState_GetThisThreadState();
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030D0000
+  return state != nullptr ? state->cframe->current_frame : nullptr;
+#else
+  return state != nullptr ? innermost_frame(*state) : nullptr;
+#endif
+}
+
+bool add_recursion_levels(int levels) {
+  if (levels > 0 && !is_trusted()) {
+    return false;
+  }
+#if PY_VERSION_HEX >= 0x030C0000
+  PyThreadState_Get()->py_recursion_remaining += levels;
+#elif PY_VERSION_HEX >= 0x030B0000
+  PyThreadState_Get()->recursion_remaining += levels;
+#else
+  PyThreadState_Get()->recursion_depth -= levels;
+#endif
+  return true;
+}
 
 const void* frame_in(const void* frame_object) {
 #if PY_VERSION_HEX >= 0x030B0000
@@ -194,5 +249,7 @@ std::vector<Thread> list_threads() {
   }
   return threads;
 }
+
+#endif
 
 }  // namespace otelprof::python::layout

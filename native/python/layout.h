@@ -31,6 +31,17 @@ struct Thread {
   const void* exception_handlers = nullptr;
 };
 
+// The layout is private, so `hooks/threads.py` checks it at each start. Until it has passed, it is used for
+// nothing else.
+void trust(bool is_right);
+bool is_trusted();
+
+// These two read the calling thread's own frames directly, so the layout must be trusted.
+const void* own_innermost_frame();
+Frame own_frame(const void* address);
+// Changes how much deeper the calling thread may recurse. False if it has not.
+bool add_recursion_levels(int levels);
+
 bool copy(void* to, const void* from, size_t size);
 // How many copies the calling thread has made.
 uint64_t copies_made();

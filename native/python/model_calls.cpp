@@ -4,7 +4,10 @@
 
 #include "base/utf8.h"
 #include "python/bindings.h"
-#include "python/tracer.h"
+#include "python/footprint.h"
+#include "python/guard.h"
+#include "python/module_paths.h"
+#include "python/objects.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python {
@@ -30,22 +33,16 @@ struct Shared {
   PyObject* steps_helper = nullptr;
   PyObject* place_key = nullptr;
   PyObject* fail_key = nullptr;
+  // These are that object's attributes of the same names.
+  PyObject* graph_task = nullptr;
+  PyObject* is_no_request = nullptr;
+  PyObject* may_have_parent = nullptr;
   uint64_t steps = 0;
   bool last_was_training = true;
 } shared;
 
-constinit thread_local bool inside_model = false;
-
-// Borrowed, or null. It reads the object's `__dict__`, so that none of the job's Python runs.
-PyObject* member(PyObject* object, PyObject* key) {
-  PyObject* members = PyObject_GenericGetDict(object, nullptr);
-  if (members == nullptr) {
-    PyErr_Clear();
-    return nullptr;
-  }
-  Py_DECREF(members);
-  return PyDict_GetItem(members, key);
-}
+// The thread's outermost call.
+constinit thread_local PyObject* running_model = nullptr;
 
 // The model inside torch.compile's or DDP's wrapper.
 PyObject* unwrapped(PyObject* module) {
@@ -88,12 +85,14 @@ PyObject* first_tensor(PyObject* value, int depth) {
   return found;
 }
 
-bool is_watched() {
-  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(shared.watchers); ++at) {
-    PyObject* answer = PyObject_CallNoArgs(PyTuple_GET_ITEM(shared.watchers, at));
-    const bool watches = answer == nullptr || PyObject_IsTrue(answer) != 0;
+// `questions` is a tuple of built-in functions. One that fails counts as true.
+bool any_true(PyObject* questions) {
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(questions); ++at) {
+    PyObject* answer = PyObject_CallNoArgs(PyTuple_GET_ITEM(questions, at));
+    const bool is_true = answer == nullptr || PyObject_IsTrue(answer) != 0;
     Py_XDECREF(answer);
-    if (watches) {
+    if (is_true) {
+      PyErr_Clear();
       return true;
     }
   }
@@ -103,7 +102,8 @@ bool is_watched() {
 void add_sizes(ModelCall& call, PyObject* arguments, PyObject* keywords) {
   PyObject* tensor = first_tensor(arguments, 3);
   tensor = tensor != nullptr ? tensor : first_tensor(keywords, 2);
-  PyObject* shape = tensor != nullptr && !is_watched() ? PyObject_GetAttr(tensor, shared.shape_key) : nullptr;
+  PyObject* shape =
+      tensor != nullptr && !any_true(shared.watchers) ? PyObject_GetAttr(tensor, shared.shape_key) : nullptr;
   for (Py_ssize_t at = 0; shape != nullptr && PyTuple_Check(shape) && at < PyTuple_GET_SIZE(shape); ++at) {
     PyObject* item = PyTuple_GET_ITEM(shape, at);
     const int64_t size = PyLong_CheckExact(item) ? PyLong_AsLongLong(item) : 0;
@@ -133,7 +133,7 @@ ModelCall describe(PyObject* module) {
 struct CallStep {
   StepId id = 0;
   bool is_own = false;
-  // Of one of the job's signal handlers.
+  // One of the job's, from a signal handler or another thread.
   bool has_exception = false;
 };
 
@@ -174,21 +174,33 @@ CallStep enter_step(PyObject* place, PyObject* module) noexcept {
   return step;
 }
 
+// A backward pass may run a model again, on a thread of autograd's.
+bool is_in_graph_task() {
+  PyObject* task = PyObject_CallNoArgs(shared.graph_task);
+  const bool is_in_one = task == nullptr || PyLong_AsLong(task) != -1;
+  Py_XDECREF(task);
+  PyErr_Clear();
+  return is_in_one;
+}
+
 CallStep find_step(PyObject* module) {
-  if (shared.steps_helper == nullptr || callbacks::is_compiling() || !is_outside_steps()) {
+  if (shared.steps_helper == nullptr || callbacks::is_compiling() || !is_outside_steps() ||
+      is_in_graph_task() || any_true(shared.is_no_request)) {
     return {};
   }
-  PyObject* place = PyObject_CallMethodNoArgs(shared.steps_helper, shared.place_key);
+  // Only Python can ask OpenTelemetry for the current span.
+  PyObject* place = any_true(shared.may_have_parent) && shared.steps_helper != nullptr
+                        ? call_guarded(shared.place_key, {shared.steps_helper})
+                        : Py_NewRef(Py_None);
   const CallStep step = place != nullptr ? enter_step(place, module) : CallStep{.has_exception = true};
   Py_XDECREF(place);
   if (step.id != 0) {
     keep_watching();
-    tracer::follow_level();
   }
   return step;
 }
 
-// The call's exception stays set, unless a signal handler raises another meanwhile.
+// The call's exception stays set, unless another of the job's arrives meanwhile.
 void end_step(const CallStep& step) {
   PyObject* type = nullptr;
   PyObject* error = nullptr;
@@ -197,8 +209,8 @@ void end_step(const CallStep& step) {
   if (type != nullptr && step.is_own && shared.steps_helper != nullptr) {
     PyErr_NormalizeException(&type, &error, &stack);
     PyObject* id = PyLong_FromUnsignedLongLong(step.id);
-    Py_XDECREF(PyObject_CallMethodObjArgs(shared.steps_helper, shared.fail_key, id != nullptr ? id : Py_None,
-                                          error, stack != nullptr ? stack : Py_None, nullptr));
+    Py_XDECREF(call_guarded(shared.fail_key, {shared.steps_helper, id != nullptr ? id : Py_None, error,
+                                              stack != nullptr ? stack : Py_None}));
     Py_XDECREF(id);
     if (PyErr_Occurred() != nullptr) {
       Py_DECREF(type);
@@ -208,19 +220,29 @@ void end_step(const CallStep& step) {
     }
   }
   if (step.is_own) {
-    tracer::measure_footprint();
+    footprint::measure();
     callbacks::notify_tracker(&StepTracker::end_marked, step.id);
-    tracer::follow_level();
   } else {
     callbacks::notify_tracker(&StepTracker::take_turn, step.id, Turn::Leaves);
   }
   PyErr_Restore(type, error, stack);
 }
 
+// In a deep step, each call is a range.
+PyObject* call_in_range(PyObject* module, PyObject* arguments, PyObject* keywords, PyObject* model) {
+  const bool is_range = callbacks::deep() && callbacks::awake() && !callbacks::is_compiling();
+  const uint64_t token = is_range ? module_paths::begin_call(module, model) : 0;
+  PyObject* result = shared.call(module, arguments, keywords);
+  if (token != 0 && callbacks::connected()) {
+    Recorder::emit(RangeEnd{token, true});
+  }
+  return result;
+}
+
 // No destructor may be pending here: at exit, Python unwinds a daemon thread without its GIL.
 PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords) {
-  if (inside_model || !callbacks::connected() || !is_model(module)) {
-    return shared.call(module, arguments, keywords);
+  if (running_model != nullptr || !callbacks::connected() || !is_model(module)) {
+    return call_in_range(module, arguments, keywords, running_model);
   }
   callbacks::wake();
   ModelCall call = describe(module);
@@ -236,9 +258,9 @@ PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords)
   if (is_recorded) {
     callbacks::call_model(call);
   }
-  inside_model = true;
-  PyObject* result = shared.call(module, arguments, keywords);
-  inside_model = false;
+  running_model = module;
+  PyObject* result = call_in_range(module, arguments, keywords, nullptr);
+  running_model = nullptr;
   if (is_recorded && callbacks::connected()) {
     Recorder::emit(ModelReturn{});
     if (call.with_grad && call.training) {
@@ -296,12 +318,15 @@ void install(const py::type& module_class, const py::object& is_grad_enabled, co
               key("place"),
               key("fail")};
   }
+  module_paths::forget();
   shared.steps = 0;
   shared.last_was_training = true;
   watch_all_classes();
 }
 
 }  // namespace
+
+void watch_class_of(PyObject* module) { watch(Py_TYPE(module)); }
 
 void keep_watching(bool now) {
   // Looking through all classes takes a few hundred microseconds.
@@ -321,19 +346,21 @@ bool last_was_training() { return shared.last_was_training; }
 void bind_model_calls(py::module_& module) {
   using namespace model_calls;
   module.def("watch_model_calls", install);
-  module.def("watch_class_of", [](py::handle model) { watch(Py_TYPE(model.ptr())); });
+  module.def("watch_class_of", [](py::handle model) { watch_class_of(model.ptr()); });
   module.def("find_steps_with", [](const py::object& helper) {
+    // Another thread may be reading the last ones, so none is released.
+    if (!helper.is_none()) {
+      shared.graph_task = py::object(helper.attr("graph_task")).release().ptr();
+      shared.is_no_request = py::tuple(helper.attr("is_no_request")).release().ptr();
+      shared.may_have_parent = py::tuple(helper.attr("may_have_parent")).release().ptr();
+    }
     Py_XSETREF(shared.steps_helper, helper.is_none() ? nullptr : helper.inc_ref().ptr());
   });
-  module.def("in_model_call", [] { return inside_model; });
+  module.def("in_model_call", [] { return running_model != nullptr; });
   module.def("switch_mode", [](py::handle model, bool training) {
     if (shared.module_class != nullptr && PyObject_TypeCheck(model.ptr(), shared.module_class) != 0) {
       watch(Py_TYPE(model.ptr()));
       callbacks::switch_mode({reinterpret_cast<uintptr_t>(unwrapped(model.ptr())), training});
-    }
-    // A job that only infers has no other hook from which the tracer could be installed.
-    if (!training && callbacks::deep()) {
-      tracer::follow_level();
     }
   });
 }

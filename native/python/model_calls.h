@@ -4,6 +4,7 @@
 // need the GIL.
 #pragma once
 
+#include <Python.h>
 #include <pybind11/pybind11.h>
 
 namespace otelprof::python::model_calls {
@@ -11,6 +12,7 @@ namespace otelprof::python::model_calls {
 // Python resets a class's slot when it makes the class, and whenever `__call__` is assigned, as torch.fx
 // does. This wraps such slots again: `now`, or else in some of the steps for which it is called.
 void keep_watching(bool now = false);
+void watch_class_of(PyObject* module);
 // The last call was in training mode, or there has been none.
 bool last_was_training();
 

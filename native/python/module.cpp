@@ -33,7 +33,8 @@ PYBIND11_MODULE(_native, module) {
   python::bind_profiles(module);
   python::bind_channel(module);
   python::bind_engine(module);
-  python::bind_tracer(module);
+  python::bind_footprint(module);
+  python::bind_guard(module);
   python::bind_hooks(module);
   python::bind_model_calls(module);
   python::bind_steps(module);

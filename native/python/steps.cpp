@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "python/bindings.h"
+#include "python/footprint.h"
 #include "python/model_calls.h"
-#include "python/tracer.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python {
@@ -96,7 +96,6 @@ class MarkedStep {
                   : tracker->begin_marked(text, span_context_of(parent), nested);
       callbacks::share_dispatch_state();
       model_calls::keep_watching();
-      tracer::follow_level();
     }
   }
 
@@ -123,9 +122,8 @@ class MarkedStep {
 
   void end() {
     if (const std::shared_ptr<StepTracker> current = tracker()) {
-      tracer::measure_footprint();
+      footprint::measure();
       current->end_marked(std::exchange(id_, 0));
-      tracer::follow_level();
     }
   }
 
@@ -164,7 +162,6 @@ void bind_steps(py::module_& module) {
     callbacks::notify_tracker(&StepTracker::take_turn, id, turn);
     if (turn == Turn::Resumes || turn == Turn::Joins) {
       callbacks::share_dispatch_state();
-      tracer::follow_level();
     }
   });
   module.def("running_step", [] {

@@ -256,10 +256,11 @@ struct OpDescription : OtelprofOp {};
 // Text: the process group's name.
 struct CollectiveDescription : OtelprofCollective {};
 
-// Text: the class of the module whose range has just begun.
+// Text: the class of the module whose range has just begun, then that of the model which holds it.
 struct ModuleClass {
   // The outermost module has no path, so its range is named for its class.
   bool outermost = false;
+  uint32_t model_size = 0;
 };
 
 // Text: a file, then a function. The thread's ops come from this line until it says otherwise.
@@ -360,6 +361,12 @@ struct Gap {
   uint64_t records = 0;
 };
 
+// Something could not be recorded. Both labels are literals.
+struct Loss {
+  const char* what = "";
+  const char* reason = "";
+};
+
 // How the device's library knows the thread: the low half of `pthread_self()`.
 struct ThreadSeen {
   uint32_t handle = 0;
@@ -372,7 +379,7 @@ using Event =
                  FirstToken, Tokens, StepAttribute, StepFailure, OptimizerBuilt, ModeSwitch, ModelCall,
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
-                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work>;
+                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work, Loss>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -20,10 +20,10 @@ class CostModel {
   }
 
   [[nodiscard]] Nanos op_cost(const Step& step) const {
-    const double weight = step.begin.plan.level == Level::Deep ? kDeepOpInOps : 1;
+    const double ops =
+        static_cast<double>(step.counts.ops) + (kDetailInOps * static_cast<double>(step.counts.details));
     const auto launches = static_cast<Nanos>(std::max(step.gpu.launches, step.gpu.launches_so_far));
-    return static_cast<Nanos>(per_op_ * weight * static_cast<double>(step.counts.ops)) +
-           (kTracedLaunch * launches);
+    return static_cast<Nanos>(per_op_ * ops) + (kTracedLaunch * launches);
   }
 
  private:
@@ -31,7 +31,7 @@ class CostModel {
   // costs, which are in units of one op, are rounded from the `recording` benchmark.
   static constexpr double kInJobFactor = 5;
   static constexpr double kStepInOps = 40;
-  static constexpr double kDeepOpInOps = 4;
+  static constexpr double kDetailInOps = 2;
 
   double per_op_;
 };

@@ -59,8 +59,7 @@ Level Planner::level_for(const StepStats& stats, Origin origin, Keep keep, int64
     return *options_.level;
   }
   if (keep == Keep::Early) {
-    // Start-up runs far more Python than any step, and a window starts on no Python thread that could install
-    // the tracer.
+    // Start-up and windows may hold far more ops than any step.
     return ordinal == 0 || origin == Origin::Window ? Level::Ops : Level::Deep;
   }
   if (origin == Origin::Window) {

@@ -27,11 +27,22 @@ class PositionTracker {
   }
 
   void at_boundary(bool in_step) {
+    const Nanos now = monotonic_now();
+    if (!position_->in_step && position_->last_edge != 0) {
+      position_->usual_gap += (std::min(now - position_->last_edge, kSecond) - position_->usual_gap) / 4;
+    }
     position_->in_step = in_step;
-    position_->last_edge = monotonic_now();
-    after_backward_ = false;
+    position_->last_edge = now;
+    after_backward_ = model_was_called_ = false;
     update_phase();
   }
+
+  void model_called() {
+    model_was_called_ = true;
+    update_phase();
+  }
+
+  void wait_for_task(bool waits) { position_->waits_for_task = waits; }
 
   void trains() { position_->trains = true; }
 
@@ -52,13 +63,16 @@ class PositionTracker {
     const Phase phase = open != kInnermostFirst.end() ? *open : Phase::Other;
     // Some trainers run the forward pass inside `Optimizer.step`.
     position_->phase =
-        !after_backward_ && (phase == Phase::Other || phase == Phase::Optimizer) ? Phase::Forward : phase;
+        model_was_called_ && !after_backward_ && (phase == Phase::Other || phase == Phase::Optimizer)
+            ? Phase::Forward
+            : phase;
   }
 
   Position unshared_{};
   Position* position_ = &unshared_;
   std::shared_ptr<Channel> channel_;
   std::array<int, kPhaseLabels.size()> depth_{};
+  bool model_was_called_ = false;
   bool after_backward_ = false;
 };
 

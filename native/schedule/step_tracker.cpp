@@ -69,6 +69,16 @@ void StepTracker::reached(Edge edge) {
   device_.on_edge(edge);
 }
 
+void StepTracker::model_called() {
+  const std::scoped_lock lock(mutex_);
+  position_.model_called();
+}
+
+void StepTracker::wait_for_task(bool waits) {
+  const std::scoped_lock lock(mutex_);
+  position_.wait_for_task(waits);
+}
+
 void StepTracker::note_newest_step() {
   if (open_.size() > (only_waits_for_ops() ? 1 : 0)) {
     position_.at_step(open_.rbegin()->second.name, open_.rbegin()->second.number);
@@ -195,25 +205,12 @@ void StepTracker::note_boundary() {
   position_.at_boundary(open_.size() > (mode_ == Origin::Window || only_waits_for_ops() ? 1 : 0));
 }
 
-Plan StepTracker::training_plan(int64_t advance) {
-  const int64_t ordinal = training_.ordinal + advance;
-  if (!planned_ || planned_->first != ordinal) {
-    planned_ = {ordinal, planner_.plan("train", Origin::Train, ordinal, training_.number + advance)};
+Plan StepTracker::training_plan() {
+  if (!planned_ || planned_->first != training_.ordinal) {
+    planned_ = {training_.ordinal,
+                planner_.plan("train", Origin::Train, training_.ordinal, training_.number)};
   }
   return planned_->second;
-}
-
-std::optional<Level> StepTracker::coming_level() {
-  const std::scoped_lock lock(mutex_);
-  if (backward_depth_ > 0) {
-    return std::nullopt;
-  }
-  if (stepped_ && optimizer_depth_ == 1 && mode_ != Origin::Marked) {
-    if (const auto boundary = boundaries_.predict(*stepped_); !boundary.provisional) {
-      return training_plan(boundary.extends_previous ? 0 : 1).level;
-    }
-  }
-  return level_;
 }
 
 void StepTracker::cut_window(StepId open, bool had_work) {
@@ -233,7 +230,7 @@ void StepTracker::begin_automatic(StepBegin begin, int64_t advance) {
     // What follows most likely belongs to the step before, so it keeps that level.
     begin.plan.level = automatic_level_;
   } else {
-    begin.plan = mode_ == Origin::Train ? training_plan(0)
+    begin.plan = mode_ == Origin::Train ? training_plan()
                                         : planner_.plan(name, mode_, counter.ordinal, counter.number);
   }
   automatic_level_ = begin.plan.level;
@@ -402,7 +399,6 @@ void StepTracker::apply_level() {
   while (highest > 0 && counts[highest] == 0) {
     --highest;
   }
-  level_ = static_cast<Level>(highest);
   const auto needed = static_cast<OtelprofObserve>(kOtelprofObserveUserRanges + highest);
   if (stopped_) {
     return;
@@ -413,7 +409,7 @@ void StepTracker::apply_level() {
     observe_(needed);
   }
   if (std::exchange(told_requested_, requested) != requested || changed) {
-    device_.on_level(level_, requested);
+    device_.on_level(static_cast<Level>(highest), requested);
   }
 }
 

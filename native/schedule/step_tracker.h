@@ -39,6 +39,9 @@ class StepTracker {
   void share_position(std::shared_ptr<Channel> channel);
   void phase_changed(Phase phase, bool begins);
   void reached(Edge edge);
+  void model_called();
+  // The process is a pool's worker, and is between two of its tasks.
+  void wait_for_task(bool waits);
 
   // Automatic steps. `optimizer` is any number that tells optimizers apart.
   // Called as the optimizer's constructor begins, and again when it is done.
@@ -75,9 +78,6 @@ class StepTracker {
   int64_t training_number();
   std::optional<int64_t> completed_steps();
   uint64_t take_refused();
-  // The level that the caller's thread is about to need, asked while it still holds the GIL. Empty
-  // in a backward pass, whose hooks may run on autograd's threads.
-  std::optional<Level> coming_level();
 
  private:
   struct Counter {
@@ -108,7 +108,7 @@ class StepTracker {
   [[nodiscard]] bool only_waits_for_ops() const;
   void note_boundary();
   void close_marked(StepId id);
-  Plan training_plan(int64_t advance);
+  Plan training_plan();
   void end_training_step(uint64_t optimizer);
   void begin_automatic(StepBegin begin, int64_t advance);
   StepId open(StepBegin begin, std::string_view name, std::string_view label, Counter& counter,
@@ -126,7 +126,6 @@ class StepTracker {
   StepId last_id_ = 0;
   std::map<StepId, OpenStep> open_;
   std::array<int, kLevelLabels.size()> open_by_level_{};
-  Level level_ = Level::Steps;
   OtelprofObserve observed_ = kOtelprofObserveNothing;
   int open_requested_ = 0;
   bool told_requested_ = false;

@@ -31,9 +31,11 @@ std::atomic<bool> observing_deep = false;
 std::atomic<void (*)()> emit_call_site = nullptr;
 std::atomic<int> backward_passes = 0;
 std::atomic<bool> has_step_ranges = false;
+std::atomic<Nanos> own_time = 0;
 
 struct ThreadState {
   bool evaluating = false;
+  bool counts_own_time = false;
 
   // Backward passes nest, so each needs a token of its own.
   std::array<uint8_t, kPhaseLabels.size()> depth{};
@@ -47,6 +49,7 @@ Connection& connection() {
       connected_probe = nullptr;
       ops_until_wake = 0;
       backward_passes = 0;
+      own_time = 0;
       this_thread = {};
       current = new Connection;
     });
@@ -234,6 +237,18 @@ void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed)
 bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
 void find_call_sites_with(void (*emit_site)()) { emit_call_site = emit_site; }
 
+Nanos begin_own_time() {
+  return awake() && !std::exchange(this_thread.counts_own_time, true) ? thread_cpu_time() : 0;
+}
+
+void end_own_time(Nanos begun) {
+  if (begun != 0 && std::exchange(this_thread.counts_own_time, false) && connected()) {
+    own_time += thread_cpu_time() - begun;
+  }
+}
+
+Nanos take_own_time() { return own_time.exchange(0); }
+
 double calibrate(const OtelprofProbe& probe) {
   constexpr int kOps = 200;
   Nanos best = kSecond;
@@ -298,6 +313,7 @@ void call_model(const ModelCall& call) {
   if (call.with_grad && call.training) {
     mark_evaluating(false);
   }
+  notify_tracker(&StepTracker::model_called);
   Recorder::emit(call);
 }
 

@@ -39,6 +39,23 @@ void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... argum
 // Times an op's callbacks, in nanoseconds, and leaves the recorder empty. For use before `connect`.
 double calibrate(const OtelprofProbe& probe);
 
+// Measures work on a job's thread that the cost model cannot estimate, such as otelprof's own Python. These
+// may nest.
+Nanos begin_own_time();
+void end_own_time(Nanos begun);
+Nanos take_own_time();
+
+class OwnTime {
+ public:
+  OwnTime() = default;
+  ~OwnTime() { end_own_time(begun_); }
+  OwnTime(const OwnTime&) = delete;
+  OwnTime& operator=(const OwnTime&) = delete;
+
+ private:
+  Nanos begun_ = begin_own_time();
+};
+
 // Whether some open step is at level `deep`.
 void set_deep(bool deep);
 bool deep();

@@ -83,7 +83,7 @@ void Converter::on_finished(Step& step) {
                       .first = step.begin.first,
                       .start = step.root().start,
                       .wall = step.work_time(),
-                      .fixed_cost = costs_.fixed_cost(step),
+                      .fixed_cost = costs_.fixed_cost(step) + std::exchange(own_time_, 0),
                       .op_cost = costs_.op_cost(step)};
   planner_.add_step(cost);
   totals_.overhead += cost.fixed_cost + cost.op_cost;

@@ -102,6 +102,7 @@ void Engine::work(bool last) {
   for (const auto& [id, step] : converter_.assembler().open_steps()) {
     host_.watch(step->root().thread, now);
   }
+  publisher_.channel()->control().last_seen = now;
   // With no probe, Python takes these requests.
   if (counting_ != Counting::SamplesOnly) {
     planner_->request_deep_steps(publisher_.channel()->control().capture.exchange(0));
@@ -118,6 +119,8 @@ Nanos Engine::drain() {
   history_.add(scale_.latest());
   converter_.set_unix_offset(unix_offset());
   converter_.totals().run.extend_to(scale_.latest().time);
+  converter_.add_own_time(callbacks::take_own_time());
+  host_.collect(scale_.previous().time);
   Recorder::instance().drain(scale_, converter_.assembler());
   converter_.losses().add("events", "buffer_full", Recorder::instance().take_dropped());
   converter_.losses().add("steps", "too_many_open", scheduling_->tracker.take_refused());

@@ -4,7 +4,6 @@
 
 #include <utility>
 
-#include "base/threads.h"
 #include "record/recorder.h"
 
 namespace otelprof {
@@ -52,7 +51,9 @@ void Gpu::attach() {
   }
   Lock lock(mutex_);
   if (!demand_.last) {
-    worker_ = start_thread("otelprof-gpu", [self = shared_from_this()] { self->work(); });
+    // NVIDIA's libraries may count on a stack of the usual size.
+    worker_ = std::make_unique<Thread>(
+        "otelprof-gpu", [self = shared_from_this()] { self->work(); }, 8 * Thread::kSmallStack);
     attached_ = true;
     ever_wanted_ = ever_wanted_ || always_;
     ask(lock, kPatience);
@@ -248,10 +249,11 @@ void Gpu::stop() {
   Lock lock(mutex_);
   demand_.last = true;
   changed_.notify_all();
-  if (worker_.joinable()) {
-    const bool finished = changed_.wait_for(lock, kPatience, [this] { return stopped_; });
+  if (std::unique_ptr<Thread> worker = std::move(worker_)) {
+    if (!changed_.wait_for(lock, kPatience, [this] { return stopped_; })) {
+      std::ignore = worker.release();
+    }
     lock.unlock();
-    finished ? worker_.join() : worker_.detach();
   }
 }
 

@@ -15,6 +15,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/threads.h"
 #include "sources/cupti/event_timer.h"
 #include "sources/cupti/kernel_capture.h"
 
@@ -104,7 +105,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   bool announced_ = false;
   Results results_;
   bool stopped_ = false;
-  std::thread worker_;
+  std::unique_ptr<Thread> worker_;
 };
 
 }  // namespace otelprof

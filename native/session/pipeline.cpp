@@ -1,9 +1,10 @@
 #include "session/pipeline.h"
 
+#include <thread>
 #include <utility>
 
 #include "base/clock.h"
-#include "base/threads.h"
+#include "session/termination.h"
 
 namespace otelprof {
 
@@ -53,15 +54,15 @@ bool Pipeline::publish() {
   return publisher_.publish(monotonic_now());
 }
 
-bool Pipeline::close() {
+bool Pipeline::close(bool may_leave_early) {
   const std::scoped_lock lock(mutex_);
-  return publisher_.close(monotonic_now());
+  return publisher_.close(monotonic_now(), may_leave_early);
 }
 
 void Pipeline::wake() {
   const std::scoped_lock lock(mutex_);
-  if (!thread_.joinable() && !stopping_) {
-    thread_ = start_thread("otelprof-drain", [this] { run(); });
+  if (!thread_ && !stopping_) {
+    thread_ = std::make_unique<Thread>("otelprof-drain", [this] { run(); });
   }
 }
 
@@ -97,6 +98,9 @@ void Pipeline::run() {
   for (bool last = false; !last;) {
     last = stop_requested_.wait_for(lock, std::chrono::nanoseconds(period(random)),
                                     [this] { return stopping_; });
+    if (!last && termination::is_pending()) {
+      contained([&] { flush_and_terminate(); });
+    }
     const int faults = faults_in_a_row_;
     if (fatal_fault_.empty()) {
       contained([&] { work(last); });
@@ -108,11 +112,20 @@ void Pipeline::run() {
   }
 }
 
+// If this takes too long, a timer ends the process.
+void Pipeline::flush_and_terminate() {
+  work(true);
+  while (!publisher_.flush(monotonic_now())) {
+    std::this_thread::sleep_for(std::chrono::nanoseconds(kShortestPass));
+  }
+  termination::deliver();
+}
+
 void Pipeline::stop() { stop_thread(thread_, mutex_, stopping_, stop_requested_); }
 
 Snapshot Pipeline::snapshot() {
   const std::scoped_lock lock(mutex_);
-  if (thread_.joinable() && fatal_fault_.empty()) {
+  if (thread_ && fatal_fault_.empty()) {
     contained([&] { catch_up(); });
   }
   return take_snapshot();

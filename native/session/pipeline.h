@@ -8,8 +8,8 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <thread>
 
+#include "base/threads.h"
 #include "session/publisher.h"
 #include "sources/kineto/player.h"
 
@@ -40,7 +40,7 @@ class Pipeline {
   void start_exporter();
   bool publish();
   // After `stop`.
-  bool close();
+  bool close(bool may_leave_early);
 
   // Starts the thread, unless it runs already.
   virtual void wake();
@@ -76,6 +76,7 @@ class Pipeline {
 
  private:
   void run();
+  void flush_and_terminate();
   template <class Action>
   void contained(Action action);
   Snapshot take_snapshot();
@@ -87,7 +88,7 @@ class Pipeline {
   int faults_in_a_row_ = 0;
   bool has_warned_ = false;
   std::string fatal_fault_;
-  std::thread thread_;
+  std::unique_ptr<Thread> thread_;
 };
 
 }  // namespace otelprof

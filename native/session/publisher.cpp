@@ -19,7 +19,7 @@ constexpr Nanos kLongestHandOver = 3 * kSecond;
 
 const std::shared_ptr<Channel>& Publisher::channel() {
   if (!channel_) {
-    channel_ = Channel::create();
+    channel_ = Channel::create(exporter_.is_wanted());
     channel_->set(Channel::Slot::Job, job_);
   }
   return channel_;
@@ -42,8 +42,16 @@ void Publisher::start_exporter() {
 
 void Publisher::publish_totals() {
   push_rows();
-  if (!channel()->set(Channel::Slot::Totals, to_json(snapshot_()))) {
-    converter_.losses().add("totals", "too_large");
+  Snapshot snapshot = snapshot_();
+  while (true) {
+    if (snapshot.totals.keep_details_of(detailed_names_)) {
+      converter_.losses().add("totals", "too_large");
+      snapshot.losses = converter_.losses();
+    }
+    if (channel()->set(Channel::Slot::Totals, to_json(snapshot)) || detailed_names_ == 0) {
+      return;
+    }
+    detailed_names_ = std::min(detailed_names_, snapshot.totals.steps.size()) / 2;
   }
 }
 
@@ -107,15 +115,29 @@ void Publisher::drop_traces(std::string_view reason) {
   }
 }
 
-bool Publisher::close(Nanos now) {
-  if (!wanted_ && converter_.totals().steps.empty() && !converter_.has_results()) {
+bool Publisher::has_anything() const {
+  return wanted_ || !converter_.totals().steps.empty() || converter_.has_results();
+}
+
+bool Publisher::flush(Nanos now) {
+  if (!has_anything()) {
+    return true;
+  }
+  start_exporter();
+  totals_due_ = now;
+  const bool has_all = publish(now);
+  return given_up_ || (has_all && channel_->control().exporter != Channel::Stage::Starting);
+}
+
+bool Publisher::close(Nanos now, bool may_leave_early) {
+  if (!has_anything()) {
     return true;
   }
   Channel::Control& control = channel()->control();
   if (control.stopping_since == 0) {
     control.stopping_since = now;
     start_exporter();
-    exporter_.resume();
+    ExporterProcess::resume(*channel_);
   }
   if (!control.closed && (publish(now) || now - control.stopping_since > kLongestHandOver)) {
     drop_traces("shutdown");
@@ -123,7 +145,9 @@ bool Publisher::close(Nanos now) {
     control.closed = true;
   }
   supervise(now, true);
-  return given_up_ || control.exporter == Channel::Stage::Done;
+  const Channel::Stage stage = control.exporter;
+  return given_up_ || stage == Channel::Stage::Done ||
+         (may_leave_early && control.closed && stage == Channel::Stage::Attached);
 }
 
 }  // namespace otelprof

@@ -25,10 +25,14 @@ class Publisher {
 
   // False while traces are waiting for room.
   bool publish(Nanos now);
-  // For each try at stopping. True once the exporter has finished, or there is none to wait for.
-  bool close(Nanos now);
+  // For each try at stopping. True once the exporter has finished, or there is none to wait for. If
+  // `may_leave_early`, it is enough that the exporter has the channel and has not begun to serve it.
+  bool close(Nanos now, bool may_leave_early);
+  // For each try, in a process that is about to be ended. True once an exporter can read all there is.
+  bool flush(Nanos now);
 
  private:
+  [[nodiscard]] bool has_anything() const;
   bool push_traces();
   void publish_totals();
   void push_rows();
@@ -43,6 +47,8 @@ class Publisher {
   bool wanted_ = false;
   bool given_up_ = false;
   Nanos totals_due_ = 0;
+  // How many step names keep their tables of ops, modules and lines. It falls until the totals fit.
+  size_t detailed_names_ = SIZE_MAX;
   std::optional<Trace> trace_;
   size_t next_chunk_ = 0;
 };

@@ -45,7 +45,7 @@ TEST_CASE("a slot holds its latest value for another attachment") {
   for (const char* value : {"the first", "second", "third"}) {
     channel->set(Channel::Slot::Totals, value);
   }
-  CHECK(!channel->set(Channel::Slot::Totals, std::string(Channel::kSlotBytes + 1, 'x')));
+  CHECK(!channel->set(Channel::Slot::Totals, std::string(Channel::kTotalsBytes + 1, 'x')));
   const std::shared_ptr<Channel> other = Channel::attach(channel->id());
   CHECK(channel->has_peer());
   CHECK_EQ(other->get(Channel::Slot::Totals), "third");

@@ -3,16 +3,11 @@
 namespace otelprof {
 namespace {
 
-// A step may call several models, so a path starts with its outermost module's class.
-std::string full_path(const Tree& tree, NodeIndex module) {
-  NodeIndex outermost = module;
-  for (NodeIndex above = module; above != kRoot; above = tree.module_of(tree.nodes[above].parent)) {
-    outermost = above;
-  }
-  const std::string path(path_of(tree.nodes[module]));
-  // torch.profiler numbers the modules of a class, and gives no paths.
-  const bool is_whole = outermost == module || tree.nodes[module].name->text.starts_with(kModulePrefix);
-  return is_whole ? path : tree.nodes[outermost].name->text + "." + path;
+// A step may call several models, so a path starts with its model's class. torch.profiler gives no paths, and
+// numbers the modules of a class instead.
+std::string full_path(const Node& module, const ModuleFacts* facts) {
+  const std::string path(path_of(module));
+  return facts == nullptr || facts->outermost || facts->model.empty() ? path : facts->model + "." + path;
 }
 
 }  // namespace
@@ -57,7 +52,7 @@ void add_modules(const Step& step, SortedMap<ModuleTotal>& totals) {
                .activations = call.activations};
     const auto* facts = tree.find_detail<ModuleFacts>(index);
     call.class_name = facts != nullptr ? facts->class_name : "";
-    totals[full_path(tree, index)] += call;
+    totals[full_path(tree.nodes[index], facts)] += call;
   }
 }
 

@@ -235,6 +235,27 @@ void Totals::add_sample(const Step& step) {
   }
 }
 
+bool Totals::keep_details_of(size_t names) {
+  if (steps.size() <= names) {
+    return false;
+  }
+  std::vector<StepTotals*> all;
+  all.reserve(steps.size());
+  for (auto& [name, each] : steps) {
+    all.push_back(&each);
+  }
+  std::ranges::sort(all, std::greater(), [](const StepTotals* each) { return each->histogram.sum; });
+  for (; all.size() > names; all.pop_back()) {
+    StepTotals& each = *all.back();
+    each.ops = each.kernels = {};
+    each.functions.clear();
+    each.usual.ranges.clear();
+    each.usual.lines.clear();
+    each.usual.sampled = {};
+  }
+  return true;
+}
+
 void Totals::add(const Incident& incident) {
   if (incidents.size() == kMaxIncidents) {
     incidents.pop_front();

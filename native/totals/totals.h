@@ -135,6 +135,9 @@ struct Totals {
   // Adds only to the series that need recorded ops.
   void add_sample(const Step& step);
   void add(const Incident& incident);
+  // Empties the tables by op, kernel, module, range and line, except for this many of the step names that
+  // took longest. False if there are no more names than that.
+  bool keep_details_of(size_t names);
 
   SortedMap<StepTotals> steps;
   std::deque<Incident> incidents;

@@ -36,6 +36,10 @@ _inside: "contextvars.ContextVar[tuple[weakref.ref[_native.MarkedStep], ...]]" =
 )
 
 
+# Its result is true if so.
+is_inside_a_step = _inside.get
+
+
 def marked_steps() -> list[_native.MarkedStep]:
     return [each for reference in _inside.get() if (each := reference()) is not None and each.id]
 

@@ -1,26 +1,32 @@
 """The few lines that otelprof writes to the job's stderr."""
 
 import contextlib
+import contextvars
+import functools
+import io
 import os
 import select
 import sys
 from collections.abc import Callable, Iterator
 
+from otelprof import _native
 from otelprof.core import signals
 
 _WAIT_MILLISECONDS = 1000
+# In an exporter, the stderr of the process that this thread works for.
+_stream: contextvars.ContextVar[io.FileIO | None] = contextvars.ContextVar("otelprof.stream", default=None)
 
 
 def _write(line: str) -> None:
     """One unbuffered write: ranks' lines do not mix, and a fork cannot inherit a held lock."""
     # Once stderr has been closed, a file of the job's may have its number. Python's files are not
     # inheritable.
-    if sys.__stderr__ is not None and os.get_inheritable(2):
+    if (stream := _stream.get()) or (sys.__stderr__ is not None and os.get_inheritable(2)):
         # A pipe that is full would block the write, and one that is broken would raise SIGPIPE.
-        stderr = select.poll()
-        stderr.register(2, select.POLLOUT)
-        if stderr.poll(_WAIT_MILLISECONDS) == [(2, select.POLLOUT)]:
-            os.write(2, f"{line}\n".encode())
+        descriptor, stderr = stream.fileno() if stream else 2, select.poll()
+        stderr.register(descriptor, select.POLLOUT)
+        if stderr.poll(_WAIT_MILLISECONDS) == [(descriptor, select.POLLOUT)]:
+            os.write(descriptor, f"{line}\n".encode())
 
 
 _said: set[str] = set()
@@ -47,6 +53,15 @@ def shown_by(show: Callable[[str], object]) -> Iterator[None]:
         _shows.pop()
 
 
+@contextlib.contextmanager
+def written_to(stream: io.FileIO) -> Iterator[None]:
+    token = _stream.set(stream)
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
 def say_once(topic: str, message: str) -> None:
     if topic not in _said:
         _said.add(topic)
@@ -61,14 +76,13 @@ def forget_topics() -> None:
     _said.clear()
 
 
-@contextlib.contextmanager
-def contained(part: str) -> Iterator[None]:
-    """Keep a bug of ours from the job. With `OTELPROF_STRICT=1`, as in the tests, it is raised."""
-    try:
-        yield
-    except Exception as error:
-        if signals.came_from_handler(error):
-            raise
-        say_once(part, f"internal error; {part} is off, and the job runs on ({error!r})")
-        if os.environ.get("OTELPROF_STRICT") == "1":
-            raise
+def _contain(part: str, error: BaseException) -> bool:
+    if signals.is_the_jobs(error):
+        return False
+    say_once(part, f"internal error; {part} is off, and the job runs on ({error!r})")
+    return os.environ.get("OTELPROF_STRICT") != "1"
+
+
+# `with contained(part):` keeps a bug of ours from the job. With `OTELPROF_STRICT=1`, as in the tests, it is
+# raised.
+contained = functools.partial(_native.Guard, _contain)

@@ -130,6 +130,9 @@ OPTIONS = (
         "a number above 0, such as 989e12",
         lambda text: _within(float(text), 0, math.inf) if text else 0.0,
     ),
+    _choice(
+        "exporter", "Where the exporter runs. CRIU can save a job only with thread.", "process", "thread"
+    ),
     Option("dir", "otelprof-out", "Folder for local output.", "the path of a folder", _folder),
     Option("run_id", "", "Ties the ranks of a run together.", "any text", str),
 )
@@ -146,6 +149,7 @@ class Options:
     gpu: str
     step_range: str
     peak_flops: float
+    exporter: str
     dir: Path
     run_id: str
 

@@ -3,10 +3,14 @@
 Others, such as a script that calls `torch.multiprocessing.spawn`, stay silent by never running one.
 """
 
+import functools
 import multiprocessing
+import os
 import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+
+from otelprof.core import signals
 
 _LAUNCHERS = {"otelprof", "torchrun", "accelerate", "accelerate-launch", "deepspeed"}
 _LAUNCHER_MODULES = {
@@ -20,6 +24,19 @@ _LAUNCHER_MODULES = {
 def process_status(pid: int) -> list[bytes]:
     """The fields of `/proc/PID/stat`, from the state on. The name before them may hold spaces."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def is_running(pid: int) -> bool:
+    with signals.suppress(OSError):
+        return process_status(pid)[:1] not in ([], [b"Z"])
+    return False
+
+
+@functools.cache
+def root_pid() -> int:
+    """The process that has forked or spawned this one, or else this one. Forked children inherit the answer."""
+    parent = multiprocessing.parent_process()
+    return (parent and parent.pid) or os.getpid()
 
 
 def main_module() -> str | None:

@@ -1,19 +1,14 @@
 """Where the exporter process begins.
 
-The channel is freed if the job dies before this has attached to it, so nothing else is imported until then.
+A job waits until its channel has been attached, so the libraries are imported only once that is under way.
 """
 
 import sys
 
-from otelprof import _native
+from otelprof.export.reception import Reception
 
-name, _, channel_id = sys.argv[1:]
-try:
-    channel = _native.Channel(int(channel_id))
-except RuntimeError:
-    sys.exit(1)
-channel.stage = _native.Stage.ATTACHED
+reception = Reception()
 
 from otelprof.export import process  # noqa: E402
 
-process.main(name, channel)
+process.main(sys.argv[1], reception)

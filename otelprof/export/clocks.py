@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from typing import Any
 
 from otelprof.core import log
@@ -16,28 +15,28 @@ REASONS = {"thermal": 0x20 | 0x40, "power_brake": 0x80, "hardware": 0x8, "power_
 _LOW_CLOCK = 0.9
 
 
-def watch(pci_bus_id: str, counts: ExportCounts) -> None:
+def watch(pci_bus_id: str, counts: ExportCounts, until: threading.Event) -> None:
     """On a thread of its own, because NVML can hang with its device."""
-    threading.Thread(target=_run, args=(pci_bus_id, counts), name="otelprof-nvml", daemon=True).start()
+    threading.Thread(target=_run, args=(pci_bus_id, counts, until), name="otelprof-nvml", daemon=True).start()
 
 
-def _run(pci_bus_id: str, counts: ExportCounts) -> None:
+def _run(pci_bus_id: str, counts: ExportCounts, until: threading.Event) -> None:
     with log.contained("watching the GPU's clocks"):
         import pynvml
 
         # Containers often lack the library, and a slice of a device has no clocks of its own.
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            _poll(pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id), counts)
+            _poll(pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id), counts, until)
 
 
-def _poll(nvml: Any, device: object, counts: ExportCounts) -> None:
+def _poll(nvml: Any, device: object, counts: ExportCounts, until: threading.Event) -> None:
     highest = nvml.nvmlDeviceGetMaxClockInfo(device, nvml.NVML_CLOCK_SM)
-    while True:
+    while not until.is_set():
         bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
         mhz = nvml.nvmlDeviceGetClockInfo(device, nvml.NVML_CLOCK_SM)
         counts.set_clocks(with_reading(counts.clocks or Clocks(), bits, mhz, highest))
-        time.sleep(_PERIOD_SECONDS)
+        until.wait(_PERIOD_SECONDS)
 
 
 def with_reading(clocks: Clocks, bits: int, mhz: int, highest_mhz: int) -> Clocks:

@@ -16,8 +16,10 @@ from otelprof.core.processes import process_status
 from otelprof.model.job import Position
 from otelprof.model.totals import Incident
 
-# A loop whose steps follow each other at once was not idle, even if it was caught between two of them.
-_IDLE_NS = 50_000_000
+# A process that was caught between two steps was idle only if that gap was unusually long.
+_LEAST_IDLE_NS = 50_000_000
+_IDLE_AFTER_USUAL_GAPS = 5
+_SURELY_IDLE_NS = 1_000_000_000
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE}
 # The kernel counts a kill before its victim has gone, which can take seconds.
 _OOM_MEMORY_SECONDS = 5
@@ -34,15 +36,21 @@ class JobProcess:
         self._pid = pid
         self._status: int | None = None
         self._pidfd: list[int] = []
+        self._ends = select.poll()
         with contextlib.suppress(OSError, AttributeError):
             self._pidfd.append(os.pidfd_open(pid))
+            self._ends.register(self._pidfd[0], select.POLLIN)
         # The older of the two is from before any kill that could be this job's.
         self._oom_kills = (oom_kills, oom_kills)
         self._next_count = time.monotonic() + _OOM_MEMORY_SECONDS
 
+    def close(self) -> None:
+        while self._pidfd:
+            os.close(self._pidfd.pop())
+
     def wait(self, seconds: float) -> None:
         """Returns early if the process ends, since its parent will soon take its status away."""
-        if select.select(self._pidfd, [], [], seconds)[0] and self._read_status() is None:
+        if self._ends.poll(1000 * seconds) and self._read_status() is None:
             time.sleep(seconds)
         if time.monotonic() >= self._next_count:
             self._next_count = time.monotonic() + _OOM_MEMORY_SECONDS
@@ -62,7 +70,6 @@ class JobProcess:
 
     def death(self, position: Position) -> Incident | None:
         """`None` if the process has finished: it was stopped while idle, or has run another program."""
-        was_idle = not position["in_step"] and time.monotonic_ns() - position["last_edge_ns"] > _IDLE_NS
         deadline = time.monotonic() + _STATUS_WAIT_SECONDS
         while self._read_status() is None and os.path.exists(f"/proc/{self._pid}"):
             if time.monotonic() > deadline:
@@ -70,17 +77,29 @@ class JobProcess:
             time.sleep(0.01)
         code = None if self._status is None else os.waitstatus_to_exitcode(self._status)
         lacked_memory = code in (None, -signal.SIGKILL) and cgroup.oom_kills() > self._oom_kills[0]
-        return describe(position, was_idle, code, lacked_memory)
+        return describe(position, was_idle(position), code, lacked_memory)
+
+
+def was_idle(position: Position) -> bool:
+    unusual = min(_IDLE_AFTER_USUAL_GAPS * position["usual_gap_ns"], _SURELY_IDLE_NS)
+    return not position["in_step"] and position["idle_ns"] > max(unusual, _LEAST_IDLE_NS)
 
 
 def describe(position: Position, was_idle: bool, code: int | None, lacked_memory: bool) -> Incident | None:
     """`code` is as `subprocess` gives it, if it is known."""
     crashed = lacked_memory or (code is not None and (code > 0 or -code in _CRASHES))
-    if was_idle and not (crashed or position["trains"] or position["step_name"] == "train"):
+    between_tasks = position.get("waits_for_task", False)
+    has_no_work = between_tasks or (was_idle and not (position["trains"] or position["step_name"] == "train"))
+    if has_no_work and not crashed:
         return None
     step = f"step {position['number']}"
     step = step if position["step_name"] == "train" else f"{position['step_name']} {step}"
-    where = f"in {step}, in the {position['phase']} phase" if position["in_step"] else f"after {step}"
+    if between_tasks:
+        where = "between two tasks"
+    elif not position["in_step"]:
+        where = f"after {step}"
+    else:
+        where = f"in {step}" + (f", in the {position['phase']} phase" if position["phase"] != "other" else "")
     if lacked_memory:
         how = ": the kernel killed it for lack of memory"
     elif code is not None:

@@ -43,6 +43,7 @@ class Exporter:
         self._log_used_until = 0.0
         # Whichever thread takes this starts to watch the clocks.
         self._clocks_watched = threading.Lock()
+        self._closed = threading.Event()
         if not self._needs_port():
             settings = dataclasses.replace(settings, prometheus=None)
         self.outputs = Outputs(
@@ -64,11 +65,14 @@ class Exporter:
             log.say(f"`otelprof capture` cannot reach this process: {error}")
             return None
 
+    def _totals(self) -> bytes:
+        return self._channel.totals()
+
     def report(self) -> Report:
-        report = self._counts.report(self._identity, self._channel.totals(), self.job["ended_normally"])
+        report = self._counts.report(self._identity, self._totals(), self.job["ended_normally"])
         device = report.totals.pci_bus_id
         if device and not self._channel.is_local and self._clocks_watched.acquire(blocking=False):
-            clocks.watch(device, self._counts)
+            clocks.watch(device, self._counts, self._closed)
         if self._death:
             report.totals.incidents.append(self._death)
         return report
@@ -80,8 +84,7 @@ class Exporter:
             # The run's folder has been named already.
             self._identity = Identity(**{**self.job["identity"], "run_id": self._identity.run_id})
             self.outputs.identify(self._identity)
-        while message := self._channel.pop():
-            self._take(json.loads(message[0]), message[1])
+        self._take_all(self._channel)
         self.outputs.send_what_is_due()
         for steps in self._listener.captures() if self._listener else ():
             self._channel.request_capture(steps)
@@ -90,6 +93,10 @@ class Exporter:
     def _save_counts(self) -> None:
         if self._counts.has_changed:
             self._channel.save_export_counts(self._counts.save())
+
+    def _take_all(self, channel: _native.Channel) -> None:
+        while message := channel.pop():
+            self._take(json.loads(message[0]), message[1])
 
     def _take(self, header: Any, payload: bytes) -> None:
         if "incident" in header:
@@ -106,7 +113,7 @@ class Exporter:
             return
         if incident.kind != "slow":
             # The job, and this process with it, may be killed next.
-            self.outputs.write_summary_soon()
+            self.outputs.write_urgent_summary()
         now = time.monotonic()
         used_until = max(self._log_used_until, now) + _LOG_PERIOD_SECONDS
         if used_until > now + _LOG_BURST * _LOG_PERIOD_SECONDS:
@@ -148,6 +155,7 @@ class Exporter:
         if self._listener:
             self._listener.close()
         self.outputs.close(deadline, finished=self._death is None, persist=persist)
+        self._closed.set()
         self._save_counts()
 
     def abandon(self) -> None:

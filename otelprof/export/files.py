@@ -1,6 +1,8 @@
 """Local output: a folder a run, and in it each process's traces, summary and scrape target."""
 
 import contextlib
+import contextvars
+import errno
 import glob
 import itertools
 import json
@@ -18,24 +20,28 @@ from otelprof.export.appending import append_whole
 from otelprof.export.envelope import Envelope
 from otelprof.export.history import HistoryKeeper
 from otelprof.export.transport import Undelivered
-from otelprof.model import SUMMARY_SUFFIX, stored
+from otelprof.model import SUMMARY_SUFFIX, history_files, stored
 from otelprof.model.report import ExportCounts, Report
 
 # With the summary and the history, these stay within 256 MiB.
 _FILE_BYTES = 27 * 2**20
 _FILES = 8
+# Held until the end, so that the last summary has room on a disk that others have filled.
+_RESERVE_BYTES = 128 * 2**10
 _SUMMARY_SECONDS = 5
 _FIRST_WRITE_SECONDS = 1
 
 
 class RunFolder:
-    def __init__(self, root: Path, identity: Identity, keeps_earlier: bool) -> None:
+    def __init__(self, root: Path, identity: Identity, counts: ExportCounts, keeps_earlier: bool) -> None:
         """Without `keeps_earlier`, a summary of the same process is replaced, as an import needs."""
         self.path = root / stored.file_name(identity.run_id)
         is_scheduled = identity.scheduler_id and identity.run_id.startswith(identity.scheduler_id + "-")
         self._link = root / stored.file_name(identity.scheduler_id) if is_scheduled else None
         self._host = stored.file_name(identity.host)
         self.stem = f"rank{identity.rank}-{self._host}-{identity.pid}"
+        self._counts = counts
+        self._reserve = self.path / f".{self.stem}.reserve"
         self._summary = None if keeps_earlier else self.path / (self.stem + SUMMARY_SUFFIX)
         # Outside the run's folder, because Prometheus takes a wildcard only in a path's last part.
         self._target = root / "targets" / f"{self.stem}.json"
@@ -56,8 +62,41 @@ class RunFolder:
         self._summary = self._summary or self._own_summary(report.identity.start_unix_ns)
         return self._summary
 
-    def write_summary(self, report: Report, service: str, finished: bool) -> None:
-        self._replace(self.summary_file(report), stored.as_stored(stored.content(report, service, finished)))
+    def write_summary(
+        self, report: Callable[[], Report], service: str, finished: bool, is_urgent: bool
+    ) -> None:
+        """On a full disk, the process's other files make room for an urgent one: it may be the last."""
+        while True:
+            current = report()
+            file = self.summary_file(current)
+            error = self._replace(file, stored.as_stored(stored.content(current, service, finished)))
+            is_full = error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (is_full and is_urgent and self._delete_least_needed(file)):
+                return
+
+    def hold_reserve(self, holds: bool) -> None:
+        with contextlib.suppress(OSError):
+            # Zeros would take no room on a file system that compresses.
+            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES)) if holds else self._reserve.unlink()
+
+    def trace_files(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.path.glob(glob.escape(self.stem) + "-[0-9]*.jsonl"), key=_number_of)
+
+    def _delete_least_needed(self, summary: Path) -> bool:
+        rows = [history_files.rows_file(summary, each) for each in history_files.row_file_numbers(summary)]
+        for what, files in (
+            ("", [self._reserve]),
+            ("trace_files", self.trace_files()),
+            ("history_files", [*rows, history_files.periods_file(summary)]),
+        ):
+            for file in files:
+                with contextlib.suppress(OSError):
+                    file.unlink()
+                    if what:
+                        self._counts.add_dropped(what, "disk_full")
+                    return True
+        return False
 
     def _own_summary(self, start_unix_ns: int) -> Path:
         """Each start has a file of its own. An exporter that takes over from another finds the same one."""
@@ -93,7 +132,7 @@ class RunFolder:
             "Set OTELPROF_DIR to a folder that can be written",
         )
 
-    def _replace(self, path: Path, content: object, is_public: bool = False) -> None:
+    def _replace(self, path: Path, content: object, is_public: bool = False) -> OSError | None:
         """A reader sees the old content or the new, even if the process is killed."""
         draft = self.path / f".{path.name}.tmp"
         try:
@@ -107,6 +146,10 @@ class RunFolder:
             draft.replace(path)
         except OSError as error:
             self.warn(error)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            return error
+        return None
 
 
 class SummaryWriter:
@@ -128,15 +171,19 @@ class SummaryWriter:
         self._report = report
         self._envelope = envelope
         self._finished = False
-        self._closing = False
+        self._closing = self._is_urgent = False
         self._asked = threading.Event()
         self._listed = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(address,), name="otelprof-files", daemon=True)
+        # The context says whose stderr the thread writes to.
+        run = contextvars.copy_context().run
+        self._thread = threading.Thread(
+            target=run, args=(self._run, address), name="otelprof-files", daemon=True
+        )
         self._thread.start()
         self._listed.wait(_FIRST_WRITE_SECONDS)
 
     def write_soon(self, finished: bool = False) -> None:
-        self._finished = finished
+        self._finished, self._is_urgent = finished, True
         self._asked.set()
 
     def close(self, deadline: float) -> None:
@@ -160,11 +207,13 @@ class SummaryWriter:
                 self._folder.list_target(address, service)
             if listed is None:
                 self._folder.link_scheduler_id()
-            last = self._closing
+            last, is_urgent, self._is_urgent = self._closing, self._is_urgent, False
             with log.contained("this write of the history"):
                 self._update_history(last)
             with log.contained("this write of the summary"):
-                self._folder.write_summary(self._report(), service, self._finished)
+                self._folder.write_summary(self._report, service, self._finished, is_urgent or last)
+            if last or listed is None:
+                self._folder.hold_reserve(not last)
             self._listed.set()
             if last:
                 break
@@ -184,8 +233,7 @@ class FileSink:
 
     def _last_number(self) -> int:
         """An earlier session of this process may have left some files."""
-        earlier = glob.glob(glob.escape(str(self._folder.path / self._folder.stem)) + "-[0-9]*.jsonl")
-        return max((int(re.findall(r"\d+", name)[-1]) for name in earlier), default=0)
+        return max(map(_number_of, self._folder.trace_files()), default=0)
 
     def _path(self, number: int) -> Path:
         return self._folder.path / f"{self._folder.stem}-{number:04}.jsonl"
@@ -213,6 +261,10 @@ class FileSink:
 
     def close(self) -> None:
         pass
+
+
+def _number_of(trace_file: Path) -> int:
+    return int(re.findall(r"\d+", trace_file.name)[-1])
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Opens and closes everything through which a process's traces and metrics leave it."""
 
+import functools
 import time
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -40,7 +41,7 @@ class Outputs:
     ) -> None:
         self._settings = settings
         self._report = report
-        self._folder = RunFolder(root, identity, keeps_earlier=retry_seconds is None)
+        self._folder = RunFolder(root, identity, counts, keeps_earlier=retry_seconds is None)
         self._envelope = Envelope(identity)
         self._sampler = TracerProvider(resource=Resource({}), shutdown_on_exit=False).sampler
         self._is_sampled = True
@@ -58,7 +59,9 @@ class Outputs:
                 metrics.append(f"not pushed ({error})")
         rank = f"rank {identity.rank}: " if identity.world_size > 1 and retry_seconds is None else ""
         traces = f"to {' and '.join(sinks)}" if sinks else "off"
-        log.say_once("outputs", f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}")
+        # Each live process says where its own outputs are. A command says so once for all its files.
+        say = log.say if retry_seconds is None else functools.partial(log.say_once, "outputs")
+        say(f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}")
         self.sender = Sender(sinks, self._envelope, counts, retry_seconds)
         address = self._server.address if self._server else None
         self.history = HistoryKeeper(counts, is_live=retry_seconds is None)
@@ -111,7 +114,7 @@ class Outputs:
     def send_what_is_due(self) -> None:
         self.sender.send_what_is_due()
 
-    def write_summary_soon(self) -> None:
+    def write_urgent_summary(self) -> None:
         self._summary.write_soon()
 
     def close(self, deadline: float, finished: bool, persist: bool) -> None:

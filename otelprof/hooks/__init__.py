@@ -15,7 +15,7 @@ _HOOKS = (
     "compilation",
     "models",
     "checkpoint",
-    "modules",
+    "footprint",
     "distributed",
     "threads",
     "updates",

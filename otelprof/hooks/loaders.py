@@ -1,7 +1,6 @@
 """When a `DataLoader` begins an epoch, and when it has run out."""
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
 from otelprof import _native
-from otelprof.core import signals
+from otelprof.core import log
 from otelprof.hooks.patch import Target, in_phase, patched
 
 
@@ -25,9 +24,8 @@ def _wrap(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def get_and_notify(self: Any) -> Any:
         iterator = get_as_data(self)
         if not is_dynamo_compiling():
-            with signals.suppress(TypeError):
-                _native.note_loader(True, self.num_workers)
-                weakref.finalize(iterator, _native.note_loader, False, 0).atexit = False
+            with log.contained("following epochs"):
+                _native.note_loader(iterator, self.num_workers)
         return iterator
 
     return get_and_notify

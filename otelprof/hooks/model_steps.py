@@ -1,6 +1,8 @@
 """Inference steps that otelprof finds itself: a call of a model, or of a library that runs one."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -24,20 +26,24 @@ class ModelSteps:
 
     def __init__(self, target: Target) -> None:
         self._target = target
+        # These are built-in functions, so that no Python runs for a call unless there may be a parent.
+        self.graph_task = torch._C._current_graph_task_id
+        self.is_no_request = (
+            functools.partial(getattr, torch.compiler, "_is_compiling_flag", False),
+            torch._C._is_tracing,
+            functools.partial(getattr, context.this_thread, "only_helps"),
+        )
+        self.may_have_parent = (
+            functools.partial(sys.modules.get, "opentelemetry.trace"),
+            functools.partial(getattr, context.this_thread, "handed_span"),
+            context.is_inside_a_step,
+        )
 
     @never_compiled
     def place(self) -> context.SpanContext | int | None:
         """The parent span of a new step, if it has one. Or else the id of a step to join, or 0 for none."""
-        # Entering `contained` would take a tenth of all that a step may cost.
-        try:
-            # A backward pass may run a model again, on a thread of autograd's.
-            is_autograds = torch._C._current_graph_task_id() != -1
-            if is_autograds or is_compiling() or torch._C._is_tracing() or context.this_thread.only_helps:
-                return 0
+        with log.contained("finding inference steps"):
             return context.marked_step() or self._target.parent_span()
-        except Exception:
-            with log.contained("finding inference steps"):
-                raise
         _native.find_steps_with(None)
         return 0
 

@@ -70,11 +70,8 @@ def in_phase(phase: str, applies: Callable[..., bool] | None = None) -> Callable
                     is_phase = applies(args[0])
             if not is_phase:
                 return function(*args, **kwargs)
-            _native.begin_phase(phase)
-            try:
+            with _native.PhaseBlock(phase):
                 return function(*args, **kwargs)
-            finally:
-                _native.end_phase(phase)
 
         return call_in_phase
 

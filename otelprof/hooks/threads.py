@@ -14,10 +14,10 @@ from otelprof.hooks.patch import Target, patched
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     # The layout of frames is private, so check that this frame is read correctly.
-    if f"line {sys._getframe().f_lineno}, in install" not in target.interpreter.own_stack():
-        log.say_once(
-            "stacks", "Python's stacks cannot be read here, so slow and stalled steps will name no line"
-        )
+    is_right = f"line {sys._getframe().f_lineno}, in install" in target.interpreter.own_stack()
+    target.interpreter.trust_layout(is_right)
+    if not is_right:
+        log.say_once("stacks", "Python's stacks cannot be read here, so no step or op will name its line")
     for thread in threading.enumerate():
         target.interpreter.name_thread(thread.ident or 0, str(thread.name))
     # A new thread calls this itself. `start` would return too late if that thread keeps the GIL.

@@ -19,7 +19,7 @@ _MAX_NODES = 1000
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
-    _native.find_updates_with(Updates().ends_step)
+    _native.find_updates_with(Updates())
     undo.callback(_native.find_updates_with, None)
 
 

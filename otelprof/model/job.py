@@ -2,6 +2,9 @@
 
 from typing import Any, TypedDict
 
+# The first process sends this to its children's exporter as it stops, and waits for the connection to close.
+FINISH = b"finish"
+
 
 class Job(TypedDict):
     """What a process says of itself."""
@@ -13,6 +16,8 @@ class Job(TypedDict):
     # Of its control group, when it started.
     oom_kills: int
     ended_normally: bool
+    # Of a child that records because its parent does: the process that waits for its exporter. Otherwise 0.
+    root_pid: int
 
 
 class Position(TypedDict):
@@ -23,8 +28,10 @@ class Position(TypedDict):
     phase: str
     in_step: bool
     trains: bool
-    # On the monotonic clock.
-    last_edge_ns: int
+    waits_for_task: bool
+    # From when a step last began or ended, until the process was last seen alive.
+    idle_ns: int
+    usual_gap_ns: int
 
 
 class Chunk(TypedDict):

@@ -269,5 +269,7 @@ class Totals(Struct):
     pci_bus_id: str = ""
     # The open marked steps, by name.
     in_flight: dict[str, int] = {}
+    # More than one where short-lived children have been added up.
+    processes: int = 1
     # The exporter adds this.
     clocks: Clocks | None = None

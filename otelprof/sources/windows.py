@@ -4,6 +4,8 @@ A profiler can be stopped only by the thread that started it, so windows belong 
 """
 
 import contextlib
+import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +27,19 @@ _LONGEST_SECONDS = 5
 _RETRY_SECONDS = 1
 # What recording may have added to a step, as a share of it.
 _RECORDING_SHARE = 0.4
+
+
+@functools.cache
+def _cut_short_at_forks() -> list["Windows"]:
+    """A child would inherit the running profiler, and never stop it. Python cannot withdraw such a handler."""
+    installed: list[Windows] = []
+
+    def before_fork() -> None:
+        for each in installed:
+            each.cut_short()
+
+    os.register_at_fork(before=before_fork)
+    return installed
 
 
 class Windows:
@@ -51,6 +66,8 @@ class Windows:
         with log.contained("recording ranges and ops"):
             ranges.install(undo, self._range_began, self._range_ended)
             profiler.install(undo, self._other_profiler_starts, self._other_profiler_stopped)
+        _cut_short_at_forks().append(self)
+        undo.callback(_cut_short_at_forks().remove, self)
         undo.callback(self._uninstall)
 
     @never_compiled

@@ -2,9 +2,11 @@
 
 import csv
 import datetime
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
+from otelprof.core.log import printable
 from otelprof.findings.sums import total
 from otelprof.model.run_files import ProcessFiles, RunFiles
 
@@ -12,6 +14,10 @@ _COLUMNS = (
     "run_id rank attempt host pid step_name step steps end_time time_ns longest_ns outcome cpu_ns "
     "resident_bytes device_bytes input_elements input_tokens output_tokens trace_id explanation"
 )
+
+
+# All but tabs and the ends of lines.
+_CONTROLS = re.compile(r"\r(?!\n)|[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def write(run: RunFiles, out: TextIO) -> None:
@@ -26,8 +32,8 @@ def write(run: RunFiles, out: TextIO) -> None:
 
 
 def _text(value: str) -> str:
-    """A spreadsheet takes a cell that begins with one of these for a formula."""
-    value = value.replace("\0", "\ufffd")
+    """A terminal obeys control characters, and a spreadsheet takes a cell that begins with these for a formula."""
+    value = _CONTROLS.sub(lambda found: printable(found[0]), value.replace("\0", "\ufffd"))
     return (
         f"'{value}"
         if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))

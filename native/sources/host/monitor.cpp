@@ -4,21 +4,20 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <ctime>
 #include <optional>
 #include <random>
 #include <ranges>
+#include <span>
 #include <utility>
-#include <vector>
 
 #include "base/clock.h"
-#include "base/threads.h"
 #include "sources/host/proc_file.h"
 
 namespace otelprof {
 namespace {
 
-constexpr size_t kMaxThreads = 8;
 constexpr Nanos kForgetAfter = 10 * kSecond;
 // The period varies, so that readings do not keep time with the job's steps.
 constexpr Nanos kShortestPeriod = 15 * kMillisecond;
@@ -28,8 +27,13 @@ constexpr Nanos kLeastPause = 15 * kMillisecond;
 
 class ThreadFiles {
  public:
-  explicit ThreadFiles(ThreadId thread)
-      : thread_(thread), schedule_(path("schedstat")), status_(path("stat")), system_call_(path("syscall")) {}
+  ThreadFiles(ThreadId thread, bool stay_open)
+      : thread_(thread),
+        schedule_(path("schedstat").data(), stay_open),
+        status_(path("stat").data(), stay_open),
+        system_call_(path("syscall").data(), stay_open) {}
+
+  [[nodiscard]] ThreadId thread() const { return thread_; }
 
   // Empty once the thread has ended.
   std::optional<ThreadReading> read(const HostOptions& options) {
@@ -60,8 +64,10 @@ class ThreadFiles {
   }
 
  private:
-  [[nodiscard]] std::string path(const char* name) const {
-    return "/proc/self/task/" + std::to_string(thread_) + "/" + name;
+  [[nodiscard]] std::array<char, 64> path(const char* name) const {
+    std::array<char, 64> text{};
+    std::ignore = std::snprintf(text.data(), text.size(), "/proc/self/task/%u/%s", thread_, name);
+    return text;
   }
 
   ThreadId thread_;
@@ -80,22 +86,29 @@ Nanos throttled_in(std::string_view statistics) {
 // The files, which only the monitor's thread can use.
 class Reader {
  public:
-  explicit Reader(const HostOptions& options) : options_(options), quota_(options.cpu_statistics) {}
+  using Readings = std::array<std::optional<ThreadReading>, HostMonitor::kMaxThreads>;
+
+  explicit Reader(const HostOptions& options) : options_(options) {}
 
   // `late` is how much later than planned the monitor has woken.
-  std::map<ThreadId, ThreadReading> read(const std::vector<ThreadId>& threads, Nanos late) {
+  Readings read(const HostMonitor::Threads& threads, Nanos late) {
     const Nanos queued = number_at(own_schedule_.read(), 1);
     const Nanos paused = late - (queued - std::exchange(own_queued_, queued));
     const Nanos throttled_so_far = throttled_in(quota_.read());
     const Nanos throttled = throttled_so_far - std::exchange(throttled_, throttled_so_far);
-    std::erase_if(files_, [&](const auto& each) { return std::ranges::count(threads, each.first) == 0; });
-    std::map<ThreadId, ThreadReading> readings;
-    for (const ThreadId thread : threads) {
-      if (std::optional<ThreadReading> reading =
-              files_.try_emplace(thread, thread).first->second.read(options_)) {
+    Readings readings;
+    for (size_t place = 0; place < threads.size(); ++place) {
+      std::optional<ThreadFiles>& files = files_[place];
+      if (threads[place] == 0) {
+        files.reset();
+        continue;
+      }
+      ThreadFiles& own = files && files->thread() == threads[place]
+                             ? *files
+                             : files.emplace(threads[place], options_.has_own_descriptors);
+      if (std::optional<ThreadReading>& reading = readings[place] = own.read(options_)) {
         reading->throttled = throttled;
         reading->paused = paused >= kLeastPause ? paused : 0;
-        readings[thread] = *reading;
       }
     }
     return readings;
@@ -114,10 +127,10 @@ class Reader {
 
  private:
   const HostOptions& options_;
-  ProcFile quota_;
-  ProcFile own_schedule_{"/proc/thread-self/schedstat"};
-  ProcFile sizes_{"/proc/self/statm"};
-  std::map<ThreadId, ThreadFiles> files_;
+  ProcFile quota_{options_.cpu_statistics, options_.has_own_descriptors};
+  ProcFile own_schedule_{"/proc/thread-self/schedstat", options_.has_own_descriptors};
+  ProcFile sizes_{"/proc/self/statm", options_.has_own_descriptors};
+  std::array<std::optional<ThreadFiles>, HostMonitor::kMaxThreads> files_;
   Nanos own_queued_ = 0;
   Nanos throttled_ = 0;
   HostMemory memory_;
@@ -127,60 +140,67 @@ class Reader {
 
 void HostMonitor::start() {
   const std::scoped_lock lock(mutex_);
-  if (!thread_.joinable() && !stopping_) {
-    thread_ = start_thread("otelprof-host", [this] { run(); });
+  if (!thread_ && !stopping_) {
+    thread_ = std::make_unique<Thread>("otelprof-host", [this] { run(); });
   }
 }
 
 void HostMonitor::stop() { stop_thread(thread_, mutex_, stopping_, stop_requested_); }
 
 void HostMonitor::run() {
-  if (!take_own_descriptors()) {
+  if (options_.has_own_descriptors && !take_own_descriptors()) {
     return;
   }
-  std::optional<Reader> reader;
+  Reader files(options_);
   std::minstd_rand random(static_cast<uint32_t>(monotonic_now()));
   std::uniform_int_distribution<Nanos> period(kShortestPeriod, kLongestPeriod);
   Nanos due = monotonic_now();
+  std::unique_lock lock(mutex_);
   for (bool last = false;;) {
-    try {
-      std::unique_lock lock(mutex_);
-      std::erase_if(threads_, [&](const auto& each) { return due - each.second.named_at > kForgetAfter; });
-      const std::vector<ThreadId> threads(std::views::keys(threads_).begin(),
-                                          std::views::keys(threads_).end());
-      lock.unlock();
-      Reader& files = reader ? *reader : reader.emplace(options_);
-      const std::map<ThreadId, ThreadReading> readings = files.read(threads, monotonic_now() - due);
-      const HostMemory memory = files.memory();
-      lock.lock();
-      memory_ = memory;
-      for (const auto& [thread, reading] : readings) {
-        threads_[thread].history.add(reading);
+    const Threads threads = threads_;
+    lock.unlock();
+    const Reader::Readings readings = files.read(threads, monotonic_now() - due);
+    const HostMemory memory = files.memory();
+    lock.lock();
+    memory_ = memory;
+    for (size_t place = 0; place < threads.size() && unread_count_ < unread_.size(); ++place) {
+      if (const std::optional<ThreadReading>& reading = readings[place]) {
+        unread_[unread_count_++] = {threads[place], *reading};
       }
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
-      // The counters are cumulative, so the next reading makes up for this one.
     }
     if (last) {
       return;
     }
     const std::chrono::nanoseconds wait(period(random));
     due = monotonic_now() + wait.count();
-    std::unique_lock lock(mutex_);
     last = stop_requested_.wait_for(lock, wait, [this] { return stopping_; });
   }
 }
 
 void HostMonitor::watch(ThreadId thread, Nanos now) {
-  const std::scoped_lock lock(mutex_);
-  if (threads_.size() < kMaxThreads || threads_.contains(thread)) {
-    threads_[thread].named_at = now;
+  if (const auto found = watched_.find(thread); found != watched_.end()) {
+    found->second.named_at = now;
+  } else if (watched_.size() < kMaxThreads) {
+    watched_[thread].named_at = now;
+    const std::scoped_lock lock(mutex_);
+    *std::ranges::find(threads_, 0) = thread;
   }
 }
 
-HostUse HostMonitor::between(ThreadId thread, Nanos start, Nanos end) {
+void HostMonitor::collect(Nanos now) {
   const std::scoped_lock lock(mutex_);
-  const auto found = threads_.find(thread);
-  return found != threads_.end() ? found->second.history.between(start, end) : HostUse{};
+  for (const auto& [thread, reading] : std::span(unread_).first(std::exchange(unread_count_, 0))) {
+    if (const auto found = watched_.find(thread); found != watched_.end()) {
+      found->second.history.add(reading);
+    }
+  }
+  std::erase_if(watched_, [&](const auto& each) { return now - each.second.named_at > kForgetAfter; });
+  std::ranges::replace_if(threads_, [&](ThreadId thread) { return !watched_.contains(thread); }, 0);
+}
+
+HostUse HostMonitor::between(ThreadId thread, Nanos start, Nanos end) const {
+  const auto found = watched_.find(thread);
+  return found != watched_.end() ? found->second.history.between(start, end) : HostUse{};
 }
 
 HostMemory HostMonitor::memory() {

@@ -25,7 +25,7 @@ bool take_own_descriptors() {
   }
   // Before Linux 5.9 the thread gets copies of the job's descriptors, which would hold its pipes open.
   const auto table_size = [] {
-    ProcFile status("/proc/thread-self/status");
+    ProcFile status("/proc/thread-self/status", false);
     const std::string_view text = status.read();
     const size_t at = text.find("FDSize:\t");
     return at != std::string_view::npos ? number_at(text.substr(at + 8), 0) : sysconf(_SC_OPEN_MAX);
@@ -39,13 +39,21 @@ bool take_own_descriptors() {
   return true;
 }
 
-ProcFile::ProcFile(const std::string& path)
-    : descriptor_(syscall(SYS_openat, AT_FDCWD, path.c_str(), O_RDONLY | O_CLOEXEC)) {}
+ProcFile::ProcFile(std::string_view path, bool stays_open) : stays_open_(stays_open) {
+  path.copy(path_.data(), path_.size() - 1);
+  descriptor_ = stays_open ? open() : -1;
+}
 
 ProcFile::~ProcFile() { syscall(SYS_close, descriptor_); }
 
+long ProcFile::open() const { return syscall(SYS_openat, AT_FDCWD, path_.data(), O_RDONLY | O_CLOEXEC); }
+
 std::string_view ProcFile::read() {
-  const long size = syscall(SYS_pread64, descriptor_, text_.data(), text_.size(), 0L);
+  const long descriptor = stays_open_ ? descriptor_ : open();
+  const long size = syscall(SYS_pread64, descriptor, text_.data(), text_.size(), 0L);
+  if (!stays_open_) {
+    syscall(SYS_close, descriptor);
+  }
   return {text_.data(), static_cast<size_t>(std::max(size, 0L))};
 }
 

@@ -13,7 +13,8 @@ bool take_own_descriptors();
 // A small file of the kernel's that is read again and again. If it is missing, it reads as empty.
 class ProcFile {
  public:
-  explicit ProcFile(const std::string& path);
+  // Unless it `stays_open`, it is opened for each read. It never allocates.
+  ProcFile(std::string_view path, bool stays_open);
   ~ProcFile();
   ProcFile(const ProcFile&) = delete;
   ProcFile& operator=(const ProcFile&) = delete;
@@ -22,7 +23,11 @@ class ProcFile {
   std::string_view read();
 
  private:
-  long descriptor_;
+  [[nodiscard]] long open() const;
+
+  std::array<char, 512> path_{};
+  bool stays_open_;
+  long descriptor_ = -1;
   std::array<char, 1024> text_{};
 };
 

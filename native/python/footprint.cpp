@@ -1,0 +1,180 @@
+#include "python/footprint.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "python/bindings.h"
+#include "python/objects.h"
+#include "session/callbacks.h"
+
+namespace otelprof::python::footprint {
+namespace {
+
+constexpr size_t kMaxOwners = 4096;
+constexpr int kMaxDepth = 128;
+
+using Owners = std::unordered_map<PyObject*, Weak>;
+using Tensors = std::unordered_map<PyObject*, py::object>;
+
+struct Shared {
+  // `torch._C.TensorBase`. It is null while nothing is measured.
+  py::object tensor_class;
+  py::object strided;
+  py::object without_overrides;
+  Owners models;
+  Owners optimizers;
+  // An optimizer makes its state in its first step, so the footprint is measured then, at any level.
+  bool has_new_optimizer = false;
+};
+
+// Never destroyed, since Python may be gone by then.
+Shared& shared = *new Shared;
+
+bool add(Owners& owners, PyObject* owner) noexcept {
+  try {
+    const auto found = owners.find(owner);
+    if (!shared.tensor_class || (found != owners.end() && found->second.get().ptr() == owner)) {
+      return false;
+    }
+    std::erase_if(owners, [](const auto& each) { return each.second.get().is_none(); });
+    return owners.size() < kMaxOwners && owners.try_emplace(owner, Weak(owner)).second;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+// Reads a tensor's property through torch's own getter, whatever a subclass has put in its place.
+class Property {
+ public:
+  explicit Property(const char* name) : getter_(shared.tensor_class.attr(name)) {}
+
+  py::object of(py::handle tensor) const {
+    PyObject* value = Py_TYPE(getter_.ptr())->tp_descr_get(getter_.ptr(), tensor.ptr(), nullptr);
+    if (value == nullptr) {
+      throw py::error_already_set();
+    }
+    return py::reinterpret_steal<py::object>(value);
+  }
+
+ private:
+  py::object getter_;
+};
+
+void add_tensors(PyObject* value, Tensors& tensors, int depth = 0) {
+  if (value == nullptr || depth > kMaxDepth) {
+    return;
+  }
+  if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(shared.tensor_class.ptr())) != 0) {
+    tensors.try_emplace(value, py::reinterpret_borrow<py::object>(value));
+  } else if (PyList_Check(value) || PyTuple_Check(value)) {
+    for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(value); ++at) {
+      add_tensors(PySequence_Fast_GET_ITEM(value, at), tensors, depth + 1);
+    }
+  } else {
+    for_each_item(value, [&](py::handle, py::handle each) { add_tensors(each.ptr(), tensors, depth + 1); });
+  }
+}
+
+void add_parameters(py::handle module, Tensors& parameters, std::unordered_set<PyObject*>& seen, int depth) {
+  static PyObject* const own = PyUnicode_InternFromString("_parameters");
+  static PyObject* const children = PyUnicode_InternFromString("_modules");
+  if (depth <= kMaxDepth && seen.insert(module.ptr()).second) {
+    add_tensors(member(module.ptr(), own), parameters);
+    for_each_item(member(module.ptr(), children),
+                  [&](py::handle, py::handle child) { add_parameters(child, parameters, seen, depth + 1); });
+  }
+}
+
+// Of a DTensor, this rank's shard.
+py::object local_part(const py::object& tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("_local_tensor");
+  PyObject* slot = _PyType_Lookup(Py_TYPE(tensor.ptr()), name);
+  return slot != nullptr && Py_TYPE(slot) == &PyMemberDescr_Type ? tensor.attr(name) : tensor;
+}
+
+uint64_t bytes_of(const Tensors& tensors) {
+  const Property layout("layout");
+  const Property bytes("nbytes");
+  uint64_t sum = 0;
+  for (const auto& [address, tensor] : tensors) {
+    // Measuring a sparse tensor takes ops, which would show in the trace.
+    if (const py::object local = local_part(tensor); layout.of(local).is(shared.strided)) {
+      const py::object size = bytes.of(local);
+      sum += PyLong_CheckExact(size.ptr()) ? size.cast<uint64_t>() : 0;
+    }
+  }
+  return sum;
+}
+
+std::vector<py::object> living(const Owners& owners) {
+  std::vector<py::object> all;
+  all.reserve(owners.size());
+  for (const auto& [address, owner] : owners) {
+    all.push_back(owner.get());
+  }
+  return all;
+}
+
+Footprint count() {
+  Tensors parameters;
+  Tensors state;
+  for (const py::object& optimizer : living(shared.optimizers)) {
+    PyObject* groups = member(optimizer.ptr(), py::str("param_groups").ptr());
+    for (Py_ssize_t at = 0; groups != nullptr && PyList_Check(groups) && at < PyList_GET_SIZE(groups); ++at) {
+      add_tensors(PyDict_GetItemString(PyList_GET_ITEM(groups, at), "params"), parameters);
+    }
+    add_tensors(member(optimizer.ptr(), py::str("state").ptr()), state);
+  }
+  std::unordered_set<PyObject*> seen;
+  for (const py::object& model : living(shared.models)) {
+    add_parameters(model, parameters, seen, 0);
+  }
+  const Property is_leaf("is_leaf");
+  const Property gradient("grad");
+  Tensors gradients;
+  for (const auto& [address, parameter] : parameters) {
+    if (is_leaf.of(parameter).ptr() == Py_True) {
+      add_tensors(gradient.of(parameter).ptr(), gradients);
+    }
+  }
+  return {bytes_of(parameters), bytes_of(gradients), bytes_of(state)};
+}
+
+}  // namespace
+
+void note_model(PyObject* model) noexcept { add(shared.models, model); }
+
+void note_optimizer(PyObject* optimizer) noexcept {
+  shared.has_new_optimizer = add(shared.optimizers, optimizer) || shared.has_new_optimizer;
+}
+
+void measure() noexcept {
+  if (!(std::exchange(shared.has_new_optimizer, false) || callbacks::deep()) || !shared.tensor_class) {
+    return;
+  }
+  const callbacks::OwnTime counted;
+  try {
+    const py::object block = shared.without_overrides();
+    const py::object leave = block.attr("__exit__");
+    block.attr("__enter__")();
+    try {
+      Recorder::emit(count());
+    } catch (const std::exception&) {
+      Recorder::emit(Loss{"details", "unreadable"});
+    }
+    leave();
+  } catch (const std::exception&) {
+    Recorder::emit(Loss{"details", "unreadable"});
+  }
+}
+
+}  // namespace otelprof::python::footprint
+
+void otelprof::python::bind_footprint(py::module_& module) {
+  using footprint::shared;
+  module.def("measure_footprint_with",
+             [](const py::type& tensor_class, const py::object& strided, const py::type& without_overrides) {
+               shared = {tensor_class, strided, without_overrides};
+             });
+  module.def("forget_footprint", [] { shared = {}; });
+}

@@ -1,0 +1,16 @@
+// Surrounds otelprof's own Python where it runs on one of the job's threads. It lends that thread some more
+// levels of recursion, so that a job near its limit does not fail in our frames, and it counts the time.
+//
+// Such Python runs only where an exception can pass straight on to the job's own call.
+#pragma once
+
+#include <Python.h>
+
+#include <initializer_list>
+
+namespace otelprof::python {
+
+// Calls a method of the first argument, with the GIL. Null if it raised, and the exception is then the job's.
+PyObject* call_guarded(PyObject* method, std::initializer_list<PyObject*> arguments);
+
+}  // namespace otelprof::python
