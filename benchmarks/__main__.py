@@ -10,7 +10,7 @@ import torch
 import otelprof
 from benchmarks import harness
 
-DEFAULT = ("recording", "instructions", "defaults", "footprint", "conversion", "profiles")
+DEFAULT = ("recording", "instructions", "defaults", "footprint", "workers", "conversion", "profiles")
 BENCHMARKS = (
     *DEFAULT,
     "sizing",

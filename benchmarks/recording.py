@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import json
 import os
 import statistics
 import tempfile
@@ -10,6 +11,7 @@ import tempfile
 import torch
 
 from benchmarks import harness, workloads
+from otelprof import lifecycle
 
 # otelprof exports a session's first three steps, so those are timed apart from the rest.
 _FIRST_STEPS = 4
@@ -71,6 +73,25 @@ def _compare(workload, observers, steps, rounds):
     return {name: time for name, (time, _, _) in added.items()}
 
 
+def _plain_python():
+    """A step that is nearly all calls of Python functions, as in a simulator or a tokenizer."""
+
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    workload = workloads.one_layer()
+    train = workload.step
+    workload.name, workload.step = "plain Python", lambda: (fibonacci(24), train())
+    return workload
+
+
+def _estimated(level, workload, steps):
+    """What otelprof itself says that a step has cost."""
+    with harness.recording_alone(level=level):
+        harness.step_times(workload.step, 0, steps)
+    return json.loads(lifecycle.THIS_PROCESS.last_recorded.totals)["overhead_ns"] / steps
+
+
 def run(effort):
     with tempfile.TemporaryDirectory() as folder:
         library = ctypes.CDLL(harness.library("empty_callbacks.cpp", folder))
@@ -95,4 +116,13 @@ def run(effort):
         for ours, theirs, target in _TARGETS:
             ratio = added[ours] / added[theirs]
             rows.append((workload.name, f"{ours} / {theirs}", f"{ratio:.2f}", harness.against(ratio, target)))
+        for level in ("ops", "deep"):
+            ratio = _estimated(level, workload, 50) / added[level]
+            rows.append((workload.name, f"{level}: estimated / measured", f"{ratio:.2f}", ""))
+    plain = _plain_python()
+    added = _compare(
+        plain, {"nothing": contextlib.nullcontext, "deep": levels["deep"]}, 8, round(40 * effort)
+    )
+    ratio = 1 + added["deep"] / statistics.median(harness.step_times(plain.step, 1, 20))
+    rows.append((plain.name, "a deep step / one without", f"{ratio:.2f}", harness.against(ratio, 1.2)))
     harness.show(None, ["model", "time added", "measured", "target"], rows)

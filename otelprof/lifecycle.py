@@ -41,7 +41,7 @@ class Lifecycle:
         self._process_hooks = contextlib.ExitStack()
         self._probe_failed = False
         self._is_starting_loader_worker = threading.local()
-        self._has_children = False
+        self._has_children = self._is_forked = False
         # Python discards an exception that arrives in one of these handlers. So none in the parent runs Python,
         # and the child's signals wait.
         os.register_at_fork(before=functools.partial(setattr, self, "_has_children", True))
@@ -124,13 +124,14 @@ class Lifecycle:
             with log.contained("profiling"):
                 try:
                     self.session = self._make_session()
-                    self.session.was_inherited()
+                    if self._is_forked:
+                        self.session.was_inherited()
                 except InheritedLock as error:
                     log.say_once("fork", f"{error}, so it is not recorded")
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        self.last_recorded = None
+        self.last_recorded, self._is_forked = None, True
         log.forget_topics()
         if parents := self.session:
             self.session, self._inherited_run_id = None, parents.identity.run_id

@@ -135,7 +135,7 @@ class Session:
         return Recorded(self.identity, self.pipeline.snapshot(), self.pipeline.channel().export_counts())
 
     def was_inherited(self) -> None:
-        """It records because its parent does. If it ends at once, it leaves the waiting to that."""
+        """It was forked from a process that records. If it ends at once, it leaves the waiting to that."""
         self._job["root_pid"] = processes.root_pid()
         self._describe()
 

@@ -167,6 +167,44 @@ def test_an_idle_process_has_died_only_if_it_crashed_or_was_training(
     assert (incident and incident.explanation) == explanation
 
 
+@pytest.mark.parametrize(
+    ("idle_ms", "usual_gap_ms", "was_idle"),
+    [
+        (20, 1, False),
+        (60, 1, True),
+        (300, 100, False),
+        (600, 100, True),
+        (900, 1000, False),
+        (1100, 1000, True),
+    ],
+)
+def test_a_server_is_idle_only_after_an_unusual_gap(idle_ms, usual_gap_ms, was_idle):
+    position = {"in_step": False, "idle_ns": idle_ms * 10**6, "usual_gap_ns": usual_gap_ms * 10**6}
+    assert death.was_idle(position) == was_idle
+
+
+def test_a_busy_server_that_is_killed_has_died_however_late_that_is_noticed(job):
+    body = """
+        model = torch.nn.Linear(4, 4)
+        with torch.no_grad():
+            for _ in until("die"):
+                model(torch.ones(4))
+            model(torch.ones(4))
+        os.kill(os.getpid(), 9)
+        """
+    process = job.start("python", job.script(body))
+    (exporter,) = eventually(lambda: targets(job.out) and exporters(job.folder))
+    os.kill(exporter, signal.SIGSTOP)
+    job.touch("die")
+    assert job.finish(process, status=-9).summary["verdict"].startswith("The process died after infer step")
+
+
+def test_no_forward_pass_is_named_before_one_has_begun(job):
+    job.python("train(range(3)); time.sleep(0.5); os.kill(os.getpid(), 9)", status=-9)
+    assert "died in step 3" in job.stderr
+    assert "phase" not in job.stderr
+
+
 def test_a_job_that_is_stuck_holding_the_gil_is_scraped_and_reported(job):
     body = """
         import ctypes

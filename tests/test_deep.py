@@ -3,19 +3,24 @@ import gc
 import inspect
 import math
 import subprocess
+import sys
+import sysconfig
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 import torch
-from support.jobs import ROOT, torchrun
+from support.jobs import ROOT, eventually, torchrun
 from support.models import MODELS, Training, transformer
-from support.spans import attributes_of
+from support.spans import attributes_of, steps_in
 from torch import nn
 from torch._C._profiler import _EventType, _TensorMetadata
 from torch.nn import functional as F
 
 import otelprof
+from otelprof.core import log
 from otelprof.sources import probe
 
 
@@ -362,3 +367,70 @@ def test_out_of_memory_that_is_caught_in_a_shallow_step_still_has_its_size(recor
     assert run.steps[-1]["otelprof.step.keep_reason"] == "out_of_memory"
     assert [each for each in run.summary["incidents"] if each["kind"] == "error"] == []
     assert math.log2(events(run.steps[-1], "out_of_memory")[0]["pytorch.memory.bytes"]) == 60
+
+
+def test_modules_and_lines_need_no_profile_function(record):
+    with record(level="deep") as run:
+        training = Training()
+        sys.setprofile(lambda *_: None)
+        try:
+            training.run(3)
+        finally:
+            sys.setprofile(None)
+    assert [len(step.find("Sequential")) for step in run.steps] == [1, 1, 1]
+    assert all("code.line.number" in op.attributes for step in run.steps for op in step.find("aten::addmm"))
+
+
+def test_concurrent_requests_have_only_the_models_own_paths(record):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(2, 2)
+
+        def forward(self, x):
+            time.sleep(0.002)
+            return nn.ReLU()(self.inner(x))
+
+    def serve(delay):
+        time.sleep(delay)
+        with torch.no_grad():
+            for _ in range(10):
+                model(torch.ones(2))
+            model[1](torch.ones(2))
+
+    model = nn.Sequential(Block(), Block(), Block())
+    with record(level="deep") as run, ThreadPoolExecutor(3) as pool:
+        list(pool.map(serve, (0, 0.003, 0.005)))
+    paths = {f"Sequential.{path}".rstrip(".") for path, _ in model.named_modules()}
+    # The module that is made in `forward` is in no model.
+    assert run.summary["steps"]["infer"]["usual"]["modules"].keys() == paths | {"ReLU"}
+
+
+def test_where_pythons_layout_is_not_as_expected_only_lines_are_missing(record, monkeypatch, capfd):
+    monkeypatch.setattr("otelprof._native.Interpreter.own_stack", lambda _: "")
+    training = Training()
+    with record(level="deep", stall_after="100ms") as run:
+        training.run(2)
+        eventually(lambda: any(step.get("error.type") == "stalled" for step in steps_in(run.folder)))
+    assert "stacks cannot be read" in capfd.readouterr().err
+    assert run.steps[1].find("Sequential")[0].find("aten::addmm")[0]["pytorch.input.shapes"]
+    assert not any("code.line.number" in span.attributes for step in run.steps for span in step.walk())
+    assert "File" not in run.steps[-1].get("code.stacktrace", "")
+
+
+@pytest.mark.slow
+def test_an_unknown_release_of_python_needs_none_of_its_private_headers():
+    flags = ["-std=c++20", "-Wall", "-Werror", "-DOTELPROF_UNKNOWN_PYTHON", f"-I{ROOT / 'native'}", "-H"]
+    source = [f"-isystem{sysconfig.get_path('include')}", ROOT / "native/python/layout.cpp"]
+    built = subprocess.run(
+        [*probe.compiler(), *flags, "-fsyntax-only", *source], capture_output=True, text=True
+    )
+    assert (built.returncode, "pycore" in built.stderr) == (0, False), built.stderr[-2000:]
+
+
+def test_the_time_of_our_own_python_is_counted(record):
+    with record(level="steps") as run, otelprof.step(), log.contained("a hook"):
+        until = time.thread_time() + 0.05
+        while time.thread_time() < until:
+            pass
+    assert run.summary["overhead_ns"] >= 50e6

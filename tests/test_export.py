@@ -47,6 +47,16 @@ def test_csv_has_each_step_and_no_formula(record, tmp_path):
     )
 
 
+def test_csv_holds_nothing_that_a_terminal_obeys(record):
+    name = "\x1b]0;title\x07\x9b31m\rover\b"
+    with record() as run, pytest.raises(ValueError, match="title"), otelprof.step(name), otelprof.phase(name):
+        raise ValueError(name)
+    lines = export(run.folder, "csv").stdout.splitlines()
+    assert [(line.isprintable(), r"\x1b]0;title\x07\x9b31m\rover\x08" in line) for line in lines] == [
+        (True, True)
+    ] * 2
+
+
 def test_csv_of_format_1_leaves_empty_what_that_lacks(tmp_path):
     export(DATA / "two-ranks", "csv", "-o", tmp_path / "steps.csv")
     table = pandas.read_csv(tmp_path / "steps.csv")

@@ -74,7 +74,7 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "during", ["session.Session.identify", "hooks.modules.install", "session.Session.start_exporting"]
+    "during", ["session.Session.identify", "hooks.footprint.install", "session.Session.start_exporting"]
 )
 @pytest.mark.slow
 def test_an_interrupted_start_leaves_nothing_behind(during, record):
@@ -156,20 +156,19 @@ def test_a_missing_seam_costs_only_its_phase(record, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
-def test_what_a_signal_handler_raises_inside_our_code_reaches_the_job(error):
+def test_what_a_signal_handler_raises_inside_our_code_reaches_the_job(error, monkeypatch):
     def handler(*_):
         raise error
 
-    def signal_comes_while_we_measure():
+    def signal_comes(*_):
         signal.raise_signal(signal.SIGUSR1)
-        return []
 
     training = Training()
-    training.model.named_parameters = lambda **_: signal_comes_while_we_measure()
+    monkeypatch.setattr("otelprof.core.context.marked_step", signal_comes)
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        with pytest.raises(error), otelprof.profile(level="deep"):
-            training.run(2)
+        with pytest.raises(error), otelprof.profile(level="deep"), torch.no_grad():
+            training.loss()
     finally:
         signal.signal(signal.SIGUSR1, before)
 

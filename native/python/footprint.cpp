@@ -133,7 +133,8 @@ Footprint count() {
   const Property gradient("grad");
   Tensors gradients;
   for (const auto& [address, parameter] : parameters) {
-    if (is_leaf.of(parameter).ptr() == Py_True) {
+    // A backward pass replaces gradients without the GIL, and reading one meanwhile can crash.
+    if (is_leaf.of(parameter).ptr() == Py_True && callbacks::may_read_gradients()) {
       add_tensors(gradient.of(parameter).ptr(), gradients);
     }
   }

@@ -35,6 +35,7 @@ std::atomic<Nanos> own_time = 0;
 
 struct ThreadState {
   bool evaluating = false;
+  bool ran_backward = false;
   bool counts_own_time = false;
 
   // Backward passes nest, so each needs a token of its own.
@@ -233,6 +234,10 @@ bool awake() { return connected() && !asleep.load(std::memory_order_relaxed); }
 
 bool is_compiling() { return this_thread.depth[index(Phase::Compile)] != 0; }
 bool in_backward() { return backward_passes.load(std::memory_order_relaxed) > 0; }
+bool may_read_gradients() {
+  return this_thread.ran_backward && backward_passes == this_thread.depth[index(Phase::Backward)];
+}
+
 void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed); }
 bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
 void find_call_sites_with(void (*emit_site)()) { emit_call_site = emit_site; }
@@ -279,6 +284,7 @@ void begin_phase(Phase phase) {
   }
   if (phase == Phase::Backward) {
     ++backward_passes;
+    this_thread.ran_backward = true;
     wake();
     share_dispatch_state();
     notify_tracker(&StepTracker::backward_began);

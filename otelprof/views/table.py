@@ -25,7 +25,11 @@ def write(run: RunFiles, out: TextIO) -> None:
     waits = list(total(each.host_waits_ns for each in run.processes))
     table = csv.writer(out)
     table.writerow(
-        [*_COLUMNS.split(), *(f"phase_{each}_ns" for each in phases), *(f"wait_{each}_ns" for each in waits)]
+        [
+            *_COLUMNS.split(),
+            *(_text(f"phase_{each}_ns") for each in phases),
+            *(_text(f"wait_{each}_ns") for each in waits),
+        ]
     )
     for process in run.files:
         table.writerows(_rows(process, phases, waits))
