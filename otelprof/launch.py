@@ -72,7 +72,10 @@ def _address(settings: Settings) -> str:
 
 
 def wait_for_children(settings: Settings, seconds: float) -> None:
-    """Until the exporter has finished with the children that have ended. They do not wait for it themselves."""
+    """Until the exporter has finished with the children that have ended.
+
+    They do not wait for it themselves.
+    """
     with signals.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(max(seconds, 0))
         connection.connect(f"\0{_address(settings)}")

@@ -42,8 +42,8 @@ class Lifecycle:
         self._probe_failed = False
         self._is_starting_loader_worker = threading.local()
         self._has_children = self._is_forked = False
-        # Python discards an exception that arrives in one of these handlers. So none in the parent runs Python,
-        # and the child's signals wait.
+        # Python discards an exception that arrives in one of these handlers. So none in the parent runs
+        # Python, and the child's signals wait.
         os.register_at_fork(before=functools.partial(setattr, self, "_has_children", True))
         for handler in (_native.hold_signals, self._after_fork, _native.release_signals):
             os.register_at_fork(after_in_child=handler)

@@ -5,7 +5,6 @@ import select
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support.jobs import eventually, exporters, targets
@@ -158,11 +157,12 @@ def test_totals_that_outgrow_the_channel_lose_their_tables_and_say_so(record):
 def test_on_a_full_disk_the_last_summary_is_still_written(filled_by, job):
     fill = "os.system('cat /dev/zero > out/filler 2> /dev/null')" * (filled_by == "the job")
     script = job.script(f"{UP}time.sleep(0.5)\n{fill}\ntrain(range(400))\nprint('done')")
-    steps = f"mkdir out && mount -t tmpfs -o size=600k none out && python {script} && rm -f out/filler && cp -r out kept"
+    mount = "mkdir out && mount -t tmpfs -o size=600k none out"
+    steps = f"{mount} && python {script} && rm -f out/filler && cp -r out kept"
     keep = "all" if filled_by == "its own traces" else "auto"
     job.run(*in_namespaces("--mount"), "sh", "-c", steps, OTELPROF_KEEP=keep, OTELPROF_LEVEL="ops")
     job.out = job.folder / "kept"
     (totals,) = job.processes
     assert (totals["finished"], totals["steps"]["train"]["steps"] > 400) == (True, True)
     assert any(reason in ("unwritable", "disk_full") for _, reason, _ in totals["dropped"])
-    assert not [file for file in Path(job.out).glob("*/.*")]
+    assert not list(job.out.glob("*/.*"))

@@ -1,5 +1,5 @@
-// Reads CPython's structures without the GIL, in each version's layout. Each read goes through the kernel, so
-// a pointer that has gone stale gives an error and not a crash.
+// Reads CPython's structures without the GIL, in each version's layout. Reads of other threads go through the
+// kernel, so a pointer that has gone stale gives an error and not a crash.
 #pragma once
 
 #include <Python.h>

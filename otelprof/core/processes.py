@@ -34,7 +34,10 @@ def is_running(pid: int) -> bool:
 
 @functools.cache
 def root_pid() -> int:
-    """The process that has forked or spawned this one, or else this one. Forked children inherit the answer."""
+    """The process that has forked or spawned this one, or else this one.
+
+    Forked children inherit the answer.
+    """
     parent = multiprocessing.parent_process()
     return (parent and parent.pid) or os.getpid()
 

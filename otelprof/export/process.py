@@ -1,4 +1,7 @@
-"""The exporter process. It serves a process and its children, each on threads of its own, and ends with them."""
+"""The exporter process.
+
+It serves a process and its children, each on threads of its own, and ends with them.
+"""
 
 import contextlib
 import gc
@@ -90,7 +93,10 @@ class _Family:
         self._close_short_lived()
 
     def _was_told_to_end(self) -> bool:
-        """By the job, which may then wait for its descendants. A scheduler's signal must not end the report."""
+        """By the job, which may then wait for its descendants.
+
+        A scheduler's signal must not end the report.
+        """
         sent = signal.sigtimedwait({signal.SIGTERM}, 0)
         return sent is not None and sent.si_pid != 0 and sent.si_pid in (self._root, *self._pids.values())
 

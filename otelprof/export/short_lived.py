@@ -1,4 +1,5 @@
-"""Children that end at once, as when each task or request is forked, are exported as if they were one process.
+"""Children that end at once, as when each task or request is forked, are exported as if they were one
+process.
 
 Otherwise each would leave files and series of its own.
 """

@@ -16,7 +16,8 @@ class Job(TypedDict):
     # Of its control group, when it started.
     oom_kills: int
     ended_normally: bool
-    # Of a forked child that records because its parent does: the process that waits for its exporter. Otherwise 0.
+    # Of a forked child that records because its parent does: the process that waits for its exporter.
+    # Otherwise 0.
     root_pid: int
 
 

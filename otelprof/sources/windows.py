@@ -31,7 +31,10 @@ _RECORDING_SHARE = 0.4
 
 @functools.cache
 def _cut_short_at_forks() -> list["Windows"]:
-    """A child would inherit the running profiler, and never stop it. Python cannot withdraw such a handler."""
+    """A child would inherit the running profiler, and never stop it.
+
+    Python cannot withdraw such a handler.
+    """
     installed: list[Windows] = []
 
     def before_fork() -> None:

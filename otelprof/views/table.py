@@ -36,7 +36,7 @@ def write(run: RunFiles, out: TextIO) -> None:
 
 
 def _text(value: str) -> str:
-    """A terminal obeys control characters, and a spreadsheet takes a cell that begins with these for a formula."""
+    """A terminal obeys control characters, and a spreadsheet takes some cells for formulas."""
     value = _CONTROLS.sub(lambda found: printable(found[0]), value.replace("\0", "\ufffd"))
     return (
         f"'{value}"
