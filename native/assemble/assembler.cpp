@@ -309,14 +309,40 @@ void Assembler::on(const Stamp& stamp, const DeviceCapture& capture) {
   }
 }
 
-void Assembler::on(const Stamp& /*stamp*/, const DeviceEvent& event) {
+void Assembler::on(const Stamp& stamp, const DeviceEvent& event) {
+  pending_.clock().add(stamp.time, event);
+  // A step that waits for a long queue is not stalled while that moves.
   for (const auto& [id, step] : open_) {
-    add_device_event(*step, event, true);
+    if (event.passed != 0 && event.recorded <= step->progress.last_activity) {
+      step->progress.last_activity = std::max(step->progress.last_activity, event.passed);
+    }
   }
-  if (held_) {
-    add_device_event(*held_, event, false);
+}
+
+void Assembler::on(const Stamp& stamp, const DeviceWait& wait) {
+  constexpr size_t kMaxWaits = 16'384;
+  Step* step = step_of(stamp.thread);
+  if (step == nullptr || (step->root().thread != stamp.thread && !step->phases.inside(Phase::Backward))) {
+    return;
   }
-  pending_.note(event);
+  if (wait.in_allocator) {
+    step->gpu.in_allocator += wait.time;
+    return;
+  }
+  std::vector<Interval>& waits = step->gpu.waits;
+  const Nanos start = std::max(stamp.time - wait.time, waits.empty() ? step->root().start : waits.back().end);
+  if (start <= stamp.time && waits.size() < kMaxWaits) {
+    waits.push_back({start, stamp.time});
+  }
+  step->gpu.waited += wait.time;
+  ranges_.leave_out(stamp.thread, wait.time);
+}
+
+void Assembler::on(const Stamp& stamp, const OutOfMemory& request) {
+  memory_.add(place_of(stamp), stamp, request);
+  if (const auto& [allocated, reserved, peak, retries] = request.held; request.capacity != 0) {
+    on(stamp, DeviceMemory{request.device, allocated, reserved, peak, request.capacity, true, retries});
+  }
 }
 
 void Assembler::on(const Stamp& stamp, const Perturbation& /*disturbance*/) {

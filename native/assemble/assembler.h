@@ -62,12 +62,13 @@ class Assembler {
     memory_.add(place_of_detail(stamp), stamp, block, details_.site_of(stamp.thread));
   }
   void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), block); }
-  void on(const Stamp& stamp, const OutOfMemory& request) { memory_.add(place_of(stamp), stamp, request); }
+  void on(const Stamp& stamp, const OutOfMemory& request);
   void on(const Stamp& stamp, const Footprint& footprint);
 
   void on(const Stamp& stamp, const DeviceMemory& reading);
   void on(const Stamp& stamp, const DeviceCapture& capture);
   void on(const Stamp& stamp, const DeviceEvent& event);
+  void on(const Stamp& stamp, const DeviceWait& wait);
   void on(const Stamp& stamp, const ThreadSeen& seen) { join().add(stamp, seen); }
   // Takes what a live device reports.
   DeviceJoin& join() { return pending_.join(); }

@@ -3,21 +3,6 @@
 #include <algorithm>
 
 namespace otelprof {
-namespace {
-
-// A device that is further behind its host than this still has work queued.
-constexpr Nanos kLeastLag = 250 * kMicrosecond;
-
-void add_phase(DeviceTiming& timing, const DeviceEvent& event) {
-  const Nanos time = event.passed - event.since;
-  timing.phases[index(event.phase)] += time;
-  timing.host_bound[index(event.phase)] += event.passed - event.recorded < kLeastLag ? time : 0;
-  if (event.phase == Phase::Collective) {
-    timing.waits.push_back({event.since, event.passed});
-  }
-}
-
-}  // namespace
 
 NodeIndex add_device_work(Step& step, NodeIndex launch, const DeviceWork& work, const Name& name, bool room) {
   const Nanos time = work.end - work.start;
@@ -61,7 +46,7 @@ NodeIndex add_device_work(Step& step, NodeIndex launch, const DeviceWork& work, 
   return index;
 }
 
-void finish_device_work(Step& step, std::vector<Interval>& waits) {
+void unite_device_work(Step& step, std::vector<Interval>& waits) {
   for (auto& [device, use] : step.gpu.devices) {
     use.kernels = united(std::move(use.kernels));
     use.collectives = united(std::move(use.collectives));
@@ -69,35 +54,13 @@ void finish_device_work(Step& step, std::vector<Interval>& waits) {
     use.busy = united(own_work, use.collectives);
     waits = united(std::move(waits), uncovered(use.collectives, own_work));
   }
-  if (step.gpu.capture != Capture::Whole) {
-    waits = united(std::move(waits), step.gpu.timing.waits);
-  }
-  if (waits.empty()) {
-    return;
-  }
-  Nanos waiting = 0;
-  for (const Interval& wait : waits) {
-    waiting +=
-        std::max<Nanos>(std::min(wait.end, step.root().end) - std::max(wait.start, step.root().start), 0);
-  }
-  std::erase_if(waits, [&](const Interval& wait) { return wait.end <= step.root().end; });
-  step.phases.waited_on_device(waiting);
 }
 
-void add_device_event(Step& step, const DeviceEvent& event, bool open) {
-  DeviceTiming& timing = step.gpu.timing;
-  timing.start = event.begins == step.begin.id ? event.passed : timing.start;
-  if (event.ends == timing.ends_with) {
-    timing.end = event.passed;
-    timing.awaited = event.passed == 0;
-  }
-  if (step.begin.id <= event.step && event.step <= timing.ends_with) {
-    add_phase(timing, event);
-  }
-  const Nanos from = std::max({event.recorded, step.root().start, timing.behind_until});
-  if (const Nanos until = open ? event.passed : std::min(event.passed, step.root().end); until > from) {
-    timing.behind += until - from;
-    timing.behind_until = until;
+void charge_waits_for_ranks(Step& step, std::vector<Interval>& waits) {
+  if (!waits.empty()) {
+    const Interval span = step.span();
+    step.phases.waited_on_device(length_of(overlap(span, waits)));
+    std::erase_if(waits, [&](const Interval& wait) { return wait.end <= span.end; });
   }
 }
 

@@ -11,10 +11,10 @@ namespace otelprof {
 // no room for one.
 NodeIndex add_device_work(Step& step, NodeIndex launch, const DeviceWork& work, const Name& name, bool room);
 
-// Once a step has all its work: finds how long its devices were busy, and how long they only waited for
-// other ranks. `waits` carries what falls after the step's end into the steps that follow.
-void finish_device_work(Step& step, std::vector<Interval>& waits);
-// The event may have been recorded during this step or any earlier one.
-void add_device_event(Step& step, const DeviceEvent& event, bool open);
+// Once a step has all its work: finds when its devices were busy, and adds to `waits` when they only waited
+// for other ranks.
+void unite_device_work(Step& step, std::vector<Interval>& waits);
+// What falls after the step's end stays in `waits`, for the steps that follow.
+void charge_waits_for_ranks(Step& step, std::vector<Interval>& waits);
 
 }  // namespace otelprof

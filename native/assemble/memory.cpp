@@ -70,7 +70,7 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
   }
   Block& block = blocks_[allocation.address];
   block.info = {.bytes = allocation.bytes, .device = allocation.device, .id = ++last_id_, .time = stamp.time};
-  live_ += allocation.bytes;
+  uint64_t& live = live_[allocation.device.index] += allocation.bytes;
   has_device_blocks_ = has_device_blocks_ || allocation.device.index >= 0;
   MemoryUse* use = use_of(place);
   if (use == nullptr) {
@@ -94,8 +94,12 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
     step.memory.kept[block.site] += static_cast<int64_t>(allocation.bytes);
   }
   keep_if_large(step.memory.largest, block.info);
-  if (const uint64_t held = std::max(live_, allocation.total); held > step.memory.peak) {
+  // A device's peak matters more than the host's, however small it is.
+  const uint64_t held = std::max(live, allocation.total);
+  if (std::pair(allocation.device.index >= 0, held) >
+      std::pair(step.memory.peak_device.index >= 0, step.memory.peak)) {
     step.memory.peak = held;
+    step.memory.peak_device = allocation.device;
     step.memory.peak_op = block.info.op;
     step.memory.peak_module = block.info.module;
   }
@@ -115,7 +119,7 @@ void Memory::add(const Ranges::Place& place, const Free& free) {
 
 void Memory::release(std::unordered_map<uint64_t, Block>::iterator block, Step* step) {
   const uint64_t bytes = block->second.info.bytes;
-  live_ -= bytes;
+  live_[block->second.info.device.index] -= bytes;
   if (step != nullptr && step->begin.id == block->second.step) {
     step->memory.live -= bytes;
   }
@@ -131,7 +135,7 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemo
     return;
   }
   FailedAllocation failed_allocation{
-      .request = {.bytes = request.bytes, .device = request.device, .time = stamp.time}};
+      .request = {.bytes = request.bytes, .device = request.device, .time = stamp.time}, .state = request};
   name_allocating_op(*place.step, place.node, failed_allocation.request.op, failed_allocation.request.module);
   for (const auto& [address, block] : blocks_) {
     keep_if_large(failed_allocation.largest_live, block.info);
@@ -165,7 +169,7 @@ void Memory::forget_unobserved() {
   if (std::exchange(has_device_blocks_, false)) {
     std::erase_if(blocks_, [this](const auto& entry) {
       const MemoryBlock& block = entry.second.info;
-      live_ -= block.device.index >= 0 ? block.bytes : 0;
+      live_[block.device.index] -= block.device.index >= 0 ? block.bytes : 0;
       return block.device.index >= 0;
     });
   }

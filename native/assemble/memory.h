@@ -44,7 +44,8 @@ class Memory {
   std::unordered_map<uint64_t, Block> blocks_;
   std::unordered_map<uint64_t, TensorId> unobserved_;
   bool has_device_blocks_ = false;
-  uint64_t live_ = 0;
+  // By the device's index.
+  std::map<int32_t, uint64_t> live_;
   TensorId last_id_ = 0;
   std::map<std::string, uint64_t> failed_allocations_;
 };

@@ -20,8 +20,10 @@ void PendingSteps::release(Nanos now, Nanos unheld_from) {
   while (!waiting_.empty()) {
     const Step& first = *waiting_.front();
     const bool complete =
-        !first.gpu.timing.awaited && (first.gpu.capture == Capture::None || join_.has_all_of(first));
-    if (!complete && now - DeviceJoin::kTimeout < first.root().end && waiting_.size() < kMaxWaiting) {
+        !clock_.awaits(first) && (first.gpu.capture == Capture::None || join_.has_all_of(first));
+    // A device that is still working through its queue is waited for.
+    const Nanos last_news = std::max(first.root().end, clock_.awaits(first) ? clock_.last_progress() : 0);
+    if (!complete && now - DeviceJoin::kTimeout < last_news && waiting_.size() < kMaxWaiting) {
       return;
     }
     const std::unique_ptr<Step> step = std::move(waiting_.front());
@@ -31,6 +33,7 @@ void PendingSteps::release(Nanos now, Nanos unheld_from) {
                      [&](NodeIndex launch, const DeviceWork& work) { add_work(*step, launch, work); });
     }
     deliver(*step);
+    clock_.forget_before(std::min(unheld_from, waiting_.empty() ? now : waiting_.front()->root().start));
   }
 }
 
@@ -39,7 +42,9 @@ void PendingSteps::deliver(Step& step) {
   if (step.evidence.last_collective.empty() && !device_waits_.empty()) {
     step.evidence.last_collective = last_collective_;
   }
-  finish_device_work(step, device_waits_);
+  unite_device_work(step, device_waits_);
+  clock_.time(step);
+  charge_waits_for_ranks(step, device_waits_);
   if (!device_waits_.empty()) {
     last_collective_ = step.evidence.last_collective;
   }
@@ -52,15 +57,6 @@ NodeIndex PendingSteps::add_work(Step& step, NodeIndex launch, const DeviceWork&
   const Name& name =
       names_.intern(work.kind == Kind::Kernel ? short_kernel_name(work.name) : work.name, step.root().end);
   return add_device_work(step, launch, work, name, ranges_.take_node());
-}
-
-void PendingSteps::note(const DeviceEvent& event) {
-  // A training step is held back before it comes here, so a later marked step may be ahead of it.
-  for (const auto& step : waiting_) {
-    if (step->root().start <= event.passed || event.passed == 0 || step->begin.id <= event.begins) {
-      add_device_event(*step, event, false);
-    }
-  }
 }
 
 Nanos PendingSteps::oldest_start() const {

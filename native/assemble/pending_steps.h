@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "assemble/device_clock.h"
 #include "assemble/device_join.h"
 #include "assemble/ranges.h"
 
@@ -25,7 +26,7 @@ class PendingSteps {
 
   // Gives the work's node, or the root if there was no room for one.
   NodeIndex add_work(Step& step, NodeIndex launch, const DeviceWork& work);
-  void note(const DeviceEvent& event);
+  DeviceClock& clock() { return clock_; }
 
   DeviceJoin& join() { return join_; }
   [[nodiscard]] Nanos oldest_start() const;
@@ -34,6 +35,7 @@ class PendingSteps {
   Names& names_;
   Ranges& ranges_;
   DeviceJoin join_;
+  DeviceClock clock_;
   std::function<void(Step&)> on_finished_;
   std::deque<std::unique_ptr<Step>> waiting_;
   // Collective kernels that ran on past the end of the last step, and the name of the last one.

@@ -36,6 +36,12 @@ class Ranges {
     // False if the range was folded into `node` as it arrived.
     bool own = false;
   };
+  // The thread has waited for a device, which is not the innermost range's own time.
+  void leave_out(ThreadId thread, Nanos time) {
+    if (Stack& stack = stack_of(thread); !stack.empty()) {
+      stack.back().child_time += time;
+    }
+  }
   // The thread's innermost range. With a token, only if it is that range, or the newest detached one is.
   Place innermost(ThreadId thread, uint64_t token = 0);
 

@@ -78,12 +78,12 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
   for (const auto& [device, use] : step.gpu.devices) {
     beyond = std::max(beyond, use.busy.back().end - step.root().end);
   }
-  spillover_.time = std::min(spillover_.time, beyond);
+  spillover_.time = std::min(spillover_.time, step.gpu.timing.paces_step ? 0 : beyond);
   // The estimate of cost is taken out, so that steps of every level share one baseline.
   const Nanos time = std::max(step.work_time() - cost, step.work_time() / 4);
-  recent_.push_back({time, step.phases.times(), step.gpu.timing.behind, step.evidence.host,
-                     step.evidence.input, static_cast<int64_t>(step.gpu.allocator_retries),
-                     std::llround(1000 * step.in_flight()), Load::of(step).value_or(Load{})});
+  recent_.push_back({time, step.phases.times(), step.device_time(), step.evidence.host, step.evidence.input,
+                     static_cast<int64_t>(step.gpu.allocator_retries), std::llround(1000 * step.in_flight()),
+                     Load::of(step).value_or(Load{})});
   ++steps_;
   sorted_times_.insert(std::ranges::upper_bound(sorted_times_, time), time);
   slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
@@ -147,6 +147,7 @@ Baseline Baseline::scaled_to(const Step& step, const Load& load) const {
     }
     const double factor = static_cast<double>(after) / static_cast<double>(before);
     scaled.sorted_times_.push_back(sample.time = times(sample.time, factor));
+    sample.on_device = times(sample.on_device, factor);
     for (Nanos& wait : sample.host.waits) {
       wait = times(wait, factor);
     }
@@ -210,7 +211,7 @@ Nanos Baseline::in_phase(Phase phase, size_t percent) const {
 
 Nanos Baseline::usual(Phase phase) const { return in_phase(phase, 50); }
 
-Nanos Baseline::usual_device_lag() const { return percentile(recent_, &Sample::device_lag, 50); }
+Nanos Baseline::usual_on_device() const { return percentile(recent_, &Sample::on_device, 50); }
 
 uint64_t Baseline::usual_allocator_retries() const {
   return static_cast<uint64_t>(percentile(recent_, &Sample::allocator_retries, 50));

@@ -60,7 +60,10 @@ class Baseline {
   [[nodiscard]] Nanos excess(const Step& step, Phase phase) const {
     return step.time_in(phase) - usual(phase);
   }
-  [[nodiscard]] Nanos usual_device_lag() const;
+  [[nodiscard]] Nanos usual_on_device() const;
+  [[nodiscard]] Nanos excess_on_device(const Step& step) const {
+    return step.device_time() - usual_on_device();
+  }
   [[nodiscard]] uint64_t usual_allocator_retries() const;
   [[nodiscard]] Nanos usual(HostWait reason) const;
   [[nodiscard]] Nanos usual(const StackSample& sample) const;
@@ -80,7 +83,7 @@ class Baseline {
   struct Sample {
     Nanos time;
     PhaseTimes phases;
-    Nanos device_lag;
+    Nanos on_device;
     HostUse host;
     InputSize input;
     int64_t allocator_retries;

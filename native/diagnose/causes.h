@@ -31,6 +31,8 @@ struct Cause {
   // What the summary tells the user to try.
   std::string_view advice;
   Excess (*find)(const Step& step, const Baseline& baseline);
+  // Any other cause is the host's, and cannot account for time in which the device was busy.
+  bool may_be_on_device = false;
 };
 
 #define OTELPROF_DECLARE(name) extern const Cause name;
@@ -48,7 +50,7 @@ inline bool accounts_for(const Excess& excess, const Step& step, const Baseline&
 }
 
 // What the step's thread was doing at the line where it was sampled most.
-enum class Sampled : uint8_t { Python, Op, Synchronize };
+enum class Sampled : uint8_t { Python, Op };
 // Zero unless it was doing that. The text is `before`, the time, `between`, and the line.
 Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing, const char* before,
                       const char* between);

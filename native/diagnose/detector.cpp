@@ -31,7 +31,11 @@ std::optional<SlowStep> explain(Step& step, const Baseline& baseline) {
       accounts_for(causes::kInput.find(step, baseline), step, baseline)) {
     return std::nullopt;
   }
+  const bool is_devices = accounts_for({baseline.excess_on_device(step)}, step, baseline);
   for (const Cause* cause : causes::kAll) {
+    if (is_devices && !cause->may_be_on_device) {
+      continue;
+    }
     if (const Excess excess = cause->find(step, baseline); accounts_for(excess, step, baseline)) {
       const std::string times = format_duration(step.work_time()) + " against a usual " +
                                 format_duration(baseline.usual()) + (Load::of(step) ? " for its size" : "");
@@ -42,20 +46,12 @@ std::optional<SlowStep> explain(Step& step, const Baseline& baseline) {
   return std::nullopt;
 }
 
-Sampled activity_in(const StackSample& sample) {
-  const std::string_view innermost = std::string_view(sample.stack).substr(0, sample.stack.find('\n'));
-  if (innermost.ends_with(", in synchronize") && innermost.find("/torch/") != std::string_view::npos) {
-    return Sampled::Synchronize;
-  }
-  return sample.inside_op ? Sampled::Op : Sampled::Python;
-}
-
 }  // namespace
 
 Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing, const char* before,
                       const char* between) {
   const StackSample* sample = step.evidence.longest_sample();
-  if (sample == nullptr || sample->count < 2 || activity_in(*sample) != doing) {
+  if (sample == nullptr || sample->count < 2 || sample->inside_op != (doing == Sampled::Op)) {
     return {};
   }
   // A line may be sampled while it does its usual work, so its phase must have been slow too. Time in `other`
@@ -80,8 +76,7 @@ Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing,
 
 std::optional<SlowStep> SlowStepDetector::check(Step& step, Nanos cost) {
   // otelprof chooses the length of a window, so that says nothing about the job.
-  if (step.begin.first || step.outcome.failure || step.recording.perturbed ||
-      step.begin.origin == Origin::Window) {
+  if (!step.is_measured() || step.recording.perturbed || step.begin.origin == Origin::Window) {
     return std::nullopt;
   }
   auto& kinds = entry_for(baselines_, step.name.text).second;

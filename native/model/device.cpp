@@ -60,6 +60,22 @@ std::vector<Interval> uncovered(const std::vector<Interval>& intervals, const st
   return parts;
 }
 
+std::vector<Interval> overlap(Interval interval, const std::vector<Interval>& united) {
+  std::vector<Interval> parts;
+  for (auto each = std::ranges::upper_bound(united, interval.start, {}, &Interval::end);
+       each != united.end() && std::max(each->start, interval.start) < interval.end; ++each) {
+    if (each->length() > 0) {
+      parts.push_back({std::max(each->start, interval.start), std::min(each->end, interval.end)});
+    }
+  }
+  return parts;
+}
+
+bool contains(const std::vector<Interval>& united, Nanos time) {
+  const auto first = std::ranges::upper_bound(united, time, {}, &Interval::end);
+  return first != united.end() && first->start <= time;
+}
+
 Nanos length_of(const std::vector<Interval>& united) {
   Nanos length = 0;
   for (const Interval& interval : united) {

@@ -14,6 +14,8 @@
 namespace otelprof {
 
 struct Interval {
+  [[nodiscard]] Nanos length() const { return end - start; }
+
   Nanos start = 0;
   Nanos end = 0;
 };
@@ -75,16 +77,16 @@ struct DeviceTiming {
   // When the device reached the step's start and end, or 0.
   Nanos start = 0;
   Nanos end = 0;
-  bool awaited = false;
-  // The part of the step in which the device is known to have been behind its host.
-  Nanos behind = 0;
-  Nanos behind_until = 0;
-  // The device's time from each phase's start to its end, whether it worked or waited.
+  int16_t device = -1;
+  // The device had not reached its end when it was passed on, so its time is not known.
+  bool is_unfinished = false;
+  // The device's time in each phase, and the part of that in which it was idle.
   PhaseTimes phases{};
-  // The part of that in phases at whose end the device had run out of work.
-  PhaseTimes host_bound{};
-  // When the stream was in collectives.
-  std::vector<Interval> waits;
+  PhaseTimes idle{};
+  // Each phase had its own events. Otherwise their shares are estimates.
+  bool is_divided = false;
+  // The step's time and phases are the device's, and not the host's.
+  bool paces_step = false;
 };
 
 struct DeviceActivity {
@@ -96,6 +98,11 @@ struct DeviceActivity {
   std::map<int64_t, DeviceUse> devices;
   std::vector<DeviceMemory> memory;
   DeviceTiming timing;
+  // The calls in which the step waited for a device, in order, and the line of the longest.
+  std::vector<Interval> waits;
+  Nanos waited = 0;
+  std::string wait_site;
+  Nanos in_allocator = 0;
   Capture capture = Capture::None;
   // Set if the step is from a profile: that profile's start, and the end of its last work on a device.
   std::optional<Interval> profile;
@@ -109,6 +116,9 @@ struct DeviceActivity {
 std::vector<Interval> united(std::vector<Interval> intervals);
 std::vector<Interval> united(std::vector<Interval> some, const std::vector<Interval>& others);
 Nanos length_of(const std::vector<Interval>& united);
+// The parts of a union that lie within the interval.
+std::vector<Interval> overlap(Interval interval, const std::vector<Interval>& united);
+bool contains(const std::vector<Interval>& united, Nanos time);
 // The parts of `intervals` that `covers` leaves out. Both are unions.
 std::vector<Interval> uncovered(const std::vector<Interval>& intervals, const std::vector<Interval>& covers);
 

@@ -8,6 +8,7 @@ namespace otelprof {
 namespace {
 
 constexpr size_t kMaxSamples = 64;
+constexpr size_t kMaxMoments = 2048;
 
 int64_t elements_of(const ModelCall& call) {
   // An expanded tensor can claim more elements than a sum could hold.
@@ -41,6 +42,9 @@ void Evidence::add(StackSample sample) {
     known->count += sample.count;
     known->time += sample.time;
     known->last_seen = sample.last_seen;
+    if (known->moments.size() < kMaxMoments) {
+      known->moments.insert(known->moments.end(), sample.moments.begin(), sample.moments.end());
+    }
     return;
   }
   if (samples.size() == kMaxSamples) {

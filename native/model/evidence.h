@@ -10,6 +10,14 @@
 
 namespace otelprof {
 
+struct SampleMoment {
+  Nanos at = 0;
+  // Since the sample before.
+  Nanos time = 0;
+  // A hash of the innermost line.
+  size_t line = 0;
+};
+
 // The samples that found a thread at one line of the user's code.
 struct StackSample {
   std::string site;
@@ -27,6 +35,8 @@ struct StackSample {
   Nanos last_seen = 0;
   // What a usual step spends at this line. It is set only in a slow step.
   Nanos usual = 0;
+  // The first of them, to be set against the device's work.
+  std::vector<SampleMoment> moments;
 };
 
 // The first tensor of each call of a model.

@@ -36,6 +36,7 @@ void StepMemory::append(const StepMemory& tail) {
   }
   if (tail.peak > peak) {
     peak = tail.peak;
+    peak_device = tail.peak_device;
     peak_op = tail.peak_op;
     peak_module = tail.peak_module;
   }

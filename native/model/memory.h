@@ -22,6 +22,7 @@ struct MemoryBlock {
 
 struct FailedAllocation {
   MemoryBlock request;
+  OutOfMemory state;
   std::vector<MemoryBlock> largest_live;
 };
 
@@ -30,6 +31,7 @@ struct MemorySummary {
   std::optional<Footprint> footprint;
   uint64_t activations = 0;
   uint64_t peak = 0;
+  OtelprofDevice peak_device{"cpu", -1};
   std::string peak_op;
   std::string peak_module;
 };

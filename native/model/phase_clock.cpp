@@ -9,10 +9,37 @@ namespace {
 constexpr size_t kMaxOpen = 64;
 constexpr size_t kMaxInferred = 4096;
 
+// An inferred phase takes the time that was undecided, and evaluation takes all. Both lists are in order.
+std::vector<InferredPhase> overlaid(const std::vector<InferredPhase>& marked,
+                                    const std::vector<InferredPhase>& inferred, bool takes_optimizer) {
+  std::vector<InferredPhase> parts;
+  auto over = inferred.begin();
+  for (InferredPhase rest : marked) {
+    const bool is_undecided =
+        rest.phase == Phase::Other || (takes_optimizer && rest.phase == Phase::Optimizer);
+    while (rest.start < rest.end) {
+      over = std::find_if(over, inferred.end(),
+                          [&](const InferredPhase& each) { return each.end > rest.start; });
+      const bool is_covered = over != inferred.end() && over->start <= rest.start;
+      const Nanos end =
+          over == inferred.end() ? rest.end : std::min(rest.end, is_covered ? over->end : over->start);
+      const bool is_taken = is_covered && (is_undecided || over->phase == Phase::Eval);
+      parts.push_back({is_taken ? over->phase : rest.phase, std::exchange(rest.start, end), end});
+    }
+  }
+  return parts;
+}
+
 }  // namespace
 
 void PhaseClock::advance(Nanos time) {
   const Nanos elapsed = std::max<Nanos>(std::min(time, end_) - now_, 0);
+  const Phase phase = open_.back().phase;
+  if (!marked_.empty() && (marked_.back().phase == phase || marked_.size() >= kMaxInferred)) {
+    marked_.back().end = now_ + elapsed;
+  } else if (elapsed != 0) {
+    marked_.push_back({phase, now_, now_ + elapsed});
+  }
   now_ += elapsed;
   (current() == Phase::Collective ? wait_ : open_.back().undecided) += elapsed;
 }
@@ -170,6 +197,10 @@ void PhaseClock::evaluated_since(const Mark& mark, Nanos time) {
 void PhaseClock::finish(Nanos time, Phase rest) {
   advance(time);
   end_wait(true);
+  // In a step that only infers, the calls of the model are of that phase too.
+  const Nanos rest_from =
+      rest == Phase::Forward && !inferred_.empty() ? inferred_.front().start : forward_from_;
+  marked_ = overlaid(marked_, {{rest, rest_from, now_}}, false);
   decide(open_.front(), open_.front().phase == Phase::Idle ? Phase::Idle : rest);
   settle(time);
   // A step that only infers is one forward pass, which needs no span of its own.
@@ -192,7 +223,10 @@ void PhaseClock::waited_on_device(Nanos time) {
   }
 }
 
+std::vector<InferredPhase> PhaseClock::timeline() const { return overlaid(marked_, inferred_, true); }
+
 void PhaseClock::append(const PhaseClock& tail) {
+  marked_.insert(marked_.end(), tail.marked_.begin(), tail.marked_.end());
   add_times(times_, tail.times_);
   inferred_.insert(inferred_.end(), tail.inferred_.begin(), tail.inferred_.end());
 }

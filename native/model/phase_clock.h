@@ -63,11 +63,14 @@ class PhaseClock {
   void finish(Nanos time, Phase rest);
   // A finished step's device spent this long on nothing but collectives.
   void waited_on_device(Nanos time);
+  void replace_times(const PhaseTimes& times) { times_ = times; }
   // See `Step::append`.
   void append(const PhaseClock& tail);
 
   [[nodiscard]] const PhaseTimes& times() const { return times_; }
   [[nodiscard]] const std::vector<InferredPhase>& inferred() const { return inferred_; }
+  // The phase of each moment of a finished step, in order. Only calls show waits for other ranks here.
+  [[nodiscard]] std::vector<InferredPhase> timeline() const;
   [[nodiscard]] Phase current() const {
     return waiting_ && open_.back().phase != Phase::Gc ? Phase::Collective : open_.back().phase;
   }
@@ -99,6 +102,8 @@ class PhaseClock {
   PhaseTimes times_{};
   std::vector<Open> open_;
   std::vector<InferredPhase> inferred_;
+  // The innermost open phase over time. It stops growing when it is full.
+  std::vector<InferredPhase> marked_;
   int collectives_ = 0;
   // Time since the last launch of a collective, which is waiting unless the thread moves on first.
   Nanos wait_ = 0;

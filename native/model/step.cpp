@@ -42,19 +42,15 @@ void merge(Counts& counts, const Counts& tail) {
             counts.optimizers | optimizers};
 }
 
-// Kernels are joined to a step only after this.
+// Kernels and events are joined to a step only after this.
 void merge(DeviceActivity& gpu, const DeviceActivity& tail) {
   for (const DeviceMemory& reading : tail.memory) {
     gpu.add(reading);
   }
-  const auto& [ends_with, tails_own_start, end, awaited, behind, behind_until, phases, host_bound, waits] =
-      tail.timing;
-  gpu.timing = {
-      ends_with,         gpu.timing.start,           end,
-      awaited,           gpu.timing.behind + behind, std::max(gpu.timing.behind_until, behind_until),
-      gpu.timing.phases, gpu.timing.host_bound,      united(gpu.timing.waits, waits)};
-  add_times(gpu.timing.phases, phases);
-  add_times(gpu.timing.host_bound, host_bound);
+  gpu.timing.ends_with = tail.timing.ends_with;
+  gpu.waits.insert(gpu.waits.end(), tail.waits.begin(), tail.waits.end());
+  gpu.waited += tail.waited;
+  gpu.in_allocator += tail.in_allocator;
   gpu.allocator_retries += tail.allocator_retries;
   gpu.capture = gpu.capture == tail.capture ? gpu.capture : Capture::Partial;
   gpu.launches_so_far += tail.launches_so_far;
@@ -70,6 +66,17 @@ Step::Step(const Stamp& stamp, const StepBegin& begin)
       recording{.records_ops = begin.plan.level != Level::Steps},
       progress{.last_activity = stamp.time},
       gpu{.timing = {.ends_with = begin.id}} {}
+
+Nanos Step::device_time() const {
+  if (!gpu.timing.paces_step) {
+    return std::min(gpu.waited, work_time());
+  }
+  Nanos busy = work_time();
+  for (size_t phase = 0; phase < gpu.timing.idle.size(); ++phase) {
+    busy -= std::ranges::count(kPauses, static_cast<Phase>(phase)) == 0 ? gpu.timing.idle[phase] : 0;
+  }
+  return busy;
+}
 
 StepKind Step::kind() const {
   if (begin.origin != Origin::Train && !phases.saw_backward()) {

@@ -133,8 +133,19 @@ struct Step {
   [[nodiscard]] Nanos paused_time() const {
     return time_in(Phase::Eval) + time_in(Phase::Checkpoint) + time_in(Phase::Idle);
   }
+  // On its device, if that paces it. A host may run far ahead.
+  [[nodiscard]] Interval span() const {
+    return gpu.timing.paces_step ? Interval{gpu.timing.start, gpu.timing.end}
+                                 : Interval{root().start, root().end};
+  }
   // The histogram and the baseline use this.
-  [[nodiscard]] Nanos work_time() const { return root().duration() - paused_time(); }
+  [[nodiscard]] Nanos work_time() const { return span().length() - paused_time(); }
+  // The part of that in which the device was busy, and so nothing that the host did mattered.
+  [[nodiscard]] Nanos device_time() const;
+  // Its time is known, and is that of the job's steady work.
+  [[nodiscard]] bool is_measured() const {
+    return !begin.first && !outcome.failure && !gpu.timing.is_unfinished;
+  }
   [[nodiscard]] StepKind kind() const;
   // The mean number of requests that ran while it did, with itself.
   [[nodiscard]] double in_flight() const {

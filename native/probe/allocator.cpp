@@ -37,7 +37,7 @@ class WatchedAllocator final : public c10::Allocator {
       }
       return block;
     } catch (const std::exception&) {
-      core.out_of_memory(bytes, kCpu);
+      core.out_of_memory(bytes, kCpu, {}, 0, 0);
       throw;
     }
   }

@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 6;
+inline constexpr uint32_t kOtelprofApiVersion = 7;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -61,6 +61,14 @@ struct OtelprofDeviceMemory {
   uint64_t retries;
 };
 
+struct OtelprofStream {
+  // As the driver knows it.
+  void* handle;
+  bool is_known;
+  // torch never destroys its own streams.
+  bool is_torchs;
+};
+
 // Called from torch's threads, without the GIL. `name` lives only for the call.
 struct OtelprofCore {
   uint32_t version;
@@ -75,7 +83,9 @@ struct OtelprofCore {
 
   void (*allocated)(uint64_t address, uint64_t bytes, OtelprofDevice device);
   void (*freed)(uint64_t address);
-  void (*out_of_memory)(uint64_t bytes, OtelprofDevice device);
+  // See `OutOfMemory`.
+  void (*out_of_memory)(uint64_t bytes, OtelprofDevice device, OtelprofDeviceMemory held, uint64_t free,
+                        uint64_t capacity);
 };
 
 enum OtelprofObserve : uint8_t {
@@ -100,8 +110,8 @@ struct OtelprofProbe {
 
   // Only once torch has initialised CUDA.
   bool (*read_device_memory)(int device, OtelprofDeviceMemory* memory);
-  // The calling thread's, as the driver knows it.
-  void* (*current_stream)(int device);
+  // The calling thread's.
+  OtelprofStream (*current_stream)(int device);
   // Reports failed allocations from now on and, with `each_allocation`, all others in deep steps.
   void (*watch_device_allocator)(bool each_allocation);
 };

@@ -1,6 +1,7 @@
 // torch's side of a CUDA device. The core calls in only once torch has initialised CUDA. OTELPROF_CUDA is set
 // where torch's CUDA headers can be compiled.
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #ifdef OTELPROF_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -26,15 +27,24 @@ bool read_device_memory(int device, OtelprofDeviceMemory* memory) {
   }
 }
 
-#ifdef OTELPROF_CUDA
-
-void* current_stream(int device) {
+OtelprofStream current_stream(int device) {
   try {
-    return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device)).stream();
+    const c10::Stream stream =
+        c10::impl::getDeviceGuardImpl(c10::kCUDA)
+            ->getStream(c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device)));
+    // The id of the default stream is 0, that of another of torch's is odd, and any other is its address.
+    const bool is_torchs = stream.id() == 0 || stream.id() % 2 != 0;
+#ifdef OTELPROF_CUDA
+    return {c10::cuda::CUDAStream(stream).stream(), true, is_torchs};
+#else
+    return {nullptr, stream.id() == 0, is_torchs};
+#endif
   } catch (const std::exception&) {
-    return nullptr;
+    return {};
   }
 }
+
+#ifdef OTELPROF_CUDA
 
 // Neither hook can be detached. The tracker runs for every allocation, under the allocator's lock.
 void watch_device_allocator(bool each_allocation) {
@@ -43,10 +53,11 @@ void watch_device_allocator(bool each_allocation) {
   static std::atomic<bool> sees_allocations = false;
   try {
     if (!sees_failures.exchange(true)) {
-      allocator::attachOutOfMemoryObserver(
-          [](int64_t device, size_t bytes, size_t /*total*/, size_t /*free*/) {
-            core.out_of_memory(bytes, {"cuda", static_cast<int32_t>(device)});
-          });
+      allocator::attachOutOfMemoryObserver([](int64_t device, size_t bytes, size_t capacity, size_t free) {
+        OtelprofDeviceMemory held{};
+        read_device_memory(static_cast<int>(device), &held);
+        core.out_of_memory(bytes, {"cuda", static_cast<int32_t>(device)}, held, free, capacity);
+      });
     }
     if (each_allocation && !sees_allocations.exchange(true)) {
       allocator::attachAllocatorTraceTracker([](const auto& entry) {
@@ -67,7 +78,6 @@ void watch_device_allocator(bool each_allocation) {
 
 #else
 
-void* current_stream(int /*device*/) { return nullptr; }
 void watch_device_allocator(bool /*each_allocation*/) {}
 
 #endif

@@ -19,7 +19,7 @@ std::unique_ptr<at::ObserverContext> describe(const at::RecordFunction& range);
 void watch_allocator(OtelprofObserve what);
 
 bool read_device_memory(int device, OtelprofDeviceMemory* memory);
-void* current_stream(int device);
+OtelprofStream current_stream(int device);
 void watch_device_allocator(bool each_allocation);
 
 }  // namespace probe

@@ -65,17 +65,36 @@ PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
   Py_RETURN_NONE;
 }
 
+// A launch takes options that say so. A send or a receive has none, and never blocks.
+bool blocks(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  static PyObject* const is_async = PyUnicode_InternFromString("asyncOp");
+  if (PyCFunction_Check(original) &&
+      std::string_view(reinterpret_cast<PyCFunctionObject*>(original)->m_ml->ml_name) == "wait") {
+    return true;
+  }
+  const Py_ssize_t all = count + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0);
+  PyObject* options = all > 0 && _PyType_Lookup(Py_TYPE(arguments[all - 1]), is_async) != nullptr
+                          ? arguments[all - 1]
+                          : nullptr;
+  PyObject* answer = options != nullptr ? PyObject_GetAttr(options, is_async) : nullptr;
+  PyErr_Clear();
+  Py_XDECREF(answer);
+  return answer == Py_False;
+}
+
 PyObject* call_collective(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
                           PyObject* keywords) {
   const bool is_recorded = callbacks::awake();
   if (is_recorded) {
     Recorder::emit(CollectiveCall{true});
-    notify_tracker(&StepTracker::reached, Edge::CollectiveCallBegins);
+    notify_tracker(&StepTracker::reached, blocks(original, arguments, count, keywords)
+                                              ? Edge::BlockingCallBegins
+                                              : Edge::AsyncCallBegins);
   }
   PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
   if (is_recorded) {
     Recorder::emit(CollectiveCall{false});
-    notify_tracker(&StepTracker::reached, Edge::CollectiveCallEnds);
+    notify_tracker(&StepTracker::reached, Edge::CallEnds);
   }
   return result;
 }
@@ -143,7 +162,7 @@ const OtelprofProbe& absent_probe() {
                                          []() -> const void* { return nullptr; },
                                          [](const void*) { return false; },
                                          [](int, OtelprofDeviceMemory*) { return false; },
-                                         [](int) -> void* { return nullptr; },
+                                         [](int) { return OtelprofStream{}; },
                                          [](bool) {}};
   return kAbsent;
 }
@@ -176,12 +195,14 @@ void bind_hooks(py::module_& module) {
   module.def("wrap_collective", wrap_collective);
   module.def("begin_own_phase", [](uint64_t token, py::handle name) {
     if (callbacks::awake()) {
+      notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
       Recorder::emit(RangeBegin{token, Kind::Phase}, utf8_of(name));
     }
   });
   module.def("end_own_phase", [](uint64_t token) {
     if (callbacks::awake()) {
       Recorder::emit(RangeEnd{token, false});
+      notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
     }
   });
   module.def("note_loader", [](py::handle iterator, int32_t workers) {
@@ -205,6 +226,18 @@ void bind_hooks(py::module_& module) {
   module.def("find_updates_with", [](const py::object& ends_step) {
     Py_XSETREF(ends_step_by_hand, ends_step.is_none() ? nullptr : ends_step.inc_ref().ptr());
   });
+  module.def("begin_graph", [] { notify_tracker(&StepTracker::begin_graph); });
+  module.def("end_graph", [] {
+    const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
+    const StepTracker::Graph graph = tracker ? tracker->end_graph() : StepTracker::Graph{};
+    return std::pair(graph.has_backward, graph.optimizer);
+  });
+  module.def("replay_graph", [](bool has_backward) {
+    callbacks::wake();
+    notify_tracker(&StepTracker::replay_graph, has_backward);
+  });
+  module.def("end_training_step",
+             [](uint64_t optimizer) { notify_tracker(&StepTracker::optimizer_stepped, optimizer); });
   module.def("updated_by_hand", [] { notify_tracker(&StepTracker::optimizer_stepped, kNoOptimizer); });
   module.def("optimizer_built", [](bool is_done) {
     callbacks::wake();

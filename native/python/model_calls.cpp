@@ -232,7 +232,13 @@ void end_step(const CallStep& step) {
 PyObject* call_in_range(PyObject* module, PyObject* arguments, PyObject* keywords, PyObject* model) {
   const bool is_range = callbacks::deep() && callbacks::awake() && !callbacks::is_compiling();
   const uint64_t token = is_range ? module_paths::begin_call(module, model) : 0;
+  if (model != nullptr) {
+    callbacks::pass_module_edge();
+  }
   PyObject* result = shared.call(module, arguments, keywords);
+  if (model != nullptr) {
+    callbacks::pass_module_edge();
+  }
   if (token != 0 && callbacks::connected()) {
     Recorder::emit(RangeEnd{token, true});
   }
@@ -256,15 +262,15 @@ PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords)
   // If the drain thread could not be started, calls would only fill the rings.
   const bool is_recorded = callbacks::awake();
   if (is_recorded) {
-    callbacks::call_model(call);
+    callbacks::call_model(call, step.is_own);
   }
   running_model = module;
   PyObject* result = call_in_range(module, arguments, keywords, nullptr);
   running_model = nullptr;
   if (is_recorded && callbacks::connected()) {
     Recorder::emit(ModelReturn{});
-    if (call.with_grad && call.training) {
-      callbacks::notify_tracker(&StepTracker::reached, Edge::ModelReturns);
+    if (!step.is_own) {
+      callbacks::notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
     }
   }
   // A later session may have given the same id to another step.

@@ -51,12 +51,14 @@ enum class Phase : uint8_t {
   Idle,
   Prefill,
   Decode,
+  // The replay of a CUDA graph that trains.
+  Graph,
   // The user's own phases are numbered on from here.
   Other
 };
 inline constexpr std::array kPhaseLabels{"data",       "forward", "no_grad", "backward", "optimizer",
                                          "collective", "compile", "gc",      "eval",     "checkpoint",
-                                         "idle",       "prefill", "decode",  "other"};
+                                         "idle",       "prefill", "decode",  "graph",    "other"};
 inline constexpr size_t kMaxOwnPhases = 8;
 
 enum class Keep : uint8_t {
@@ -309,6 +311,11 @@ struct Perturbation {};
 struct OutOfMemory {
   uint64_t bytes = 0;
   OtelprofDevice device{};
+  // At that moment, if the allocator says.
+  OtelprofDeviceMemory held{};
+  // What the driver had left, and the most that the process may have. Both are 0 if unknown.
+  uint64_t free = 0;
+  uint64_t capacity = 0;
 };
 
 // The device's work is being recorded from here on, or no longer.
@@ -323,23 +330,39 @@ struct DeviceEvent {
   StepId begins = 0;
   Nanos recorded = 0;
   Nanos passed = 0;
-  // The step and phase that ran since the event before, and when the device reached that event. The step is 0
-  // if there was none, or several.
-  StepId step = 0;
-  Phase phase = Phase::Other;
+  // When the device reached the event before. The rest is of the time since then.
   Nanos since = 0;
+  int16_t device = 0;
+  // That event was on the same stream, and none is missing in between.
+  bool follows_last = false;
+  bool waits_for_ranks = false;
+  // The edges of some phases have no event.
+  bool spans_phases = false;
+  // A model ran on the stream.
+  bool follows_model = false;
+  // See `TimedDevice`.
+  bool is_one_of_several = false;
+};
+
+// The thread has just waited this long for a device, or else spent it on getting or freeing device memory.
+struct DeviceWait {
+  Nanos time = 0;
+  bool in_allocator = false;
 };
 
 // What a job thread has reached, that divides a step's time on the device.
 enum class Edge : uint8_t {
-  FetchBegins,
-  FetchEnds,
-  ModelReturns,
+  PhaseChanges,
+  // A model is called, or a graph is replayed. The second is for a call that has just begun a step.
+  ModelCalled,
+  ModelIsStep,
   BackwardBegins,
   BackwardEnds,
   CollectiveLaunched,
-  CollectiveCallBegins,
-  CollectiveCallEnds
+  // Calls of torch.distributed. The stream waits for other ranks in a blocking one.
+  BlockingCallBegins,
+  AsyncCallBegins,
+  CallEnds
 };
 
 // Bytes that the model and its optimizers hold.
@@ -379,7 +402,7 @@ using Event =
                  FirstToken, Tokens, StepAttribute, StepFailure, OptimizerBuilt, ModeSwitch, ModelCall,
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
-                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, Work, Loss>;
+                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -30,8 +30,8 @@ class Recorder {
   template <class T>
   static void emit(const T& event, std::string_view text = {}) {
     ThreadBuffer* buffer = own_buffer != nullptr ? own_buffer : instance().claim_buffer();
-    constexpr bool kEssential =
-        !kIsOneOf<T, RangeBegin, RangeEnd, OpDescription, ModuleClass, CallSite, Allocation, Free>;
+    constexpr bool kEssential = !kIsOneOf<T, RangeBegin, RangeEnd, OpDescription, ModuleClass, CallSite,
+                                          Allocation, Free, DeviceWait>;
     if (buffer == nullptr || !buffer->ring.write(event, text.substr(0, Ring::kMaxText), kEssential))
         [[unlikely]] {
       instance().dropped_.fetch_add(1, std::memory_order_relaxed);

@@ -55,9 +55,9 @@ class PositionTracker {
 
  private:
   void update_phase() {
-    constexpr std::array kInnermostFirst{Phase::Compile,   Phase::Checkpoint, Phase::Data,
-                                         Phase::Backward,  Phase::Collective, Phase::Eval,
-                                         Phase::Optimizer, Phase::Prefill,    Phase::Decode};
+    constexpr std::array kInnermostFirst{
+        Phase::Compile, Phase::Checkpoint, Phase::Data,    Phase::Backward, Phase::Collective,
+        Phase::Eval,    Phase::Optimizer,  Phase::Prefill, Phase::Decode,   Phase::Graph};
     const auto* open =
         std::ranges::find_if(kInnermostFirst, [&](Phase each) { return depth_[index(each)] > 0; });
     const Phase phase = open != kInnermostFirst.end() ? *open : Phase::Other;

@@ -58,9 +58,10 @@ void StepTracker::phase_changed(Phase phase, bool begins) {
   position_.in_phase(phase, begins);
   if (phase == Phase::Data) {
     boundaries_.batch_began();
-    device_.on_edge(begins ? Edge::FetchBegins : Edge::FetchEnds);
-  } else if (phase == Phase::Collective && begins) {
-    device_.on_edge(Edge::CollectiveLaunched);
+  }
+  // The other two have edges of their own, and `zero_grad` needs none.
+  if (phase == Phase::Collective ? begins : phase != Phase::Backward && phase != Phase::Optimizer) {
+    device_.on_edge(phase == Phase::Collective ? Edge::CollectiveLaunched : Edge::PhaseChanges);
   }
 }
 
@@ -69,9 +70,32 @@ void StepTracker::reached(Edge edge) {
   device_.on_edge(edge);
 }
 
-void StepTracker::model_called() {
+void StepTracker::model_called(bool is_step) {
   const std::scoped_lock lock(mutex_);
   position_.model_called();
+  device_.on_edge(is_step ? Edge::ModelIsStep : Edge::ModelCalled);
+}
+
+void StepTracker::begin_graph() {
+  const std::scoped_lock lock(mutex_);
+  captured_ = Graph{};
+  capturing_thread_ = calling_thread();
+}
+
+StepTracker::Graph StepTracker::end_graph() {
+  const std::scoped_lock lock(mutex_);
+  capturing_thread_ = 0;
+  return std::exchange(captured_, std::nullopt).value_or(Graph{});
+}
+
+void StepTracker::replay_graph(bool has_backward) {
+  const std::scoped_lock lock(mutex_);
+  device_.on_edge(Edge::ModelIsStep);
+  if (has_backward) {
+    marks_its_training();
+    boundaries_.batch_began();
+    boundaries_.backward_began();
+  }
 }
 
 void StepTracker::wait_for_task(bool waits) {
@@ -101,7 +125,9 @@ void StepTracker::optimizer_built(bool is_done) {
 
 void StepTracker::optimizer_range_began() {
   const std::scoped_lock lock(mutex_);
-  ++optimizer_depth_;
+  if (optimizer_depth_++ == 0) {
+    device_.on_edge(Edge::PhaseChanges);
+  }
 }
 
 // The hook runs inside the optimizer's range, and only if the step did not raise. So the hook says
@@ -121,6 +147,9 @@ void StepTracker::optimizer_range_ended() {
 
 void StepTracker::backward_began() {
   const std::scoped_lock lock(mutex_);
+  if (captured_ && capturing_thread_ == calling_thread()) {
+    captured_->has_backward = true;
+  }
   if (backward_depth_++ == 0) {
     // A step that was marked elsewhere has ended start-up, and training begins only now.
     if (!marks_its_training() && mode_ == Origin::Marked && has_optimizer_) {
@@ -159,6 +188,10 @@ void StepTracker::end_training_step(uint64_t optimizer) {
     return;
   }
   stepped_.reset();
+  if (captured_ && capturing_thread_ == calling_thread()) {
+    captured_->optimizer = optimizer != 0 ? optimizer : captured_->optimizer;
+    return;
+  }
   has_optimizer_ = true;
   building_thread_ = 0;
   add_calling_thread(training_threads_);
@@ -250,7 +283,7 @@ StepId StepTracker::begin_marked(std::string_view name, const SpanContext& paren
 
 StepId StepTracker::begin_found(std::string_view name, const SpanContext& parent) {
   const std::scoped_lock lock(mutex_);
-  if (trains_here()) {
+  if (trains_here() || capturing_thread_ == calling_thread()) {
     return 0;
   }
   if (!std::exchange(has_found_steps_, true) && only_waits_for_ops()) {

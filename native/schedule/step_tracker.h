@@ -39,7 +39,18 @@ class StepTracker {
   void share_position(std::shared_ptr<Channel> channel);
   void phase_changed(Phase phase, bool begins);
   void reached(Edge edge);
-  void model_called();
+  void model_called(bool is_step);
+
+  // What a CUDA graph holds. Capturing it runs none of that, so no step begins or ends meanwhile.
+  struct Graph {
+    bool has_backward = false;
+    // The last that stepped, or 0.
+    uint64_t optimizer = 0;
+  };
+  void begin_graph();
+  Graph end_graph();
+  void replay_graph(bool has_backward);
+
   // The process is a pool's worker, and is between two of its tasks.
   void wait_for_task(bool waits);
 
@@ -160,6 +171,8 @@ class StepTracker {
   // An optimizer that has stepped, while its range or a backward pass is still open.
   std::optional<uint64_t> stepped_;
   StepBoundaries boundaries_;
+  std::optional<Graph> captured_;
+  uint64_t capturing_thread_ = 0;
 };
 
 }  // namespace otelprof

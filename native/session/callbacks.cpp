@@ -33,7 +33,20 @@ std::atomic<int> backward_passes = 0;
 std::atomic<bool> has_step_ranges = false;
 std::atomic<Nanos> own_time = 0;
 
+std::atomic<bool> times_device = false;
+
+// Where the host has spent long between two calls or returns of a model's modules. Those are numbered from 1.
+struct HostGaps {
+  Nanos last_edge = 0;
+  uint32_t edges = 0;
+  // The edges after which the last call of a model had such gaps, and after which this one has.
+  std::array<uint32_t, 3> expected{};
+  std::array<uint32_t, 3> found{};
+  size_t count = 0;
+};
+
 struct ThreadState {
+  HostGaps gaps;
   bool evaluating = false;
   bool ran_backward = false;
   bool counts_own_time = false;
@@ -155,8 +168,9 @@ void allocated(uint64_t address, uint64_t bytes, OtelprofDevice device) {
 }
 void freed(uint64_t address) { emit_if_connected(Free{address}); }
 
-void out_of_memory(uint64_t bytes, OtelprofDevice device) {
-  emit_if_connected(OutOfMemory{bytes, device});
+void out_of_memory(uint64_t bytes, OtelprofDevice device, OtelprofDeviceMemory held, uint64_t free,
+                   uint64_t capacity) {
+  emit_if_connected(OutOfMemory{bytes, device, held, free, capacity});
   wake();
 }
 
@@ -201,6 +215,7 @@ void connect(const OtelprofProbe& probe, std::shared_ptr<StepTracker> tracker, s
 
 void disconnect() {
   const std::scoped_lock lock(connection().mutex);
+  times_device = false;
   connection().tracker.reset();
   connection().wake = nullptr;
   connected_probe = nullptr;
@@ -315,12 +330,35 @@ void switch_mode(const ModeSwitch& change) {
 
 bool in_eval_mode() { return this_thread.evaluating; }
 
-void call_model(const ModelCall& call) {
+void call_model(const ModelCall& call, bool is_step) {
   if (call.with_grad && call.training) {
     mark_evaluating(false);
   }
-  notify_tracker(&StepTracker::model_called);
+  notify_tracker(&StepTracker::model_called, is_step);
   Recorder::emit(call);
+  HostGaps& gaps = this_thread.gaps;
+  gaps = {.last_edge = times_device.load(std::memory_order_relaxed) ? monotonic_now() : 0,
+          .expected = gaps.found};
+}
+
+void set_times_device(bool times) { times_device = times; }
+
+// Events before and after a gap show whether the device ran out of work in it.
+void pass_module_edge() {
+  constexpr Nanos kLeastGap = 2 * kMillisecond;
+  HostGaps& gaps = this_thread.gaps;
+  if (gaps.last_edge == 0) {
+    return;
+  }
+  const Nanos now = monotonic_now();
+  const bool ends_gap =
+      now - std::exchange(gaps.last_edge, now) > kLeastGap && gaps.count < gaps.found.size();
+  if (ends_gap) {
+    gaps.found[gaps.count++] = gaps.edges;
+  }
+  if (++gaps.edges; ends_gap || std::ranges::count(gaps.expected, gaps.edges) != 0) {
+    notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
+  }
 }
 
 void share_dispatch_state() {

@@ -76,7 +76,11 @@ void end_phase(Phase phase);
 void switch_mode(const ModeSwitch& change);
 // The calling thread has called `eval()` last, and has not trained since.
 bool in_eval_mode();
-void call_model(const ModelCall& call);
+// `is_step` says that the call has just begun a step of its own.
+void call_model(const ModelCall& call, bool is_step);
+// A module inside that model is called, or returns.
+void pass_module_edge();
+void set_times_device(bool times);
 // Lets the watchdog tell whether this thread is inside an op.
 void share_dispatch_state();
 

@@ -138,7 +138,7 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
   if (step.outcome.failure) {
     publish(step, Keep::Error, nullptr, timing);
   } else {
-    publish(step, step.outcome.slow ? Keep::Slow : Keep::No, step.begin.first ? nullptr : &label, timing);
+    publish(step, step.outcome.slow ? Keep::Slow : Keep::No, step.is_measured() ? &label : nullptr, timing);
   }
 }
 
@@ -193,7 +193,7 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
   const bool only_loaded = step.begin.first && step.begin.origin == Origin::Window && !step.ran_a_model();
   has_results_ = has_results_ || !only_loaded;
   const Keep keep = choose(step, incident);
-  const Nanos unix_end = step.root().end + timing.unix_offset;
+  const Nanos unix_end = step.span().end + timing.unix_offset;
   if (keep == Keep::Slow && step.begin.plan.keep != Keep::AfterSlow) {
     planner_.follow_slow_step(step.name.text);
   }
@@ -225,6 +225,9 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
                                   : step.outcome.stall ? step.progress.site
                                                        : "",
                           .out_of_batches = step.outcome.stall && step.progress.out_of_batches,
+                          .memory = step.ran_out_of_memory()
+                                        ? step.memory.failed_allocation.value_or(FailedAllocation{}).state
+                                        : OutOfMemory{},
                           .trace = trace,
                           .has_parent = static_cast<bool>(step.begin.parent.trace)};
     totals_.add(report);

@@ -71,12 +71,21 @@ void Engine::wake() {
 void Engine::add_host_evidence(Step& step) {
   const Node& root = step.root();
   HostUse& use = step.evidence.host = host_.between(root.thread, root.start, root.end);
+  const auto scaled = [](Nanos time, Nanos part, Nanos whole) {
+    return part >= whole ? time
+                         : static_cast<Nanos>(static_cast<double>(time) * static_cast<double>(part) /
+                                              static_cast<double>(whole));
+  };
   // The readings do not tell a step's pauses from its work, so each gets its share.
-  const double share =
-      static_cast<double>(step.work_time()) / static_cast<double>(std::max<Nanos>(root.duration(), 1));
-  const auto scaled = [share](Nanos time) { return static_cast<Nanos>(share * static_cast<double>(time)); };
-  use.cpu = scaled(use.cpu);
-  std::ranges::transform(use.waits, use.waits.begin(), scaled);
+  const Nanos whole = step.span().length();
+  use.cpu = scaled(use.cpu, step.work_time(), whole);
+  // A host that is kept waiting costs nothing while its device is busy.
+  const Nanos hosts = step.work_time() - step.device_time();
+  const Nanos waited = scaled(use.waited(), step.work_time(), whole);
+  for (Nanos& wait : use.waits) {
+    wait = scaled(scaled(wait, step.work_time(), whole), hosts, waited);
+  }
+  use.cpu = step.device_time() != 0 ? std::min(use.cpu, hosts) : use.cpu;
   step.evidence.resident = host_.memory().resident;
 }
 

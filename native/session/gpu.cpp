@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "record/recorder.h"
+#include "session/callbacks.h"
+#include "sources/cupti/blocking_calls.h"
 
 namespace otelprof {
 namespace {
@@ -37,12 +39,18 @@ void Gpu::attach() {
     timer_.emplace(driver, probe_);
     int devices = 0;
     driver.cuDeviceGetCount(&devices);
-    for (int device = 0; device < devices; ++device) {
+    for (int device = 0; device < std::min(devices, cupti::EventTimer::kMaxDevices); ++device) {
       size_t bytes = 0;
       driver.cuDeviceTotalMem_v2(&bytes, device);
       capacities_.push_back(bytes);
     }
     probe_.watch_device_allocator(false);
+    if (!cupti::watch_blocking_calls(callbacks::awake)) {
+      const Lock lock(mutex_);
+      results_.warnings.emplace_back(
+          "torch's waits for the GPU cannot be seen, so they may count as idle time");
+    }
+    callbacks::set_times_device(true);
   } catch (const cupti::Unavailable& why) {
     const Lock lock(mutex_);
     results_.batch.losses.add("gpu_capture", why.reason);
@@ -99,9 +107,12 @@ void Gpu::step_boundary(StepId ends, StepId begins) {
   if (!attached_ || never_waits || !timer_) {
     return;
   }
-  const auto [device, is_capturing] = timer_->record_boundary(ends, begins);
-  if (device && ends != 0) {
-    read_memory(*device);
+  if (timer_->chosen().number < 0) {
+    choose_device();
+  }
+  const bool is_capturing = !timer_->record_boundary(ends, begins);
+  if (const int device = timer_->chosen().number; device >= 0 && ends != 0 && !is_capturing) {
+    read_memory(device);
   }
   Lock lock(mutex_);
   const bool thaws = std::exchange(stream_is_capturing_, is_capturing) && !is_capturing;
@@ -114,6 +125,24 @@ void Gpu::step_boundary(StepId ends, StepId begins) {
 void Gpu::phase_edge(Edge edge) {
   if (attached_ && timer_) {
     timer_->record_edge(edge);
+  }
+}
+
+// A thread's current device says little: torch switches to a tensor's device only for each op.
+void Gpu::choose_device() {
+  // The allocator reserves this for one small tensor.
+  constexpr uint64_t kTrifle = uint64_t{2} << 20U;
+  std::array<uint64_t, cupti::EventTimer::kMaxDevices> reserved{};
+  for (int device = 0; device < std::ssize(capacities_); ++device) {
+    OtelprofDeviceMemory memory{};
+    reserved[device] = probe_.read_device_memory(device, &memory) ? memory.reserved : 0;
+  }
+  if (const auto* most = std::ranges::max_element(reserved); *most != 0 && timer_) {
+    const int16_t before = timer_->chosen().number;
+    const auto holds_much = [&](uint64_t bytes) { return bytes > std::max(*most / 20, kTrifle); };
+    timer_->choose(
+        {before >= 0 && 2 * reserved[before] > *most ? before : static_cast<int16_t>(most - reserved.begin()),
+         std::ranges::count_if(reserved, holds_much) > 1});
   }
 }
 
@@ -200,7 +229,9 @@ void Gpu::work() {
       captured.batch.losses.add("gpu_events", "queue_full", timer_->take_dropped());
     }
     hand_in(captured);
-    if (monotonic_now() >= memory_due || (last && !has_named_device_)) {
+    choose_device();
+    name_device();
+    if (!last && monotonic_now() >= memory_due) {
       memory_due = monotonic_now() + kMemoryPeriod;
       read_devices();
     }
@@ -215,10 +246,13 @@ void Gpu::read_devices() {
   for (int device = 0; device < std::ssize(capacities_); ++device) {
     read_memory(device);
   }
+}
+
+void Gpu::name_device() {
   std::array<char, 32> bus{};
-  if (const std::optional<int> timed = cupti::EventTimer::device();
-      timed && driver_ && !std::exchange(has_named_device_, true) &&
-      driver_->cuDeviceGetPCIBusId(bus.data(), bus.size() - 1, *timed) == cupti::kSuccess) {
+  if (const int timed = timer_ ? timer_->chosen().number : -1;
+      std::exchange(named_device_, timed) != timed && driver_ &&
+      driver_->cuDeviceGetPCIBusId(bus.data(), bus.size() - 1, timed) == cupti::kSuccess) {
     const Lock lock(mutex_);
     results_.pci_bus_id = bus.data();
   }

@@ -30,7 +30,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   struct Results : cupti::Captured {
     // Spent on the job's threads.
     Nanos cost = 0;
-    // Of the device that is timed. It is given once.
+    // Of the device that is timed. It is given when that changes.
     std::string pci_bus_id;
   };
 
@@ -72,6 +72,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   void hand_in(const cupti::Captured& captured);
   void read_devices();
   void read_memory(int device);
+  void choose_device();
+  void name_device();
 
   const OtelprofProbe& probe_;
   const GpuMode mode_;
@@ -84,7 +86,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   // The worker's own.
   cupti::KernelCapture capture_;
-  bool has_named_device_ = false;
+  int named_device_ = -1;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "model/inputs.h"
 #include "session/rows.h"
 
 namespace otelprof {
@@ -33,7 +34,14 @@ void write(Json& out, const MemorySummary& memory) {
   const Footprint footprint = memory.footprint.value_or(Footprint{});
   out.object("parameter_bytes", footprint.parameters, "gradient_bytes", footprint.gradients,
              "optimizer_state_bytes", footprint.optimizer_state, "activation_bytes", memory.activations,
-             "peak_bytes", memory.peak, "peak_op", memory.peak_op, "peak_module", memory.peak_module);
+             "peak_bytes", memory.peak, "peak_op", memory.peak_op, "peak_module", memory.peak_module,
+             "peak_device", memory.peak != 0 ? device_name(memory.peak_device) : "");
+}
+
+void write(Json& out, const OutOfMemory& failed) {
+  out.object("device", device_name(failed.device), "requested_bytes", failed.bytes, "allocated_bytes",
+             failed.held.allocated, "reserved_bytes", failed.held.reserved, "free_bytes", failed.free,
+             "capacity_bytes", failed.capacity);
 }
 
 void write(Json& out, const OpTotal& total) {
@@ -154,9 +162,9 @@ void write(Json& out, const Phased<UsualSteps>& phased) {
              sampled.deep_steps, "flops", sampled.flops, "modules", sampled.modules, "lines",
              LabelledLines(std::move(lines), labels, kLines), "with_kernels", sampled.with_kernels,
              "deep_with_kernels", sampled.deep_with_kernels, "timed_on_device", usual.timed_on_device,
-             "gpu_phases_ns", by_label(labels, usual.device_phases), "host_bound_ns",
-             by_label(labels, usual.host_bound), "input_shape",
-             usual.largest_input.elements != 0 ? usual.largest_input.shape() : "");
+             "paced_by_device", usual.paced_by_device, "timed_device", usual.timed_device, "gpu_phases_ns",
+             by_label(labels, usual.device_phases), "host_bound_ns", by_label(labels, usual.host_bound),
+             "input_shape", usual.largest_input.elements != 0 ? usual.largest_input.shape() : "");
 }
 
 void write(Json& out, const Phased<StepTotals>& phased) {
@@ -177,7 +185,8 @@ void write(Json& out, const Incident& incident) {
              incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
              incident.usual, "collective_ns", incident.collective, "cause", incident.cause, "explanation",
              incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "advice",
-             incident.advice, "site", incident.site, "out_of_batches", incident.out_of_batches);
+             incident.advice, "site", incident.site, "out_of_batches", incident.out_of_batches, "memory",
+             incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt);
 }
 
 void write(Json& out, const Exemplar& exemplar) {
@@ -202,8 +211,8 @@ std::string to_json(const Snapshot& snapshot) {
       "compilations", totals.compilations, "stalls", totals.stalls, "overhead_ns", totals.overhead, "fault",
       snapshot.fault, "host_waits_ns", by_label(kHostWaitLabels, totals.host.waits), "host_memory",
       snapshot.host_memory, "open_step", snapshot.open_step, "collectives_started",
-      snapshot.collectives_started, "loader_workers", totals.loader_workers, "pci_bus_id",
-      totals.gpu.pci_bus_id, "in_flight", snapshot.in_flight);
+      snapshot.collectives_started, "loader_workers", totals.loader_workers, "loader_has_workers",
+      totals.loader_has_workers, "pci_bus_id", totals.gpu.pci_bus_id, "in_flight", snapshot.in_flight);
 }
 
 std::string to_json(const Notice& notice) {

@@ -25,9 +25,10 @@ Times without_zeros(const Labels& labels, const Values& values) {
 
 Times costliest_ops(const Step& step) {
   Times ops;
-  if (step.fully_recorded()) {
+  // The host's time in an op is mostly waiting while its device is behind.
+  if (step.fully_recorded() && (step.gpu.launches != 0 || 2 * step.device_time() <= step.work_time())) {
     for (const auto& [name, total] : step.ops) {
-      ops.emplace_back(name->text, cost_of(total));
+      ops.emplace_back(name->text, 2 * step.device_time() > step.work_time() ? total.device : cost_of(total));
     }
   }
   std::ranges::sort(ops, std::greater(), &Times::value_type::second);
@@ -45,6 +46,9 @@ Times most_kept(const Step& step) {
 std::string_view outcome_of(const Step& step) {
   if (step.begin.first || step.outcome.failure) {
     return step.outcome.failure ? "failed" : "start_up";
+  }
+  if (step.gpu.timing.is_unfinished) {
+    return "unfinished";
   }
   return step.outcome.slow ? step.outcome.slow->cause : "";
 }
@@ -102,10 +106,10 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
   }
   const Tokens tokens = step.inference.tokens.value_or(Tokens{});
   return json_object(
-      "number", step.begin.number, "name", step.name.text, "end_unix_ns", step.root().end + unix_offset,
-      "time_ns", step.work_time(), "outcome", outcome_of(step), "kind", kind_numbers, "phases_ns",
-      without_zeros(labels, step.phases.times()), "cpu_ns", evidence.host.cpu, "waits_ns",
-      without_zeros(kHostWaitLabels, evidence.host.waits), "resident_bytes", evidence.resident,
+      "number", step.begin.number, "name", step.name.text, "end_unix_ns", step.span().end + unix_offset,
+      "device_ns", step.device_time(), "time_ns", step.work_time(), "outcome", outcome_of(step), "kind",
+      kind_numbers, "phases_ns", without_zeros(labels, step.phases.times()), "cpu_ns", evidence.host.cpu,
+      "waits_ns", without_zeros(kHostWaitLabels, evidence.host.waits), "resident_bytes", evidence.resident,
       "device_bytes", on_device, "elements", evidence.input.elements, "input_tokens", tokens.input,
       "output_tokens", tokens.output, "epoch_workers", evidence.epoch_workers, "evaluated_a_loader",
       evidence.evaluated_a_loader, "lines", LabelledLines(std::move(lines), labels, kLinesInRow), "ops_ns",

@@ -34,6 +34,9 @@ bool is_in_model(const Step& step, const ThreadStack& stack, bool inside_op) {
   if (phase == Phase::Backward) {
     return !is_in_hook(stack);
   }
+  if (phase == Phase::Graph) {
+    return true;
+  }
   // A library's loop around the model is part of generating. The user's callbacks are not.
   if (phase == Phase::Prefill || phase == Phase::Decode) {
     return step.passes.open_call || !stack.frames.front().function->is_users;
@@ -55,7 +58,8 @@ StackSample sample_of(const ThreadStack& stack, Phase phase, Nanos now, Nanos ti
           .phase = phase,
           .count = 1,
           .time = time,
-          .last_seen = now};
+          .last_seen = now,
+          .moments = {{now, time, std::hash<std::string>()(site_of(innermost))}}};
 }
 
 }  // namespace

@@ -7,8 +7,7 @@
 
 #include "session/callbacks.h"
 
-extern "C" void double_launch(int kind, const char* name, int64_t nanos, int gpu, int stream, int count,
-                              int flaws);
+extern "C" void double_launch(const char* name, int64_t nanos);
 
 namespace otelprof::testing {
 namespace {
@@ -20,7 +19,7 @@ constexpr OtelprofProbe kProbe{[] { return true; },
                                []() -> const void* { return nullptr; },
                                [](const void*) { return false; },
                                [](int, OtelprofDeviceMemory* memory) { return (*memory = {1, 2, 3}, true); },
-                               [](int) -> void* { return nullptr; },
+                               [](int) { return OtelprofStream{}; },
                                [](bool) {}};
 
 void serve(int requests) {
@@ -29,7 +28,7 @@ void serve(int requests) {
     const StepId step = callbacks::tracker()->begin_marked("request", {});
     for (uint64_t op = 1; op <= 10; ++op) {
       core.begin_op(op, "aten::mm", false);
-      double_launch(10, "gemm", 100, 0, 7, 1, 0);
+      double_launch("gemm", 100);
       core.end_op(op);
     }
     callbacks::tracker()->end_marked(step);

@@ -54,11 +54,10 @@ HostCost host_activity(const Tree& tree, NodeIndex node) {
 }
 
 // A live step has no range for Python, but its stack samples may have a line.
-std::string sampled_line(const Step& step, bool in_synchronize) {
+std::string sampled_line(const Step& step) {
   const StackSample* longest = nullptr;
   for (const StackSample& each : step.evidence.samples) {
     if (each.thread.empty() && !each.inside_op && each.phase == Phase::Other &&
-        each.inner.ends_with(" in synchronize") == in_synchronize &&
         (longest == nullptr || each.time > longest->time)) {
       longest = &each;
     }
@@ -104,7 +103,7 @@ class WaitFinder {
       const auto [node, launch] = place;
       HostCost cost = host_activity(tree_, node);
       if (cost.kind == "python" && cost.site.empty()) {
-        cost.site = sampled_line(step_, false);
+        cost.site = sampled_line(step_);
         cost.name = cost.site.empty() ? host_activity(tree_, launch).name : "";
       }
       add_cost(waits_.gaps, cost, total.calls, total.self, 0);
@@ -139,7 +138,7 @@ class WaitFinder {
       const Nanos waited = std::min(sync.end, time) - std::max(sync.start, waited_until_);
       if (waited > waits_.lost_lead) {
         HostCost cost = host_activity(tree_, syncs_[next_sync_]);
-        cost.site = cost.site.empty() && cost.kind != "op" ? sampled_line(step_, true) : cost.site;
+        cost.site = cost.site.empty() ? step_.gpu.wait_site : cost.site;
         waits_.last_sync = add_cost(waits_.syncs, cost, 1, 0, waited);
         waits_.lost_lead = waited;
         waited_until_ = sync.end;

@@ -23,7 +23,7 @@ Nanos RunTime::cover(Interval step) {
 }
 
 void RunTime::add(const Step& step) {
-  const Interval span{step.root().start, step.root().end};
+  const Interval span = step.span();
   const Interval known = all_steps_.value_or(span);
   all_steps_ = {std::min(known.start, span.start), std::max(known.end, span.end)};
   Nanos left = cover(span);

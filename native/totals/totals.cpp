@@ -176,7 +176,7 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
   add_times(totals.phases, step.phases.times());
   if (step.begin.first) {
     add_times(totals.start_up, step.phases.times());
-  } else if (!step.outcome.failure) {
+  } else if (step.is_measured()) {
     totals.histogram.add(step.work_time());
     add_token_time(totals.first_token, step.inference.time_to_first_token);
     add_token_time(totals.per_output_token, step.inference.time_per_output_token());
@@ -211,8 +211,17 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
   if (const std::optional<int> workers = step.evidence.epoch_workers) {
     loader_workers = std::max(loader_workers.value_or(0), *workers);
   }
+  if (step.gpu.profile) {
+    for (const Node& node : step.tree.nodes) {
+      // torch names the range of a fetch after the iterator's class.
+      if (node.name->text.starts_with("enumerate(DataLoader)#")) {
+        loader_has_workers =
+            loader_has_workers.value_or(false) || node.name->text.find("#_Multi") != std::string::npos;
+      }
+    }
+  }
   last_number = step.begin.number;
-  last_unix_end = step.root().end + unix_offset;
+  last_unix_end = step.span().end + unix_offset;
   return totals.has_label ? label : "other";
 }
 

@@ -116,6 +116,8 @@ struct Incident {
   // The line that raised, or at which it is stuck.
   std::string site;
   bool out_of_batches = false;
+  // Its bytes are 0 unless the step ran out of memory.
+  OutOfMemory memory;
   // Zero if the step was not exported.
   TraceId trace;
   bool has_parent = false;
@@ -147,6 +149,7 @@ struct Totals {
   HostUse host;
   // The most that a `DataLoader` has started for training.
   std::optional<int> loader_workers;
+  std::optional<bool> loader_has_workers;
   // By unit, the work of the steps after start-up.
   SortedMap<double> timed_work;
   size_t label_room = 1;

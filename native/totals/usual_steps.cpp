@@ -11,7 +11,7 @@ constexpr size_t kMaxModules = 512;
 constexpr size_t kMaxLines = 128;
 constexpr size_t kMaxKinds = 16;
 
-bool is_usual(const Step& step) { return !step.begin.first && !step.outcome.slow && !step.outcome.failure; }
+bool is_usual(const Step& step) { return step.is_measured() && !step.outcome.slow; }
 
 void add_ops(const OpTotals& step, SortedMap<OpTotal>& totals) {
   for (const auto& [name, total] : step) {
@@ -46,10 +46,13 @@ void UsualSteps::add(const Step& step, uint64_t ordinal) {
   if (step.evidence.input.elements > largest_input.elements) {
     largest_input = step.evidence.input;
   }
-  if (step.gpu.timing.phases != PhaseTimes{} && step.paused_time() == 0) {
-    ++timed_on_device;
-    add_times(device_phases, step.gpu.timing.phases);
-    add_times(host_bound, step.gpu.timing.host_bound);
+  if (const DeviceTiming& timing = step.gpu.timing;
+      timing.phases != PhaseTimes{} && step.paused_time() == 0) {
+    timed_device = "cuda:" + std::to_string(timing.device);
+    timed_on_device += timing.is_divided ? 1 : 0;
+    add_times(device_phases, timing.is_divided ? timing.phases : PhaseTimes{});
+    paced_by_device += timing.paces_step ? 1 : 0;
+    add_times(host_bound, timing.paces_step ? timing.idle : PhaseTimes{});
   }
   for (const Node& node : step.tree.nodes) {
     if (is_users_range(node)) {

@@ -72,7 +72,10 @@ struct UsualSteps {
   // See `DeviceTiming`. They are of this many steps.
   uint64_t timed_on_device = 0;
   PhaseTimes device_phases{};
+  // The device's idle time, in those of the steps that it paced.
+  uint64_t paced_by_device = 0;
   PhaseTimes host_bound{};
+  std::string timed_device;
   InputSize largest_input;
   // Their times include what they enclose.
   SortedMap<OpTotal> ranges;

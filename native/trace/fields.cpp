@@ -184,6 +184,7 @@ class Fields {
     }
     out_.attribute("pytorch.memory.activation_bytes", memory.activations);
     out_.attribute("pytorch.memory.peak_bytes", memory.peak);
+    given_attribute("pytorch.memory.device", memory.peak != 0 ? device_name(memory.peak_device) : "");
     given_attribute("pytorch.memory.peak_op", memory.peak_op);
     given_attribute("pytorch.memory.peak_module", memory.peak_module);
   }
@@ -242,8 +243,10 @@ class Fields {
     if (const DeviceTiming& timing = step_.gpu.timing; timing.start != 0 && timing.end >= timing.start) {
       out_.attribute("pytorch.gpu.elapsed_ns", timing.end - timing.start);
       out_.attribute("pytorch.gpu.lag_ns", std::max<Nanos>(timing.end - step_.root().end, 0));
-      const Nanos host_bound = std::reduce(timing.host_bound.begin(), timing.host_bound.end());
-      if (timing.phases != PhaseTimes{}) {
+      out_.attribute("pytorch.gpu.device", int64_t{timing.device});
+      const Nanos host_bound = std::reduce(timing.idle.begin(), timing.idle.end());
+      if (timing.paces_step) {
+        out_.attribute("pytorch.gpu.idle_ns", host_bound);
         out_.attribute("pytorch.gpu.bound", 2 * host_bound > timing.end - timing.start ? "host" : "device");
       }
     }

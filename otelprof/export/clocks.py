@@ -11,7 +11,7 @@ from otelprof.model.totals import Clocks
 _PERIOD_SECONDS = 2
 # The bits of NVML's reasons for a lower clock, most specific first.
 REASONS = {"thermal": 0x20 | 0x40, "power_brake": 0x80, "hardware": 0x8, "power_cap": 0x4}
-# A busy device often touches its power cap, at little cost.
+# A clock that is nearer its highest than this costs little.
 _LOW_CLOCK = 0.9
 
 
@@ -33,10 +33,31 @@ def _run(pci_bus_id: str, counts: ExportCounts, until: threading.Event) -> None:
 def _poll(nvml: Any, device: object, counts: ExportCounts, until: threading.Event) -> None:
     highest = nvml.nvmlDeviceGetMaxClockInfo(device, nvml.NVML_CLOCK_SM)
     while not until.is_set():
-        bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
+        bits = _reasons(nvml, device)
+        if bits & REASONS["power_cap"] and not _has_lowered_limit(nvml, device):
+            bits &= ~REASONS["power_cap"]
         mhz = nvml.nvmlDeviceGetClockInfo(device, nvml.NVML_CLOCK_SM)
         counts.set_clocks(with_reading(counts.clocks or Clocks(), bits, mhz, highest))
         until.wait(_PERIOD_SECONDS)
+
+
+def _reasons(nvml: Any, device: object) -> int:
+    try:
+        return int(nvml.nvmlDeviceGetCurrentClocksEventReasons(device))
+    except nvml.NVMLError_FunctionNotFound:
+        # Its name before CUDA 12.2.
+        return int(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(device))
+
+
+def _has_lowered_limit(nvml: Any, device: object) -> bool:
+    """A busy device runs at its default limit by design."""
+    try:
+        return bool(
+            nvml.nvmlDeviceGetEnforcedPowerLimit(device)
+            < nvml.nvmlDeviceGetPowerManagementDefaultLimit(device)
+        )
+    except nvml.NVMLError:
+        return False
 
 
 def with_reading(clocks: Clocks, bits: int, mhz: int, highest_mhz: int) -> Clocks:

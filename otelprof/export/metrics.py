@@ -144,9 +144,9 @@ def _findings(report: Report) -> Samples:
 
 
 def _phases(step: StepTotals) -> dict[str, float]:
-    """Thousands of ranks that train need no series for generating."""
+    """Thousands of ranks that train need no series for phases that they lack."""
     times = step.phases_ns.items()
-    return {phase: time / 1e9 for phase, time in times if time or phase not in ("prefill", "decode")}
+    return {phase: time / 1e9 for phase, time in times if time or phase not in ("prefill", "decode", "graph")}
 
 
 def _in_flight(totals: Totals) -> dict[str, float]:

@@ -39,7 +39,10 @@ def analyse(processes: list[Process], is_whole_run: bool = True) -> Summary:
     )
     attempt = max(process.attempt for process in processes)
     wall = run.wall_time(processes)
-    trains = any("backward" in each.phase_ns_per_step for each in by_name) or "train" in having
+    # A trace file's steps are called `train` whatever they do.
+    trains = any({"backward", "optimizer"} & each.phase_ns_per_step.keys() for each in by_name) or (
+        "train" in having and bool(processes[0].torch_version)
+    )
     return Summary(
         run_id=processes[0].run_id,
         scheduler_id=processes[0].scheduler_id,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import msgspec
 
 from otelprof.findings import noise, ranks
-from otelprof.findings.steps import usual_of
+from otelprof.findings.steps import device_idle, usual_of
 from otelprof.findings.sums import duration, per_step, total, without_pauses
 from otelprof.model import stored
 from otelprof.model.comparison import Comparison, Difference, Interval, Measure, Part
@@ -31,7 +31,11 @@ class _Side:
         most = max(each.steps[name].steps for each in self.processes)
         whole = (each for each in having if 2 * each.totals.steps[name].steps > most)
         busiest = max(whole, key=lambda each: ranks.figures(each.totals).own_ns_per_step, default=having[0])
-        points = [each for each in busiest.points() if each.name == name and each.outcome != "failed"]
+        points = [
+            each
+            for each in busiest.points()
+            if each.name == name and each.outcome not in ("failed", "unfinished")
+        ]
         points = [each for each in points if each.outcome != "start_up"] or points
         if not points:
             raise stored.NoRun(f"run {self.processes[0].run_id} has no {name} step after start-up")
@@ -54,6 +58,8 @@ class _Side:
             ]
         self.steps = sum(each.steps for each in self.points)
         self.sample = noise.Sample(self.points)
+        idle = device_idle(self.usual)
+        self.is_device_bound = idle is not None and 2 * sum(idle.values()) < self.sample.mean.time
 
     def phases(self) -> Mapping[str, float]:
         """Format 1 has only their sums over the run."""
@@ -70,16 +76,16 @@ class _Side:
     ) -> dict[str, float]:
         return per_step(map(times, self.usual), sum(map(steps, self.usual)))
 
-    def modules(self) -> dict[str, float]:
+    def modules(self, with_host: bool) -> dict[str, float]:
         """On the host, without submodules, so that the one which changed comes before those around it."""
         return self.table(
-            lambda each: {name: own.gpu_ns or own.self_ns for name, own in each.modules.items()},
+            lambda each: {name: own.gpu_ns or own.self_ns * with_host for name, own in each.modules.items()},
             lambda each: each.deep,
         )
 
-    def ops(self) -> dict[str, float]:
+    def ops(self, with_host: bool) -> dict[str, float]:
         return self.table(
-            lambda each: {name: op.self_ns + op.gpu_ns for name, op in each.ops.items()},
+            lambda each: {name: op.self_ns * with_host + op.gpu_ns for name, op in each.ops.items()},
             lambda each: each.sampled,
         )
 
@@ -140,6 +146,8 @@ def compare(base_files: RunFiles, new_files: RunFiles, name: str | None = None) 
         {key: time / (factor if key in found.scaled else 1) for key, time in new.phases().items()},
     )
     verdict = _verdict(interval, measured - found.change)
+    # A host that is ahead of its device spends its time in whichever op finds the queue full.
+    with_host = not (base.is_device_bound or new.is_device_bound)
     return Comparison(
         verdict=verdict,
         title=_title(name, verdict, found.change, interval, phases),
@@ -160,8 +168,8 @@ def compare(base_files: RunFiles, new_files: RunFiles, name: str | None = None) 
         peak_memory=list(_peak_memory(base, new)),
         phases=phases,
         functions=_parts(base.functions(), new.functions(), factor),
-        modules=_parts(base.modules(), new.modules(), factor),
-        ops=_parts(base.ops(), new.ops(), factor),
+        modules=_parts(base.modules(with_host), new.modules(with_host), factor),
+        ops=_parts(base.ops(with_host), new.ops(with_host), factor),
         kernels=_parts(base.kernels(), new.kernels()),
         differences=differences,
         notes=list(_notes(name, base, new, found)),

@@ -40,6 +40,15 @@ def usual_of(totals: StepTotals) -> UsualSteps:
     return UsualSteps(sum(totals.buckets), phases, {}, [], sampled, totals.ops, totals.kernels, 0, 0, {})
 
 
+def device_idle(usual: list[UsualSteps]) -> dict[str, float] | None:
+    """In a step, by the host's phase. `None` unless most of the steps are known to follow that device."""
+    # A summary that names no device is from before the count, and has whole phases as idle.
+    paced = sum(each.paced_by_device if each.timed_device else each.timed_on_device for each in usual)
+    if 2 * paced <= sum(each.steps for each in usual):
+        return None
+    return per_step((each.host_bound_ns for each in usual), paced)
+
+
 def figures(name: str, processes: list[Process]) -> Steps:
     """All of `processes` have steps of this name."""
     totals = [process.steps[name] for process in processes]
@@ -52,7 +61,7 @@ def figures(name: str, processes: list[Process]) -> Steps:
         for key in ("with_kernels", "deep_with_kernels", "timed_on_device")
     )
     on_device = per_step((each.gpu_phases_ns for each in usual), timed)
-    host_bound = per_step((each.host_bound_ns for each in usual), timed)
+    idle = device_idle(usual)
     seconds = sum(without_pauses(phases).values()) / 1e9
     # The few deep steps do not stand for a cycle of steps that do different work.
     are_alike = all(sum(kind.steps > 1 and not kind.evaluates for kind in each.kinds) < 2 for each in usual)
@@ -70,8 +79,10 @@ def figures(name: str, processes: list[Process]) -> Steps:
         time_per_output_token_ns=_token_percentiles(each.per_output_token for each in totals),
         timeline=max((each.timeline for each in totals), key=len),
         phase_ns_per_step=phases,
+        timed_devices=sorted({each.timed_device for each in usual} - {""}),
         gpu_phase_ns_per_step=on_device,
-        host_bound_share=sum(host_bound.values()) / sum(on_device.values()) if on_device else None,
+        gpu_idle_ns_per_step=idle or {},
+        host_bound_share=None if idle is None else min(sum(idle.values()) / max(seconds * 1e9, 1), 1),
         start_up_ns=max(int(sum(without_pauses(each.start_up_ns).values())) for each in totals),
         slow=total(each.slow for each in totals),
         sampled=sampled,

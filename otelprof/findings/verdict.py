@@ -28,6 +28,8 @@ def _all_clear(steps: Steps) -> tuple[str, str]:
         f"No slow steps. A usual one takes {format_duration(median)}, "
         f"and {time / sum(phases.values()):.0%} of the time is {phase}."
     )
+    if steps.host_bound_share is not None:
+        text += f" The GPU is busy for {1 - steps.host_bound_share:.0%} of it."
     whole = steps.count * sum(steps.phase_ns_per_step.values())
     times = [(kind, sum(kind.phase_ns_per_step.values())) for kind in steps.kinds[1:]]
     longer = [kind for kind, each in times if _stands_out(each, median) and kind.count * each > whole / 5]

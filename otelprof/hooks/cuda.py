@@ -1,12 +1,10 @@
-"""When torch initialises CUDA or captures a graph, and when another tool needs CUPTI."""
+"""When torch initialises CUDA, and when another tool needs CUPTI."""
 
 import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -32,8 +30,6 @@ def install(undo: contextlib.ExitStack, engine: _native.Engine) -> None:
     for module, rival in _RIVALS.items():
         when_imported(module, undo, functools.partial(_give_way, engine, rival))
     when_imported("torch.profiler._cupti_monitor", undo, functools.partial(_watch_monitor, undo, engine))
-    with log.contained("watching for CUDA graphs"):
-        _watch_graphs(undo, engine)
 
     # torch keeps the callback for good, and a forked child inherits it.
     reference, owner = weakref.ref(engine), os.getpid()
@@ -56,31 +52,6 @@ def _watch_monitor(undo: contextlib.ExitStack, engine: _native.Engine, module: M
     if module.get_monitor() is not None:
         give_way()
     undo.enter_context(patched(module.CuptiMonitor, "__init__", observed_by("sharing CUPTI", give_way)))
-
-
-def _watch_graphs(undo: contextlib.ExitStack, engine: _native.Engine) -> None:
-    def wrap_begin(begin: Callable[..., Any]) -> Callable[..., Any]:
-        def notify_and_begin(*args: Any, **kwargs: Any) -> Any:
-            engine.capture_graph(True)
-            try:
-                return begin(*args, **kwargs)
-            except BaseException:
-                engine.capture_graph(False)
-                raise
-
-        return notify_and_begin
-
-    def wrap_end(end: Callable[..., Any]) -> Callable[..., Any]:
-        def end_and_notify(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return end(*args, **kwargs)
-            finally:
-                engine.capture_graph(False)
-
-        return end_and_notify
-
-    undo.enter_context(patched(torch.cuda.CUDAGraph, "capture_end", wrap_end))
-    undo.enter_context(patched(torch.cuda.CUDAGraph, "capture_begin", wrap_begin))
 
 
 def device_name() -> str:

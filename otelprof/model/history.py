@@ -12,6 +12,8 @@ _MAX_PERIODS = 256
 _MAX_RECENT_ROWS = 2000
 _MAX_KEYS = 24
 _MAX_TIMES = 512
+# Outcomes whose time says nothing of a step. An unfinished one was still queued on its device at the end.
+UNTIMED = ("start_up", "failed", "unfinished")
 
 
 class Row(Struct, gc=False):
@@ -20,12 +22,14 @@ class Row(Struct, gc=False):
     end_unix_ns: int
     # Without evaluation, checkpoints and idle time.
     time_ns: int
-    # Empty for a usual step. Otherwise `start_up`, `failed` or the cause of a slow step.
+    # Empty for a usual step. Otherwise one of `UNTIMED`, or the cause of a slow step.
     outcome: str = ""
     # Steps of different kinds differ by design.
     kind: tuple[int, ...] = ()
     phases_ns: dict[str, int] = {}
     cpu_ns: int = 0
+    # The part of its time in which its device was busy, and the host's speed did not matter.
+    device_ns: int = 0
     waits_ns: dict[str, int] = {}
     resident_bytes: int = 0
     device_bytes: int = 0
@@ -173,7 +177,7 @@ class Histories:
         self.recent: dict[str, deque[Row]] = {}
 
     def add(self, row: Row) -> None:
-        if row.name == "window" or row.outcome in ("start_up", "failed"):
+        if row.name == "window" or row.outcome in UNTIMED:
             return
         if row.name not in self.by_name and len(self.by_name) < self._MAX_NAMES:
             self.by_name[row.name] = History(row.name)

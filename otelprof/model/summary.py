@@ -77,8 +77,12 @@ class Steps(Struct):
     timeline: list[tuple[int, int]]
     # This and the other figures for a step are of usual steps: not start-up, and not slow.
     phase_ns_per_step: dict[str, float]
-    # From CUDA events: the device's time in each phase, and the share of that which was host-bound.
+    # From CUDA events on these devices: their time in each phase.
+    timed_devices: list[str]
     gpu_phase_ns_per_step: dict[str, float]
+    # The time for which they were idle, by the host's phase, and its share of a step. That is `None` where
+    # the steps may have work on another device or stream.
+    gpu_idle_ns_per_step: dict[str, float]
     host_bound_share: float | None
     start_up_ns: int
     slow: dict[str, int]

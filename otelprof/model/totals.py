@@ -84,6 +84,19 @@ class Memory(Struct):
     peak_bytes: int
     peak_op: str
     peak_module: str
+    # As in `cpu` or `cuda:0`. The peak is of the allocations that were recorded there.
+    peak_device: str = ""
+
+
+class FailedAllocation(Struct):
+    """With the state of its device at that moment. The sizes after the first are 0 if they are unknown."""
+
+    device: str
+    requested_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    free_bytes: int
+    capacity_bytes: int
 
 
 class ModuleTotal(Struct, gc=False):
@@ -173,6 +186,9 @@ class UsualSteps(Struct):
     # From CUDA events, over this many steps. See `DeviceTiming` in `native/model/device.h`.
     timed_on_device: int = 0
     gpu_phases_ns: dict[str, int] = {}
+    timed_device: str = ""
+    # The steps whose times are their device's, and its idle time in them by the host's phase.
+    paced_by_device: int = 0
     host_bound_ns: dict[str, int] = {}
     # Of the largest first tensor that a model was given, as in `[32, 512]`.
     input_shape: str = ""
@@ -234,6 +250,7 @@ class Incident(Struct):
     site: str = ""
     # Its `DataLoader` had run out, and no model had been called since.
     out_of_batches: bool = False
+    memory: FailedAllocation | None = None
 
 
 class Totals(Struct):
@@ -265,6 +282,8 @@ class Totals(Struct):
     collectives_started: int = 0
     # The most that a `DataLoader` has started for training.
     loader_workers: int | None = None
+    # A trace file says only this much.
+    loader_has_workers: bool | None = None
     # Of the device whose steps are timed.
     pci_bus_id: str = ""
     # The open marked steps, by name.

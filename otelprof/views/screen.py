@@ -137,14 +137,7 @@ class _Screen(Terminal):
                     f"  {title}" + "   ".join(f"{label} {duration(time)}" for label, time in times.items())
                 )
         self._plot(steps.timeline, steps.percentiles_ns["max"])
-        self._shares("phase", "a step", without_pauses(steps.phase_ns_per_step))
-        if steps.host_bound_share is not None:
-            self._shares("phase on the GPU", "a step", steps.gpu_phase_ns_per_step)
-            bound = "host" if steps.host_bound_share > 0.5 else "device"
-            self.line(
-                f"  Steps are {bound}-bound: the GPU ran out of work in phases that take "
-                f"{steps.host_bound_share:.0%} of that time"
-            )
+        self._phases(steps)
         self.table(
             {"kind of step": False, "steps": True, "comes": False, "takes": True, "mostly": False},
             (
@@ -169,12 +162,39 @@ class _Screen(Terminal):
             use = f", which is {steps.hfu:.1%} of the device's peak (HFU)" if steps.hfu else ""
             self.line(f"  {flops / 1e12:.3g} TFLOP/s{use}")
 
-    def _shares(self, what: str, heading: str, times: Mapping[str, float]) -> None:
+    def _phases(self, steps: Steps) -> None:
+        idle, share, timed = (
+            steps.gpu_idle_ns_per_step,
+            steps.host_bound_share,
+            ", ".join(steps.timed_devices) or "one device",
+        )
+        self._shares("phase", "a step", without_pauses(steps.phase_ns_per_step), idle)
+        if share is not None:
+            self.line(
+                f"  Steps are {'host' if share > 0.5 else 'device'}-bound: the GPU is idle for "
+                f"{duration(sum(idle.values()))} a step, or {share:.0%}. These times are those of {timed}."
+            )
+        elif steps.gpu_phase_ns_per_step:
+            self._shares("phase on the GPU", "a step", steps.gpu_phase_ns_per_step)
+            self.line(
+                f"  Only one stream of {timed} was timed. The steps may have work "
+                "elsewhere, so they get no verdict."
+            )
+
+    def _shares(
+        self, what: str, heading: str, times: Mapping[str, float], idle: Mapping[str, float] = {}
+    ) -> None:
         whole = sum(times.values())
         self.table(
-            {what: False, heading: True, "share": True, "": False},
+            {what: False, heading: True, "GPU idle": True, "share": True, "": False},
             (
-                (name, duration(time), f"{time / whole:.1%}", self.bars[-1] * round(40 * time / whole))
+                (
+                    name,
+                    duration(time),
+                    duration(idle[name]) if name in idle else "",
+                    f"{time / whole:.1%}",
+                    self.bars[-1] * round(40 * time / whole),
+                )
                 for name, time in times.items()
                 if time
             ),
@@ -195,7 +215,8 @@ class _Screen(Terminal):
     def _functions(self, steps: Steps) -> None:
         whole = sum(steps.phase_ns_per_step.values())
         if functions := [each for each in steps.functions if each.ns_per_step >= 0.01 * whole > 0]:
-            self.heading(f"Top functions of {steps.name}, from stack samples")
+            when = "" if steps.host_bound_share is None else " while the GPU is idle"
+            self.heading(f"Top functions of {steps.name}{when}, from stack samples")
             self.table(
                 {"function, at its costliest line": False, "on thread": False, "a step": True, "share": True},
                 (
@@ -330,7 +351,9 @@ class _Screen(Terminal):
             )
             if memory.peak_op:
                 where = memory.peak_op + (f" in {memory.peak_module}" if memory.peak_module else "")
-                self.line(f"  recorded allocations peaked at {format_bytes(memory.peak_bytes)}, in {where}")
+                device = {"": "", "cpu": " on the host"}.get(memory.peak_device, f" on {memory.peak_device}")
+                peak = format_bytes(memory.peak_bytes)
+                self.line(f"  recorded allocations{device} peaked at {peak}, in {where}")
 
     def _footer(self, summary: Summary) -> None:
         self.line("")

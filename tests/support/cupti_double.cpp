@@ -103,73 +103,69 @@ Result set_function(uint32_t function, uint8_t on) {
 
 extern "C" {
 
-// What the tests call.
+// What the simulated GPU and the tests call.
 
-void double_launch(int kind_number, const char* name, int64_t nanos, int gpu, int stream, int count,
-                   int flaws) {
+uint32_t double_call(bool is_graph, int flaws) {
   const auto lock = enter();
-  const auto kind = static_cast<RecordKind>(kind_number);
   for (const int64_t until = now() + setting("DOUBLE_SLOWER_NANOS"); device.was_used && now() < until;) {
   }
   ++device.correlation;
   store_call(kMalloc, kNoCall & flaws);
   ++device.correlation;
-  store_call((flaws & kByDriver) != 0 ? kDriverLaunch : count > 1 ? kGraphLaunch : kLaunchKernel, flaws);
-  for (int node = 0; node < count && !device.capturing; ++node) {
-    int64_t& free_at = device.free_at[{gpu, stream}];
-    const int64_t start = std::max(free_at, now() + 20'000);
-    const Record times{.start = start,
-                       .end = free_at = start + nanos,
-                       .zero_times = (flaws & kZeroTimes) != 0,
-                       .false_end = (flaws & kFalseEnd) != 0};
-    const auto where = [&](auto fields) {
-      fields.device = gpu;
-      fields.stream = stream;
-      return fields;
-    };
-    if (!device.kinds.contains(kind) || (flaws & kNoWork) != 0) {
-      continue;
-    }
-    if ((flaws & kDropped) != 0) {
-      ++device.dropped;
-    } else if (kind == RecordKind::ConcurrentKernel) {
-      store(where(KernelRecord{.kind = kind,
-                               .registers = 32,
-                               .grid = {4, 2, 1},
-                               .block = {128, 1, 1},
-                               .static_shared = 16,
-                               .dynamic_shared = 32,
-                               .correlation = device.correlation,
-                               .name = device.names.insert(name).first->c_str()}),
-            times);
-    } else {
-      const bool peer = kind == RecordKind::PeerMemcpy;
-      store(where(TransferRecord{.kind = kind,
-                                 .direction = static_cast<uint8_t>(peer ? 10 : 1),
-                                 .source = static_cast<uint8_t>(peer ? 3 : 2),
-                                 .destination = 3,
-                                 .bytes = 4096,
-                                 .correlation = peer ? 0 : device.correlation,
-                                 .peer_correlation = peer ? device.correlation : 0}),
-            times);
-    }
-    if (device.random() % 8 == 0) {
-      store(CallRecord{static_cast<RecordKind>(77)});
-    }
+  store_call((flaws & kByDriver) != 0 ? kDriverLaunch : is_graph ? kGraphLaunch : kLaunchKernel, flaws);
+  return device.correlation;
+}
+
+void double_work(int kind_number, const char* name, int64_t start, int64_t end, int gpu, int stream,
+                 int flaws, uint32_t correlation) {
+  const auto lock = enter();
+  const auto kind = static_cast<RecordKind>(kind_number);
+  const Record times{.start = start,
+                     .end = end,
+                     .zero_times = (flaws & kZeroTimes) != 0,
+                     .false_end = (flaws & kFalseEnd) != 0};
+  const auto where = [&](auto fields) {
+    fields.device = gpu;
+    fields.stream = stream;
+    return fields;
+  };
+  if (!device.kinds.contains(kind) || (flaws & kNoWork) != 0) {
+    return;
+  }
+  if ((flaws & kDropped) != 0) {
+    ++device.dropped;
+  } else if (kind == RecordKind::ConcurrentKernel) {
+    store(where(KernelRecord{.kind = kind,
+                             .registers = 32,
+                             .grid = {4, 2, 1},
+                             .block = {128, 1, 1},
+                             .static_shared = 16,
+                             .dynamic_shared = 32,
+                             .correlation = correlation,
+                             .name = device.names.insert(name).first->c_str()}),
+          times);
+  } else {
+    const bool peer = kind == RecordKind::PeerMemcpy;
+    store(where(TransferRecord{.kind = kind,
+                               .direction = static_cast<uint8_t>(peer ? 10 : 1),
+                               .source = static_cast<uint8_t>(peer ? 3 : 2),
+                               .destination = 3,
+                               .bytes = 4096,
+                               .correlation = peer ? 0 : correlation,
+                               .peer_correlation = peer ? correlation : 0}),
+          times);
+  }
+  if (device.random() % 8 == 0) {
+    store(CallRecord{static_cast<RecordKind>(77)});
   }
 }
 
-void double_synchronize() {
-  int64_t idle = 0;
-  uint64_t began = 0;
-  {
-    const auto lock = enter();
-    began = device.clock();
-    for (const auto& [stream, time] : device.free_at) {
-      idle = std::max(idle, time);
-    }
-  }
-  std::this_thread::sleep_for(std::chrono::nanoseconds(idle - now()));
+uint64_t double_clock() {
+  const auto lock = enter();
+  return device.clock();
+}
+
+void double_synchronized(uint64_t began) {
   const auto lock = enter();
   ++device.correlation;
   store_call(kSynchronize, 0, began);

@@ -72,7 +72,6 @@ struct Device {
   int calls = 0;
   std::deque<Buffer> buffers;
   std::set<std::string> names;
-  std::map<std::pair<int, int>, int64_t> free_at;
   uint32_t correlation = 0;
   size_t dropped = 0;
 };

@@ -1,4 +1,4 @@
-"""Builds the doubles, once for each version of their sources."""
+"""Builds the simulated GPU and the double of CUPTI, once for each version of their sources."""
 
 import fcntl
 import functools
@@ -12,6 +12,7 @@ from otelprof.sources import probe
 from support.jobs import ROOT
 
 _HERE = Path(__file__).parent
+_COMPILE = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread"]
 
 
 def _built(name, command, *sources):
@@ -23,36 +24,46 @@ def _built(name, command, *sources):
     with open(library.with_name("lock"), "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
-            subprocess.run([*command, "-o", library], check=True)
+            subprocess.run([*probe.compiler(), *_COMPILE, *command, "-o", library], check=True)
+            # NVML is opened by its own name, and Triton links with the short one.
+            for link in ("libnvidia-ml.so.1", "libcuda.so") if name == "libcuda.so.1" else ():
+                library.with_name(link).symlink_to(name)
     return library
 
 
-@functools.cache
-def variables(*defines):
-    """What a job needs to `import gpu`."""
-    sources = [_HERE / "cupti_double.cpp", _HERE / "driver_double.cpp"]
+def _simulator():
+    sources, packages = sorted((ROOT / "tests/simgpu").iterdir()), Path(torch.__file__).parents[1]
+    # NVIDIA's wheels lack the `crt` headers, which Triton's has.
+    headers = [packages / each / "include" for each in ("nvidia/cu13", "triton/backends/nvidia")]
+    # As one unit, the headers are read once.
+    unit = [word for each in sources if each.suffix == ".cpp" for word in ("-include", each)]
+    command = [
+        *(f"-isystem{each}" for each in headers),
+        *unit,
+        "-xc++",
+        "/dev/null",
+        "-Wl,-soname,libcuda.so.1",
+    ]
+    return _built("libcuda.so.1", command, *sources)
+
+
+def _cupti(defines):
+    source = _HERE / "cupti_double.cpp"
     headers = [_HERE / "device_double.h", ROOT / "native/sources/cupti/abi.h"]
-    allocator = _HERE / "allocator_double.cpp"
-    compile = [*probe.compiler(), "-std=c++20", "-shared", "-fPIC", "-pthread", f"-I{ROOT / 'native'}"]
     # torch imports CUPTI's functions by version, and the version has the library's name.
     name = f"-Wl,-soname,libcupti.so.13,--version-script={_HERE / 'cupti.map'}"
-    double = _built("libcupti.so.13", [*compile, *defines, *sources, name], *sources, *headers)
-    # The driver's functions are in the same library, and are found through this one.
-    link = ["-Wl,--no-as-needed", double, f"-Wl,-rpath,{double.parent},-soname,libcuda.so.1"]
-    return {
-        # Otherwise torch would load the real CUPTI first.
-        "LD_PRELOAD": double,
-        "DOUBLE_DRIVER": _built("libcuda.so.1", [*compile, *link]),
-        "DOUBLE_ALLOCATOR": _built("allocator.so", [*probe.command([allocator]), "-O0"], allocator),
-        "PYTHONPATH": _HERE,
-    }
+    return _built("libcupti.so.13", [f"-I{ROOT / 'native'}", *defines, source, name], source, *headers)
 
 
-def nvml():
-    """What a job's exporter needs to find the double of NVML."""
-    source = _HERE / "nvml_double.cpp"
+@functools.cache
+def variables(*defines, with_cupti=True):
+    """What a job needs to run on the simulated GPU, and to `import gpu`. Otherwise torch would load the real
+    libraries first.
+    """
+    simulator = _simulator()
     return {
-        "LD_LIBRARY_PATH": _built(
-            "libnvidia-ml.so.1", [*probe.compiler(), "-shared", "-fPIC", source], source
-        ).parent
+        "LD_PRELOAD": f"{simulator} {_cupti(defines) if with_cupti else ''}",
+        "LD_LIBRARY_PATH": simulator.parent,
+        "TRITON_LIBCUDA_PATH": simulator.parent,
+        "PYTHONPATH": f"{_HERE}:{_HERE.parent}",
     }

@@ -1,4 +1,4 @@
-// The driver's interface to the made-up device. An event is the time at which stream 7 of device 0 passes it.
+// A driver with one stream, for the native tests. They have no torch, and so cannot use the simulated GPU.
 #include <algorithm>
 
 #include "device_double.h"
@@ -8,9 +8,27 @@ using namespace made_up;
 
 namespace {
 thread_local uint32_t capture_mode = 0;
-}
+int64_t free_at = 0;
+}  // namespace
 
 extern "C" {
+
+uint32_t double_call(bool is_graph, int flaws);
+void double_work(int kind, const char* name, int64_t start, int64_t end, int gpu, int stream, int flaws,
+                 uint32_t correlation);
+
+void double_launch(const char* name, int64_t nanos) {
+  const auto lock = enter();
+  const uint32_t correlation = double_call(false, 0);
+  const int64_t start = std::max(free_at, now() + 20'000);
+  double_work(static_cast<int>(RecordKind::ConcurrentKernel), name, start, free_at = start + nanos, 0, 7, 0,
+              correlation);
+}
+
+Result cuDevicePrimaryCtxRetain(void** context, int) {
+  *context = &device;
+  return kSuccess;
+}
 
 Result cuCtxGetCurrent(void** context) {
   const auto lock = enter();
@@ -25,10 +43,8 @@ Result cuDeviceGetPCIBusId(char* id, int size, int) {
   return kSuccess;
 }
 
-Result cuCtxGetDevice(int* number) { return *number = 0; }
-
 Result cuDeviceGetCount(int* count) {
-  *count = 2;
+  *count = 1;
   return kSuccess;
 }
 
@@ -58,7 +74,7 @@ Result cuEventRecord(void* event, void*) {
   if (device.capturing) {
     fail("an event was recorded into a graph");
   }
-  *static_cast<int64_t*>(event) = std::max(now(), device.free_at[{0, 7}]);
+  *static_cast<int64_t*>(event) = std::max(now(), free_at);
   return kSuccess;
 }
 
@@ -70,6 +86,9 @@ Result cuEventQuery(void* event) {
 }
 
 Result cuEventElapsedTime(float* milliseconds, void* start, void* end) {
+  if (cuEventQuery(end) != kSuccess) {
+    return kNotReady;
+  }
   *milliseconds = static_cast<float>(*static_cast<int64_t*>(end) - *static_cast<int64_t*>(start)) / 1e6F;
   return kSuccess;
 }

@@ -30,6 +30,7 @@ const Cause kConcurrency{
       return Excess{std::min(time, static_cast<Nanos>(at_most)),
                     std::to_string(step.concurrency.most) + " requests ran at once, against a usual " +
                         std::to_string(std::lround(baseline.usual_in_flight()))};
-    }};
+    },
+    true};
 
 }  // namespace otelprof::causes

@@ -68,8 +68,9 @@ const Cause kMemory{
     "memory", "Give the job more memory, or keep the files that it maps on a faster disk.",
     [](const Step& step, const Baseline& baseline) {
       if (step.gpu.allocator_retries > baseline.usual_allocator_retries()) {
-        return Excess{.time = step.work_time(),
-                      .text = "the GPU's allocator found no room, and emptied its cache to try again",
+        return Excess{.time = step.gpu.in_allocator,
+                      .text = "the GPU's allocator found no room, and took " +
+                              format_duration(step.gpu.in_allocator) + " to empty its cache and try again",
                       .advice = "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use smaller batches."};
       }
       return kept_waiting(step, baseline, HostWait::Paging, "waited ", " for pages to be read from disk");

@@ -12,7 +12,7 @@ const Cause kInput{
       if (usual.elements == 0 || 4 * input.elements < 5 * usual.elements) {
         return Excess{};
       }
-      Nanos compute = step.gpu.timing.behind - baseline.usual_device_lag();
+      Nanos compute = step.gpu.timing.paces_step ? 0 : baseline.excess_on_device(step);
       for (const Phase phase : {Phase::Forward, Phase::NoGrad, Phase::Backward}) {
         compute += baseline.excess(step, phase);
       }
@@ -27,6 +27,7 @@ const Cause kInput{
                                      std::to_string(input.calls) + " calls, against a usual " +
                                      std::to_string(usual.elements)
                                : "its input was " + input.shape() + ", against a usual " + usual.shape()};
-    }};
+    },
+    true};
 
 }  // namespace otelprof::causes

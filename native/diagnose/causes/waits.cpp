@@ -47,6 +47,7 @@ const Cause kCollective{
     [](const Step& step, const Baseline& baseline) {
       return waited<Phase::Collective>(step, baseline, "waited ",
                                        " for other ranks in " + step.evidence.last_collective);
-    }};
+    },
+    true};
 
 }  // namespace otelprof::causes

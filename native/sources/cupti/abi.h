@@ -110,7 +110,7 @@ inline constexpr uint32_t kRelaxedCapture = 2;
   F(cuCtxGetCurrent, void**)                      \
   F(cuCtxSetCurrent, void*)                       \
   F(cuDeviceGetPCIBusId, char*, int, int)         \
-  F(cuCtxGetDevice, int*)                         \
+  F(cuDevicePrimaryCtxRetain, void**, int)        \
   F(cuDeviceGetCount, int*)                       \
   F(cuDeviceTotalMem_v2, size_t*, int)            \
   F(cuThreadExchangeStreamCaptureMode, uint32_t*) \

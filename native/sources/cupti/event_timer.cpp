@@ -1,6 +1,7 @@
 #include "sources/cupti/event_timer.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "record/recorder.h"
@@ -8,143 +9,198 @@
 namespace otelprof::cupti {
 namespace {
 
-// Collectives can come by the thousand, so they get this many events in a row, and then one each period.
-constexpr Nanos kCollectiveBurst = 64;
-constexpr Nanos kCollectivePeriod = 2 * kMillisecond;
 // The device's clock is taken to be this much slower than it says, so that drift never looks like a queue.
 constexpr double kDrift = 1e-4;
 
+// Of the calling thread: how deep it is in calls of torch.distributed, and the event before the outermost.
+constinit thread_local int collective_calls = 0;
+constinit thread_local std::optional<uint64_t> before_call;
+
+bool has_one_hardware_queue() {
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");  // NOLINT(concurrency-mt-unsafe)
+  return queues != nullptr && std::string_view(queues) == "1";
+}
+
 }  // namespace
 
-EventTimer::Place EventTimer::record_boundary(StepId ends, StepId begins) {
-  const Phase rest = after_backward_ ? Phase::Optimizer : Phase::Forward;
-  const Place place = record(phase_ == Phase::Other ? rest : phase_, ends, begins);
-  open_steps_ = std::max(open_steps_ - (ends != 0 ? 1 : 0), 0) + (begins != 0 ? 1 : 0);
-  step_ = open_steps_ == 1 ? begins : 0;
+EventTimer::EventTimer(const Driver& driver, const OtelprofProbe& probe)
+    : driver_(driver), probe_(probe), records_edges_(!has_one_hardware_queue()) {}
+
+bool EventTimer::Allowance::take() {
+  const Nanos now = monotonic_now();
+  const Nanos next = std::max(used_until, now - (burst * period)) + period;
+  used_until = next <= now ? next : used_until;
+  return next <= now;
+}
+
+bool EventTimer::record_boundary(StepId ends, StepId begins) {
   thread_ = pthread_self();
-  phase_ = Phase::Other;
-  after_backward_ = false;
-  return place;
+  return record({.ends = ends, .begins = begins}) != Outcome::Capturing;
 }
 
 void EventTimer::record_edge(Edge edge) {
   // A backward pass runs on autograd's threads. What other threads do is not the step's.
-  if (step_ == 0 || (!in_backward_ && pthread_equal(thread_, pthread_self()) == 0)) {
-    in_backward_ = false;
-    return;
-  }
+  const bool is_own_thread = thread_ && pthread_equal(*thread_, pthread_self()) != 0;
+  const bool was_in_call = collective_calls != 0;
+  collective_calls += edge == Edge::BlockingCallBegins || edge == Edge::AsyncCallBegins ? 1 : 0;
+  collective_calls -= edge == Edge::CallEnds && was_in_call ? 1 : 0;
   if (edge >= Edge::CollectiveLaunched) {
-    record_collective(edge);
-  } else if (edge == Edge::BackwardEnds) {
-    record(std::exchange(phase_, Phase::Other));
-    in_backward_ = false;
-    after_backward_ = true;
-  } else if (!in_backward_) {
-    const bool fetches = edge == Edge::FetchBegins || edge == Edge::FetchEnds;
-    record(fetches ? phase_ : Phase::Forward);
+    const bool is_outermost = edge == Edge::CallEnds ? collective_calls == 0 : !was_in_call;
+    if (is_outermost && (is_own_thread || in_backward_ || before_call)) {
+      record_collective(edge);
+    }
+  } else if (edge == Edge::BackwardEnds && std::exchange(in_backward_, false)) {
+    usual_launches_ = launches_ != 0 ? std::exchange(launches_, 0) : usual_launches_;
+    if (wait_begins_ == recorded_.load()) {
+      record({.waits_for_ranks = true});
+    } else {
+      record_phase_edge();
+    }
+  } else if (is_own_thread && !in_backward_) {
+    if (edge == Edge::ModelIsStep || edge == Edge::ModelCalled) {
+      follow_current_stream();
+    }
+    if (edge != Edge::ModelIsStep) {
+      record_phase_edge();
+    }
     in_backward_ = edge == Edge::BackwardBegins;
-    phase_ = edge == Edge::FetchBegins ? Phase::Data : Phase::Other;
-    phase_ = in_backward_ ? Phase::Backward : phase_;
+    has_run_model_ = has_run_model_ || edge == Edge::ModelIsStep || edge == Edge::ModelCalled || in_backward_;
+  }
+}
+
+void EventTimer::record_phase_edge() {
+  if (records_edges_ && phase_edges_.take()) {
+    record({});
+  } else {
+    has_skipped_edges_ = true;
   }
 }
 
 // The stream waits for a collective in the call that waits for it. DDP makes no such call, and has the stream
-// wait at the end of the backward pass, so there the time after the last launch is the wait.
+// wait at the end of the backward pass, so there the time after the last launch is the wait. A collective on
+// another stream, or one that is only launched, overlaps the work and gets no event.
 void EventTimer::record_collective(Edge edge) {
-  const Phase own = in_backward_ ? Phase::Backward : phase_;
-  if (edge == Edge::CollectiveCallEnds) {
-    collective_calls_ = std::max(collective_calls_ - 1, 0);
-    if (collective_calls_ == 0 && before_call_) {
-      record(Phase::Collective);
-      phase_ = std::exchange(before_call_, std::nullopt).value_or(own);
+  if (edge == Edge::CallEnds) {
+    if (const std::optional<uint64_t> before = std::exchange(before_call, std::nullopt)) {
+      record({.waits_for_ranks = *before == recorded_});
     }
-  } else if (edge == Edge::CollectiveCallBegins) {
-    if (collective_calls_++ == 0 && may_record_collective()) {
-      record(own == Phase::Other && !after_backward_ ? Phase::Forward : own);
-      before_call_ = own;
-    }
-  } else if (in_backward_ && collective_calls_ == 0 && may_record_collective()) {
-    record(Phase::Backward);
-    phase_ = Phase::Collective;
+    return;
+  }
+  const bool is_launch = edge == Edge::CollectiveLaunched;
+  if (!records_edges_ || edge == Edge::AsyncCallBegins || (is_launch && !in_backward_) ||
+      !is_on_timed_stream()) {
+    return;
+  }
+  const bool may_wait = !is_launch || ++launches_ >= usual_launches_;
+  if (may_wait && collectives_.take() && record({}) == Outcome::Recorded) {
+    (is_launch ? wait_begins_ : before_call) = recorded_;
   }
 }
 
-bool EventTimer::may_record_collective() {
-  const Nanos now = monotonic_now();
-  const Nanos next =
-      std::max(collectives_paid_until_, now - (kCollectiveBurst * kCollectivePeriod)) + kCollectivePeriod;
-  collectives_paid_until_ = next <= now ? next : collectives_paid_until_;
-  return next <= now;
+void EventTimer::follow_current_stream() {
+  if (const int device = chosen().number; device >= 0) {
+    const OtelprofStream stream = probe_.current_stream(device);
+    followed_ =
+        stream.is_known && stream.is_torchs ? std::optional(std::pair(device, stream.handle)) : std::nullopt;
+  }
 }
 
-EventTimer::Place EventTimer::record(Phase phase, StepId ends, StepId begins) {
-  void* context = nullptr;
-  int device = 0;
-  if (driver_.cuCtxGetCurrent(&context) != kSuccess || context == nullptr ||
-      driver_.cuCtxGetDevice(&device) != kSuccess) {
-    return {};
+bool EventTimer::is_on_timed_stream() const {
+  return last_place_.first >= 0 && probe_.current_stream(last_place_.first).handle == last_place_.second;
+}
+
+// A device that holds memory has its primary context already, so this makes none.
+EventTimer::Device* EventTimer::device_numbered(int number) {
+  std::atomic<Device*>& known = devices_[static_cast<size_t>(number)];
+  if (void* context = nullptr;
+      known == nullptr && driver_.cuDevicePrimaryCtxRetain(&context, number) == kSuccess) {
+    known = new Device{context};
   }
-  void* stream = probe_.current_stream(device);
-  uint32_t capturing = 0;
-  if (driver_.cuStreamIsCapturing(stream, &capturing) != kSuccess || capturing != 0) {
-    return {.is_capturing_graph = true};
+  return known;
+}
+
+EventTimer::Outcome EventTimer::record(DeviceEvent event) {
+  const TimedDevice chosen = chosen_;
+  Device* device = chosen.number >= 0 ? device_numbered(chosen.number) : nullptr;
+  void* current = nullptr;
+  if (device == nullptr || driver_.cuCtxGetCurrent(&current) != kSuccess ||
+      (current != device->context && driver_.cuCtxSetCurrent(device->context) != kSuccess)) {
+    return Outcome::Skipped;
   }
-  if (context_ == nullptr) {
-    device_ = device;
-    context_ = context;
+  event.device = chosen.number;
+  event.is_one_of_several = chosen.is_one_of_several;
+  const Outcome outcome = record_in_context(event, *device);
+  if (current != device->context) {
+    driver_.cuCtxSetCurrent(current);
   }
-  if (context != context_) {
-    return {device};
+  if (outcome != Outcome::Recorded) {
+    last_place_ = {-1, nullptr};
   }
-  Slot& next = slot(recorded_);
-  const Nanos now = monotonic_now();
+  return outcome;
+}
+
+EventTimer::Outcome EventTimer::record_in_context(DeviceEvent event, Device& device) {
+  const OtelprofStream current = probe_.current_stream(event.device);
+  const bool follows = followed_ && followed_->first == event.device;
+  void* stream = follows ? followed_->second : current.handle;
+  const auto is_capturing = [this](void* each) {
+    uint32_t status = 0;
+    return driver_.cuStreamIsCapturing(each, &status) != kSuccess || status != 0;
+  };
+  if (!current.is_known) {
+    return Outcome::Skipped;
+  }
+  if (is_capturing(current.handle) || (stream != current.handle && is_capturing(stream))) {
+    return Outcome::Capturing;
+  }
+  void*& handle = device.events[recorded_ % kSlots];
+  event.recorded = monotonic_now();
   // The last one read stays, to be measured from.
-  if (recorded_ - read_ + 1 >= slots_.size() ||
-      (next.handle == nullptr && driver_.cuEventCreate(&next.handle, 0) != kSuccess) ||
-      driver_.cuEventRecord(next.handle, stream) != kSuccess) {
+  if (recorded_ - read_ + 1 >= kSlots ||
+      (handle == nullptr && driver_.cuEventCreate(&handle, 0) != kSuccess) ||
+      driver_.cuEventRecord(handle, stream) != kSuccess) {
     ++dropped_;
-    step_ = 0;
-    return {device};
+    return Outcome::Skipped;
   }
-  next.event = {.ends = ends, .begins = begins, .recorded = now, .step = step_, .phase = phase};
-  if (ends != 0) {
-    Recorder::emit(DeviceEvent{.ends = ends});
+  const std::pair<int, void*> place{event.device, stream};
+  event.follows_last = std::exchange(last_place_, place) == place;
+  event.spans_phases = std::exchange(has_skipped_edges_, false);
+  event.follows_model = std::exchange(has_run_model_, false);
+  slots_[recorded_ % kSlots] = {handle, event};
+  if (event.ends != 0) {
+    Recorder::emit(DeviceEvent{.ends = event.ends});
   }
   ++recorded_;
-  return {device};
+  return Outcome::Recorded;
 }
 
 // CUDA gives only the time between two events. An event cannot complete before it is recorded, and completes
 // at once on an idle device. Those two facts tie the device's times to the host's clock.
 void EventTimer::read_passed() {
-  if (read_ == recorded_ || driver_.cuCtxSetCurrent(context_) != kSuccess) {
-    return;
-  }
-  for (; read_ < recorded_; ++read_) {
+  for (int current = -1; read_ < recorded_; ++read_) {
+    auto& [handle, event] = slots_[read_ % kSlots];
+    const Slot& last = slots_[(read_ + kSlots - 1) % kSlots];
+    if (std::exchange(current, event.device) != event.device) {
+      driver_.cuCtxSetCurrent(devices_[static_cast<size_t>(current)].load()->context);
+    }
     const Nanos asked_at = monotonic_now();
-    const Result result = driver_.cuEventQuery(slot(read_).handle);
+    const bool has_last = read_ != 0 && last.event.device == event.device;
+    float milliseconds = 0;
+    const Result result = has_last ? driver_.cuEventElapsedTime(&milliseconds, last.handle, handle)
+                                   : driver_.cuEventQuery(handle);
     if (result == kNotReady) {
       pending_at_ = asked_at;
       return;
     }
-    DeviceEvent& event = slot(read_).event;
     const Nanos earliest = std::max(event.recorded, std::exchange(pending_at_, 0));
-    float milliseconds = 0;
-    if (result == kSuccess && read_ != 0 &&
-        driver_.cuEventElapsedTime(&milliseconds, slot(read_ - 1).handle, slot(read_).handle) == kSuccess) {
-      const auto elapsed =
-          static_cast<Nanos>(std::max(double{milliseconds}, 0.0) * kMillisecond * (1 - kDrift));
-      event.passed = std::clamp(slot(read_ - 1).event.passed + elapsed, earliest, monotonic_now());
-      event.since = event.passed - elapsed;
-    } else {
-      event.passed = event.since = earliest;
-    }
+    const auto elapsed = static_cast<Nanos>(double{milliseconds} * kMillisecond * (1 - kDrift));
+    const bool is_measured = has_last && result == kSuccess;
+    event.passed =
+        is_measured ? std::clamp(last.event.passed + elapsed, earliest, monotonic_now()) : earliest;
+    event.since = event.passed - std::max<Nanos>(elapsed, 0);
+    event.follows_last = event.follows_last && is_measured;
     Recorder::emit(event);
   }
-}
-
-std::optional<int> EventTimer::device() {
-  return context_ != nullptr ? std::optional(device_.load()) : std::nullopt;
 }
 
 }  // namespace otelprof::cupti

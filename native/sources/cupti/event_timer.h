@@ -1,6 +1,8 @@
 // Times the device's side of steps and phases with CUDA events, which needs no CUPTI. The job's threads
-// record events on their stream, one thread at a time. One other thread reads them once the device has passed
-// them. They share a ring with no lock, and nothing here waits for the device.
+// record events, one thread at a time. One other thread reads them once the device has passed them. They
+// share a ring with no lock, and nothing here waits for the device.
+//
+// Events follow the stream on which the job last ran a model or replayed a graph.
 #pragma once
 
 #include <pthread.h>
@@ -8,67 +10,99 @@
 #include <array>
 #include <atomic>
 #include <optional>
+#include <vector>
 
 #include "record/events.h"
 #include "sources/cupti/library.h"
 
 namespace otelprof::cupti {
 
+// The device that holds most of the job's memory.
+struct alignas(4) TimedDevice {
+  // -1 while none holds any.
+  int16_t number = -1;
+  // Another holds much too, so this one's idle time says nothing of the host.
+  bool is_one_of_several = false;
+};
+
 class EventTimer {
  public:
-  struct Place {
-    // Empty if the thread has none.
-    std::optional<int> device;
-    bool is_capturing_graph = false;
-  };
+  static constexpr int kMaxDevices = 64;
 
-  EventTimer(const Driver& driver, const OtelprofProbe& probe) : driver_(driver), probe_(probe) {}
+  EventTimer(const Driver& driver, const OtelprofProbe& probe);
 
-  // For the job's threads.
-  Place record_boundary(StepId ends, StepId begins);
+  // Any thread may call these two.
+  void choose(TimedDevice device) { chosen_ = device; }
+  [[nodiscard]] TimedDevice chosen() const { return chosen_; }
+
+  // For the job's threads. False if the thread is capturing a graph.
+  bool record_boundary(StepId ends, StepId begins);
   void record_edge(Edge edge);
 
   // For the reading thread. It emits a `DeviceEvent` for each.
   void read_passed();
-  // The device that is timed, once there is one.
-  static std::optional<int> device();
   uint64_t take_dropped() { return dropped_.exchange(0); }
 
  private:
+  // The events that the host may be ahead of its device.
+  static constexpr size_t kSlots = 4096;
+
   struct Slot {
     void* handle;
     DeviceEvent event;
   };
 
-  // Ends a stretch of the step that was spent in `phase`.
-  Place record(Phase phase, StepId ends = 0, StepId begins = 0);
+  // Each session uses the last one's events. None is destroyed, since its context may be gone by then.
+  struct Device {
+    void* context = nullptr;
+    std::array<void*, kSlots> events{};
+  };
+
+  // Allows a burst, and then one each period.
+  struct Allowance {
+    bool take();
+
+    Nanos burst;
+    Nanos period;
+    Nanos used_until = 0;
+  };
+
+  enum class Outcome : uint8_t { Recorded, Skipped, Capturing };
+
+  Outcome record(DeviceEvent event);
+  Outcome record_in_context(DeviceEvent event, Device& device);
+  void record_phase_edge();
   void record_collective(Edge edge);
-  bool may_record_collective();
-  static Slot& slot(uint64_t number) { return slots_[number % slots_.size()]; }
+  void follow_current_stream();
+  [[nodiscard]] bool is_on_timed_stream() const;
+  Device* device_numbered(int number);
 
   Driver driver_;
   const OtelprofProbe& probe_;
-  // Events of different contexts cannot be compared, so only the first is timed.
-  static inline std::atomic<void*> context_ = nullptr;
-  static inline std::atomic<int> device_ = 0;
-  // Each session uses the last one's events. None is destroyed, since its context may be gone by then.
-  static inline std::array<Slot, 1024> slots_{};
+  // With one hardware queue, timing events have been reported to keep collectives from overlapping compute.
+  const bool records_edges_;
+  std::atomic<TimedDevice> chosen_{};
+  static inline std::array<std::atomic<Device*>, kMaxDevices> devices_{};
+  std::vector<Slot> slots_{kSlots};
   std::atomic<uint64_t> recorded_ = 0;
   std::atomic<uint64_t> read_ = 0;
   std::atomic<uint64_t> dropped_ = 0;
 
-  // The recording side. `step_` is 0 while steps overlap, because they share the stream.
-  StepId step_ = 0;
-  int open_steps_ = 0;
-  pthread_t thread_{};
-  Phase phase_ = Phase::Other;
+  // The recording side.
+  std::optional<pthread_t> thread_;
+  // Empty until a model has run, and for a stream that is not torch's own and so may be destroyed.
+  std::optional<std::pair<int, void*>> followed_;
+  std::pair<int, void*> last_place_{-1, nullptr};
+  bool has_skipped_edges_ = false;
+  bool has_run_model_ = false;
   bool in_backward_ = false;
-  bool after_backward_ = false;
-  int collective_calls_ = 0;
-  // Set inside a call of a collective whose start was recorded.
-  std::optional<Phase> before_call_;
-  Nanos collectives_paid_until_ = 0;
-
+  // The collectives that C++ has launched in this backward pass, and in the last that had any.
+  int launches_ = 0;
+  int usual_launches_ = 0;
+  // The event after which the stream only waits for other ranks.
+  std::optional<uint64_t> wait_begins_;
+  Allowance phase_edges_{256, 100 * kMicrosecond};
+  Allowance collectives_{64, 2 * kMillisecond};
   // The reading side: when the oldest unread event was last found not to have passed.
   Nanos pending_at_ = 0;
 };

@@ -107,6 +107,18 @@ std::vector<ProfileStep> optimizer_steps(const Activities& host) {
   return steps;
 }
 
+// A file does not say whether the job had warmed up, unless the profiler has numbered its steps.
+bool begins_with_start_up(const std::vector<ProfileStep>& steps) {
+  constexpr Nanos kTimesAsLong = 3;
+  if (steps.size() < 3 || (steps.front().mark != nullptr && !steps.front().mark->name->ends_with("#0"))) {
+    return false;
+  }
+  std::vector<Nanos> times;
+  std::ranges::transform(steps, std::back_inserter(times), [](auto& each) { return each.end - each.start; });
+  std::ranges::sort(std::span(times).subspan(1));
+  return times.front() > kTimesAsLong * times[(times.size() + 1) / 2];
+}
+
 class StepSplitter {
  public:
   StepSplitter(const Profile& profile, const Partition& joined, std::vector<ProfileStep> steps)
@@ -235,6 +247,9 @@ Partition partition(const Profile& profile, const StepRanges& ranges) {
   }
   if (steps.empty()) {
     steps = optimizer_steps(host);
+  }
+  if (begins_with_start_up(steps)) {
+    steps.front().is_start_up = true;
   }
   std::erase_if(host, [](const Activity* activity) { return is_mark(*activity); });
   Activities all;

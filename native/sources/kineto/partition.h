@@ -22,6 +22,7 @@ struct ProfileStep {
   const Activity* range = nullptr;
   // The profiler opened it and then stopped, before the job had done anything in it.
   bool is_stub = false;
+  bool is_start_up = false;
   // In order of time, outer ones first.
   Activities host;
   // Work on a device for which no launch was recorded.

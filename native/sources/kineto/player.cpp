@@ -257,7 +257,7 @@ RecordedStep Player::next_step(const std::function<int64_t(std::string_view)>& c
                         .number = number.integer().value_or(count(name)),
                         .plan = {profile_->deep ? Level::Deep : Level::Ops, Keep::All},
                         .origin = step.origin,
-                        .first = step.is_stub,
+                        .first = step.is_stub || step.is_start_up,
                         .remainder = step.is_stub,
                         .parent = parent_};
   const ThreadId thread = thread_of(step);

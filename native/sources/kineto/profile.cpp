@@ -36,6 +36,10 @@ Kind kind_of(std::string category) {
 }
 
 Kind refined(Kind kind, std::string_view name) {
+  // MTIA files its copies, and the marks on its streams, with its kernels.
+  if (kind == Kind::Kernel && (name == "dma_request" || name == "event_record" || name == "event_wait")) {
+    return name == "dma_request" ? Kind::Memcpy : Kind::Other;
+  }
   // Older releases file user ranges under ops.
   if (kind == Kind::Op && !name.starts_with("aten::") &&
       (name.starts_with(kStepPrefix) || phase_marked_by(name) != Phase::Other || names_collective(name))) {
@@ -111,6 +115,24 @@ std::string_view Profile::keep(std::string_view text) {
     arena_.emplace_back().reserve(std::max(kArenaBlock, text.size()));
   }
   return std::string_view(arena_.back().append(text)).substr(arena_.back().size() - text.size());
+}
+
+void Profile::move_calls_to_devices() {
+  std::unordered_set<int64_t> devices;
+  std::unordered_set<int64_t> with_ops;
+  for (const Activity& each : activities) {
+    if (each.is_device_work() || each.kind == Kind::Op) {
+      (each.is_device_work() ? devices : with_ops).insert(each.process);
+    }
+  }
+  std::erase_if(devices, [&](int64_t each) { return with_ops.empty() || with_ops.contains(each); });
+  for (Activity& each : activities) {
+    if (each.kind == Kind::Runtime && devices.contains(each.process)) {
+      each.kind = Kind::Other;
+      hosts_.erase(each.process);
+      origin.process = origin.process == each.process ? *with_ops.begin() : origin.process;
+    }
+  }
 }
 
 void Profile::shift(Nanos offset) {

@@ -58,6 +58,8 @@ class Profile {
   // `activity` has its times and place. The rest follows from the texts, which are valid UTF-8 and are
   // copied.
   Activity& add(Activity activity, const Value& category, const Value& name, std::string_view metadata);
+  // Some runtimes also record a call on the lane of the device that it waits for, under the device's number.
+  void move_calls_to_devices();
   // Adds this to every time.
   void shift(Nanos offset);
 

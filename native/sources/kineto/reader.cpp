@@ -95,6 +95,7 @@ std::unique_ptr<Profile> Reader::finish() {
   if (profile_->activities.empty()) {
     throw Unreadable(what_it_is());
   }
+  profile_->move_calls_to_devices();
   refuse_merged(*profile_);
   mend_false_times(*profile_);
   profile_->shift(base_time_);

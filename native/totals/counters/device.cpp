@@ -12,12 +12,12 @@ const StepCounter kAllocatorRetries{
     }};
 
 const StepCounter kHostBoundTime{
-    "host_bound_ns", "otelprof_gpu_host_bound_seconds_total",
-    "The device's time in phases at whose end it had run out of work.", [](const Step& step) {
+    "host_bound_ns", "otelprof_gpu_host_bound_seconds_total", "Time in steps for which the device was idle.",
+    [](const Step& step) {
       const DeviceTiming& timing = step.gpu.timing;
-      return timing.phases == PhaseTimes{} || step.begin.first || step.paused_time() != 0
+      return !timing.paces_step || step.begin.first || step.paused_time() != 0
                  ? std::nullopt
-                 : std::optional<uint64_t>(std::reduce(timing.host_bound.begin(), timing.host_bound.end()));
+                 : std::optional<uint64_t>(std::reduce(timing.idle.begin(), timing.idle.end()));
     }};
 
 }  // namespace otelprof::counters

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from otelprof.findings.steps import usual_of
-from otelprof.findings.sums import duration, total
+from otelprof.findings import advice
+from otelprof.findings.steps import device_idle, usual_of
+from otelprof.findings.sums import duration, time_after_start_up, total, without_pauses
 from otelprof.model.finding import Finding
 from otelprof.model.stored import Process
 
 _LEAST_STEPS = 5
-_HOST_BOUND_SHARE = 0.5
+_LEAST_IDLE_SHARE = 0.2
+_LAUNCHING = ("forward", "no_grad", "backward", "optimizer", "prefill", "decode", "graph")
 _LEAST_RETRIES = 3
 _THROTTLED_SHARE = 0.1
 _LEAST_WATCHED_NS = 10 * 10**9
@@ -33,21 +35,20 @@ def find(process: Process) -> Iterator[Finding]:
 def _host_bound(process: Process) -> Iterator[Finding]:
     for name, totals in process.steps.items():
         usual = usual_of(totals)
-        whole, bound = sum(usual.gpu_phases_ns.values()), total([usual.host_bound_ns])
-        # Waiting for data has a finding of its own.
-        bound.pop("data", None)
-        if usual.timed_on_device < _LEAST_STEPS or sum(bound.values()) <= _HOST_BOUND_SHARE * whole:
+        # The host's other work starves the device, and has findings of its own.
+        idle = {phase: time for phase, time in (device_idle([usual]) or {}).items() if phase in _LAUNCHING}
+        step, time = sum(without_pauses(usual.phases_ns).values()) / max(usual.steps, 1), sum(idle.values())
+        if usual.steps < _LEAST_STEPS or time <= _LEAST_IDLE_SHARE * step:
             continue
-        share, (phase, time) = sum(bound.values()) / whole, next(iter(bound.items()))
+        phase, most = next(iter(idle.items()))
         yield Finding(
             kind="gpu_idle",
             title=f"Usual {'' if name == 'train' else name + ' '}steps are host-bound: "
-            "the GPU runs out of work "
-            f"in phases that take {share:.0%} of their time, most of all in {phase} "
-            f"({duration(time / usual.timed_on_device)}).",
-            advice="Run `otelprof capture PID` to see which ops and lines it waits for. torch.compile, CUDA "
-            "graphs or a larger batch often help.",
-            share=_SAVED_SHARE * share,
+            f"{usual.timed_device} runs its kernels faster than they are launched, and is idle for "
+            f"{duration(time)}, or {min(time / step, 1):.0%} of their time, most of all in {phase} "
+            f"({duration(most)}).",
+            advice=advice.on_launches(process, usual.timed_device),
+            share=min(_SAVED_SHARE * time * usual.steps / time_after_start_up(process), 1),
             subject="host_bound",
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from otelprof._native import CAUSE_ADVICE, format_bytes
+from otelprof.findings import advice
 from otelprof.findings.sums import duration, total
 from otelprof.model.finding import Finding
 from otelprof.model.stored import Process
@@ -13,9 +14,6 @@ _LEAST_SHARE = 0.1
 _LEAST_SYNC_SHARE = 0.05
 _LEAST_COPY_SHARE = 0.02
 _PHASES = {"data": "waiting for data", "gc": "in Python's garbage collector", "compile": "in torch.compile"}
-_FEWER_LAUNCHES = (
-    "Launch fewer and larger kernels: use torch.compile, CUDA graphs, a fused optimizer or a larger batch."
-)
 _FIRST_USE = (
     "Such a call is slow when a library or a kernel is first used, so leave warm-up out of the profile. "
     "If it is slow in every step, "
@@ -67,7 +65,9 @@ class _Waits:
             kind="gpu_idle",
             title=f"{self._is_idle}. It waits {self._time(time)} for the host, which spends "
             f"{duration(top.time_ns / self._steps, exact=True)} of that {_doing(top)}{then}.",
-            advice=_advice_on_gap(top) if top.time_ns > time / 10 else _FEWER_LAUNCHES,
+            advice=_advice_on_gap(top, self._process)
+            if top.time_ns > time / 10
+            else advice.on_launches(self._process, self._device),
             share=self._without_syncs(time),
             subject="host",
         )
@@ -84,7 +84,7 @@ class _Waits:
             f"launches: {count / self._steps:,.0f} of them run for {duration(own / count, exact=True)} each, "
             f"after a wait of {duration(time / count, exact=True)}"
             + (f". Most come from {', '.join(ops)}." if ops else "."),
-            advice=_FEWER_LAUNCHES,
+            advice=advice.on_launches(self._process, self._device),
             share=self._without_syncs(time),
             subject="launches",
         )
@@ -160,18 +160,16 @@ def _doing(cost: HostCost, with_call: bool = True) -> str:
     return f"outside any op, before {cost.name}" if cost.name else "outside any op"
 
 
-def _advice_on_gap(cost: HostCost) -> str:
+def _advice_on_gap(cost: HostCost, process: Process) -> str:
     if cost.kind == "phase":
-        return CAUSE_ADVICE[cost.name]
+        return advice.on_data(process) if cost.name == "data" else CAUSE_ADVICE[cost.name]
     if "Malloc" in cost.call or "Free" in cost.call:
         return _FIRST_USE + "keep tensors' sizes steady, and do not call torch.cuda.empty_cache()."
     if "Memcpy" in cost.call:
         return "Copy from pinned memory with non_blocking=True, and ahead of time."
     if cost.call and "Synchronize" not in cost.call:
         return _FIRST_USE + "see whether new shapes make it load or tune kernels again."
-    advice = "Make that faster, or move it off this thread, so that the host stays ahead of the device."
+    faster = "Make that faster, or move it off this thread, so that the host stays ahead of the device."
     if "Compiled Region" in cost.name:
-        return 'Much of that is the cost of calling compiled code. Try torch.compile(mode="reduce-overhead").'
-    if cost.kind == "op" or cost.site:
-        return advice
-    return f"{advice} To see the line, use `otelprof capture`, or torch.profiler's with_stack=True."
+        return 'Much of that is the cost of calling compiled code. Compile it with mode="reduce-overhead".'
+    return faster if cost.kind == "op" or cost.site else f"{faster} {advice.to_see_lines(process)}"

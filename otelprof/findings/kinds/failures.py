@@ -7,7 +7,7 @@ from otelprof._native import format_bytes
 from otelprof.findings.ranks import step_called
 from otelprof.model.finding import Finding
 from otelprof.model.stored import Process
-from otelprof.model.totals import Incident
+from otelprof.model.totals import FailedAllocation, Incident
 
 _KINDS = {"error": "failed", "died": "died", "stalled": "stalled"}
 _ADVICE = {
@@ -180,7 +180,10 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
     else:
         raised = f", raised at {incident.site}" if incident.site and incident.kind == "error" else ""
         title = f"{which} {kind}{where}: {explanation}{raised}."
-    if incident.cause == "memory" or explanation.startswith("out of memory"):
+    if (failed := incident.memory) and failed.capacity_bytes:
+        held, advice = _on_device(failed)
+        title += held
+    elif incident.cause == "memory" or explanation.startswith("out of memory"):
         title += _held(process, on_host=" on cuda" not in explanation)
         advice = "Give the job more memory, or find what grows."
     return Finding(
@@ -191,6 +194,24 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
         ranks=[process.rank],
         trace_id=incident.trace_id or None,
     )
+
+
+def _on_device(failed: FailedAllocation) -> tuple[str, str]:
+    held = f" Tensors already held {format_bytes(failed.allocated_bytes)} there"
+    held += f", of {format_bytes(failed.capacity_bytes)}."
+    unused = failed.reserved_bytes - failed.allocated_bytes
+    others = failed.capacity_bytes - failed.free_bytes - failed.reserved_bytes
+    if failed.free_bytes < failed.requested_bytes <= failed.free_bytes + unused:
+        return (
+            f"{held} Another {format_bytes(unused)} were reserved but unused, in pieces that were too small.",
+            "The memory is fragmented. Set PYTORCH_ALLOC_CONF=expandable_segments:True.",
+        )
+    if others > failed.capacity_bytes / 4:
+        return (
+            f"{held} Another {format_bytes(others)} were held outside torch's allocator.",
+            "Look for another process on that device with `nvidia-smi`.",
+        )
+    return held, "Use a smaller batch or activation checkpointing, or find what grows."
 
 
 def _held(process: Process, on_host: bool) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from otelprof._native import CAUSE_ADVICE
-from otelprof.findings.steps import functions, usual_of
+from otelprof.findings import advice
+from otelprof.findings.steps import device_idle, functions, usual_of
 from otelprof.findings.sums import duration, time_after_start_up, without_pauses
 from otelprof.model.finding import Finding
 from otelprof.model.stored import Process
@@ -16,7 +17,17 @@ _LEAST_SAMPLED_NS = 150_000_000
 _LEAST_SHARES = {"data": 0.2, "gc": 0.1, "compile": 0.1}
 _LEAST_FUNCTION_SHARE = 0.1
 # These have a finding of their own, are the model's work, or wait for others.
-_NOT_CODE = {*_LEAST_SHARES, "forward", "no_grad", "optimizer", "collective", "eval", "checkpoint", "idle"}
+_NOT_CODE = {
+    *_LEAST_SHARES,
+    "forward",
+    "no_grad",
+    "graph",
+    "optimizer",
+    "collective",
+    "eval",
+    "checkpoint",
+    "idle",
+}
 
 
 def find(process: Process) -> Iterator[Finding]:
@@ -30,11 +41,14 @@ def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Findi
     work, run = sum(without_pauses(usual.phases_ns).values()), time_after_start_up(process)
     own = [line for line in usual.lines if not line.thread]
 
+    idle = device_idle([usual])
+    starves = "" if idle is None else f" That starves {usual.timed_device}, which is idle meanwhile."
+
     def cost(time: float) -> str:
         return f"{duration(time / usual.steps)}, or {min(time / work, 1):.0%} of their time,"
 
     for phase, least in _LEAST_SHARES.items():
-        time: float = usual.phases_ns.get(phase, 0)
+        time = usual.phases_ns.get(phase, 0) if idle is None else idle.get(phase, 0) * usual.steps
         if time < max(least * work, _LEAST_NS_A_STEP * usual.steps):
             continue
         top = next(iter(functions((line for line in own if line.phase == phase), 1)), None)
@@ -46,8 +60,8 @@ def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Findi
         }[phase]
         yield Finding(
             kind="input_bound" if phase == "data" else "hot_code",
-            title=f"{steps} spend {cost(time)} {doing}{site}.",
-            advice=_advice_on_data(process) if phase == "data" else CAUSE_ADVICE[phase],
+            title=f"{steps} spend {cost(time)} {doing}{site}.{starves}",
+            advice=advice.on_data(process) if phase == "data" else CAUSE_ADVICE[phase],
             share=time / run,
             subject=phase,
         )
@@ -64,7 +78,7 @@ def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Findi
         line = max((line for line in outside if line.site == function.site), key=lambda line: line.time_ns)
         yield Finding(
             kind="hot_code",
-            title=f"{steps} spend {cost(time)} {_place(line)}.",
+            title=f"{steps} spend {cost(time)} {_place(line)}.{starves}",
             advice="Make that faster, do it less often, or move it off the step's thread."
             + (" If it loads batches, prefetch them." if usual.phases_ns.get("backward") else ""),
             share=min(time * (1 - waited) / run, 1),
@@ -79,16 +93,3 @@ def _place(line: Line) -> str:
     return f"{where}, at {line.site}" + (
         f", which calls {line.inner}" if line.inner not in ("", line.site) else ""
     )
-
-
-def _advice_on_data(process: Process) -> str:
-    workers = process.loader_workers
-    if workers is None:
-        return "Load the next batch while this one trains, as a DataLoader with workers does."
-    if workers == 0:
-        return "The DataLoader has no workers: give it some with num_workers."
-    if workers >= process.cores > 0:
-        return (
-            "The DataLoader has a worker for each core already. Make samples cheaper to load, or add cores."
-        )
-    return f"Raise the DataLoader's num_workers from {workers}, or make samples cheaper to load."

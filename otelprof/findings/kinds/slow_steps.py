@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otelprof._native import CAUSE_ADVICE
-from otelprof.findings import ranks
+from otelprof.findings import advice, ranks
 from otelprof.findings.sums import duration, time_after_start_up
 from otelprof.model.finding import Finding
 from otelprof.model.stored import Process
@@ -39,11 +39,15 @@ def find(processes: list[Process]) -> Iterator[Finding]:
             title += f" Rank {worst.rank} was late, and the others waited for it."
         if count > 1:
             title += f" It is the worst of {count:,} with this cause, which lost {duration(lost)}."
+        own = next(each for each in processes if each.rank == worst.rank)
+        # A newer release may have stored a cause that this one does not know.
+        usual_advice = CAUSE_ADVICE.get(cause, "")
+        if cause == "data" and worst.advice in ("", usual_advice):
+            worst.advice = advice.on_data(own)
         yield Finding(
             kind="slow_steps",
             title=title,
-            # A newer release may have stored a cause that this one does not know.
-            advice=worst.advice or CAUSE_ADVICE.get(cause, ""),
+            advice=worst.advice or usual_advice,
             share=min(lost / run, 1),
             steps=(min(each.number for each in group), max(each.number for each in group)),
             ranks=sorted(having),
