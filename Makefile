@@ -39,7 +39,7 @@ test-clusters: $(VENV)/.dev
 # Downloads the latest vLLM and SGLang, without their dependencies.
 test-engines: $(VENV)/.dev
 	rm -rf build/engines
-	pip download --quiet --no-deps --only-binary :all: --dest build/engines vllm sglang
+	pip download --quiet --no-deps --only-binary :all: --dest build/engines vllm sglang torchtitan
 	WHEELS=build/engines pytest -v tests/engines
 
 # Installs nothing: it takes the torch and otelprof of `python3`. At the root, the checkout would shadow those.
@@ -49,7 +49,7 @@ test-gpu:
 # The tests that are left out of the second run have one thread, and are slow there.
 sanitize: $(VENV)/.torch
 	$(call native_tests,address,address$(comma)undefined)
-	$(call native_tests,thread,thread) --source-file-exclude="*parser_test*,*tree_test*,*diagnose_test*,*schedule_test*,*inference_test*"
+	$(call native_tests,thread,thread) --source-file-exclude="*parser_test*,*device_clock_test*,*tree_test*,*diagnose_test*,*schedule_test*,*inference_test*"
 
 lint: $(VENV)/.dev page/node_modules
 	cd page && npm run --silent lint && node build.js ../build/page

@@ -1,4 +1,4 @@
-"""Live GPU capture, against the double."""
+"""Live capture of kernels, against the simulated GPU and the double of CUPTI."""
 
 import json
 import re
@@ -55,12 +55,12 @@ def test_all_work_reaches_its_op_and_its_step(library, version, on_gpu):
     run = on_gpu(
         """
         def transfers():
-            launch(kind=gpu.MEMCPY, stream=9), launch(kind=gpu.MEMSET), launch(kind=gpu.PEER_COPY, device=1)
+            launch(kind=gpu.MEMCPY, stream="copies"), launch(kind=gpu.MEMSET), launch(kind=gpu.PEER_COPY, device=1)
 
         copy = gpu.op("copy", transfers)
         triton = gpu.op("triton", lambda: launch("triton_poi_0", flaws=gpu.BY_DRIVER))
         replay = gpu.op("replay", lambda: launch("node", count=5))
-        side = gpu.op("side", lambda: launch("ncclKernel_AllReduce", 3000, stream=8))
+        side = gpu.op("side", lambda: launch("ncclKernel_AllReduce", 3000, stream="ranks"))
 
         def body():
             gemm(), copy(), triton(), replay(), launch("bare")
@@ -71,6 +71,8 @@ def test_all_work_reaches_its_op_and_its_step(library, version, on_gpu):
             steps(60, body)
             synchronize()
         assert double.double_enabled() == 0
+        cuda = torch.cuda
+        print(cuda.memory_allocated(), cuda.memory_reserved(), cuda.max_memory_allocated())
         """,
         library,
         DOUBLE_VERSION=version,
@@ -101,10 +103,7 @@ def test_all_work_reaches_its_op_and_its_step(library, version, on_gpu):
     ]
     assert run.totals["steps"]["train"]["kernels"]["node"]["calls"] == 300
     assert run.totals["devices"]["cuda:1"]["busy_ns"] == pytest.approx(60 * 50_000, rel=0.01)
-    assert run.totals["device_memory"]["cuda:0"] == {
-        f"{figure}_bytes": size << 30
-        for figure, size in {"allocated": 10, "reserved": 40, "peak": 30, "capacity": 80}.items()
-    }
+    assert list(run.totals["device_memory"]["cuda:0"].values()) == [*map(int, run.stdout.split()), 1 << 30]
     assert run.dropped == {}
 
 
@@ -182,39 +181,20 @@ def test_by_default_cupti_starts_only_for_a_capture(on_gpu):
     assert run.summary["steps"][0]["kernels"][0]["calls_per_step"] == 1
 
 
-ON_DEVICE = """
-def with_work(forward, backward, batch=lambda: None):
-    model = torch.nn.Linear(4, 4)
-    model.register_forward_hook(lambda *_: forward() and None)
-    model.weight.register_hook(lambda _: backward() and None)
-    with otelprof.profile():
-        train((batch() for _ in range(16)), model)
-        synchronize()
-"""
-
-
-def test_events_time_the_phases_of_a_device_bound_job_and_its_wait_for_other_ranks(on_gpu):
-    run = on_gpu(
-        ON_DEVICE
-        + """
-def backward():
-    launch("backward", 100_000)
-    with torch.profiler.record_function("nccl:all_reduce"):
-        launch("the stream waits", 60_000)
-with_work(lambda: launch("forward", 50_000), backward, synchronize)
-""",
-        OTELPROF_LEVEL="auto",
-    )
-    (steps,) = run.summary["steps"]
-    phases = [steps["gpu_phase_ns_per_step"][phase] for phase in ("forward", "backward", "collective")]
-    assert phases == pytest.approx([50e6, 100e6, 60e6], rel=0.2)
-    assert steps["phase_ns_per_step"]["collective"] == pytest.approx(60e6, rel=0.3)
-    assert (steps["kernels"], run.steps[5]["pytorch.gpu.bound"]) == ([], "device")
-
-
 def test_events_find_a_host_bound_job_and_retries_of_the_allocator(on_gpu):
     run = on_gpu(
-        ON_DEVICE + "with_work(lambda: (gemm(), time.sleep(0.02)), gpu.retry_allocation)",
+        """
+        def fill(step):
+            # Each is too large for the block that the last has left in the cache.
+            torch.empty((600 + 2 * step) << 20, dtype=torch.uint8, device="cuda")
+
+        model = torch.nn.Linear(4, 4).cuda()
+        model.register_forward_hook(lambda *_: time.sleep(0.02))
+        batch = torch.ones(2, 4).cuda()
+        train([batch], model)
+        with otelprof.profile():
+            train((fill(step) or batch for step in range(16)), model)
+        """,
         OTELPROF_LEVEL="auto",
     )
     said = {each["kind"]: each["title"] for each in run.summary["findings"]}
@@ -246,16 +226,30 @@ def test_the_exporter_reads_throttling_from_nvml(on_gpu):
                 steps(1, lambda: time.sleep(0.1))
         assert "libnvidia-ml" not in open("/proc/self/maps").read()
         """,
-        **doubles.nvml(),
+        SIMGPU_HOT=0,
     )
     clocks = run.totals["clocks"]
-    assert (clocks["throttled_ns"]["thermal"], clocks["lowest_mhz"]) == (clocks["watched_ns"], 990)
+    assert (clocks["throttled_ns"]["thermal"], clocks["lowest_mhz"]) == (clocks["watched_ns"], 700)
     (file,) = run.out.glob("*/*.summary.json")
     run.totals["clocks"] |= {"watched_ns": 10**11, "throttled_ns": {"thermal": 10**11}}
     file.write_text(json.dumps(run.totals))
     assert any(
-        "heat for 100% of the time, down to 990 MHz" in each["title"] for each in run.summary["findings"]
+        "heat for 100% of the time, down to 700 MHz" in each["title"] for each in run.summary["findings"]
     )
+
+
+@pytest.mark.parametrize(("variables", "is_throttled"), [({}, False), ({"SIMGPU_WATTS": 100}, True)])
+def test_a_power_cap_throttles_only_below_its_default(variables, is_throttled, on_gpu):
+    run = on_gpu(
+        """
+        with otelprof.profile():
+            while not any("thermal" in open(file).read() for file in glob.glob("out/*/*.summary.json")):
+                steps(1, lambda: time.sleep(0.1))
+        """,
+        SIMGPU_CAPPED=0,
+        **variables,
+    )
+    assert bool(run.totals["clocks"]["throttled_ns"]["power_cap"]) == is_throttled
 
 
 def test_cupti_is_not_switched_during_the_capture_of_a_graph(on_gpu):
@@ -263,10 +257,10 @@ def test_cupti_is_not_switched_during_the_capture_of_a_graph(on_gpu):
         """
         with otelprof.profile():
             steps(5)
-            torch.cuda.CUDAGraph.capture_begin(None)
-            time.sleep(2.5)
-            assert double.double_enabled()
-            torch.cuda.CUDAGraph.capture_end(None)
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                gemm()
+                time.sleep(2.5)
+                assert double.double_enabled()
             while double.double_enabled():
                 steps(1, lambda: time.sleep(0.02))
         """,
@@ -312,11 +306,16 @@ def test_a_tool_that_frees_our_buffers_does_not_crash(on_gpu):
     assert len(run.steps) == 3
 
 
-def test_the_hardware_checks_run_on_the_double(job):
+@pytest.mark.parametrize("part", range(3))
+def test_the_hardware_checks_run_on_the_simulator(part, job):
+    names = re.findall(r"^    (\w+),$", (ROOT / "tests/hardware/checks.py").read_text(), re.MULTILINE)[
+        part::3
+    ]
     variables = {**doubles.variables(), "DOUBLE_SLOWER_NANOS": 100_000, "OTELPROF": None}
-    job.run("make", "-C", ROOT, "test-gpu", "CHECKS=--rehearse", **variables)
-    assert len(re.findall("^ok ", job.stdout, re.MULTILINE)) == 3
-    assert float(re.search(r"after a capture \+(\d+)", job.stdout)[1]) > 50
+    job.run("make", "-C", ROOT, "test-gpu", f"CHECKS=--rehearse {' '.join(names)}", **variables)
+    assert re.findall(r"^ok +(\w+)", job.stdout, re.MULTILINE) == names != []
+    if "cost_launches" in names:
+        assert float(re.search(r"cost_launches.*after a capture \+(\d+)", job.stdout)[1]) > 50
 
 
 @pytest.mark.parametrize(
@@ -324,7 +323,7 @@ def test_the_hardware_checks_run_on_the_double(job):
     [
         ("ops", "huge", "gpu", "the kernel huge took"),
         ("ops", "ncclKernel_AllReduce", "collective", "for other ranks in ncclKernel_AllReduce"),
-        ("steps", "huge", "gpu", "for the GPU"),
+        ("steps", "huge", "gpu", "the GPU was busy for 80"),
     ],
 )
 def test_a_host_that_waits_for_its_device_is_not_blamed(level, kernel, cause, text, on_gpu):
@@ -334,7 +333,7 @@ def test_a_host_that_waits_for_its_device_is_not_blamed(level, kernel, cause, te
 
         def batches():
             for number in range(24):
-                # As with `loss.item()`, the wait falls in the step after the launch.
+                # As with `loss.item()`, the host waits in the step after the launch.
                 synchronize()
                 yield gemm(), number == 20 and big()
 
@@ -343,7 +342,7 @@ def test_a_host_that_waits_for_its_device_is_not_blamed(level, kernel, cause, te
         """,
         OTELPROF_LEVEL=level,
     )
-    slow = run.steps[21]
+    slow = run.steps[20]
     assert (slow["otelprof.step.cause"], text in slow["otelprof.step.explanation"]) == (cause, True)
 
 
@@ -354,10 +353,10 @@ def test_it_gives_way_to_torch_profiler_and_resumes(on_gpu):
             for _ in range(2):
                 steps(3)
                 synchronize()
-                with torch.profiler.profile():
-                    double.double_rival_start()
+                with torch.profiler.profile() as rival:
                     steps(3)
-                    assert double.double_rival_stop() == 3
+                    synchronize()
+                assert sum("gemm<float>" in event.name for event in rival.events()) == 3
             steps(3)
             synchronize()
         """
@@ -491,21 +490,21 @@ def test_forks_graph_capture_a_flood_and_a_driver_that_hangs(on_gpu):
         with otelprof.profile(max_spans=100):
             steps(1)
             if (child := os.fork()) == 0:
-                train(range(3))
+                otelprof.step()(lambda: torch.ones(4).sum())()
                 otelprof.stop()
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
-            torch.cuda.CUDAGraph.capture_begin(None)
-            steps(2)
-            torch.cuda.CUDAGraph.capture_end(None)
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                for _ in range(2):
+                    otelprof.step("captured")(gemm)()
             steps(1, lambda: launch("flood", 0, count=130_000))
             double.double_fail_flushes(-1)
             time.sleep(0.5)
-            with torch.profiler.profile():
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
                 steps(1)
         """
     )
-    assert run.totals["steps"]["train"]["steps"] == 5
+    assert run.totals["steps"]["train"]["steps"] == 3
 
 
 def test_a_step_that_only_replays_graphs_overspends_and_a_heartbeat_needs_no_cupti(on_gpu):

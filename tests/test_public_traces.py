@@ -11,6 +11,7 @@ from support.receivers import HttpReceiver
 from support.traces import summary_of
 
 FOLDER = Path(os.environ.get("PUBLIC_TRACES") or ROOT.parent / "shared/traces")
+EVIDENCE = FOLDER.with_name("evidence")
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the public traces are not here")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {}
 if EXPECTED:
@@ -92,3 +93,29 @@ def test_breakdown_and_verdict(name, verdict):
     expected = json.loads((FOLDER / "breakdown.json").read_text()).get(f"{name}.json.gz")
     assert [each["breakdown"] for each in summary["devices"]] == ([expected] if expected else [])
     assert verdict in summary["verdict"]
+
+
+@pytest.mark.skipif(not EVIDENCE.is_dir(), reason="the evidence is not here")
+class TestFilesThatAreEasyToMisread:
+    def test_calls_on_the_lane_of_a_device_are_no_second_process_and_inference_is_no_training(self):
+        summary = summary_of(EVIDENCE / "misread/mtia-inference.json.gz")
+        assert ([rank["pid"] for rank in summary["ranks"]], summary["training_share"]) == ([865], None)
+        assert "OTELPROF_STEP_RANGE" in summary["advice"]
+
+    @pytest.mark.slow
+    def test_copies_among_kernels_are_copies_and_no_cuda_is_advised_without_it(self, imported):
+        kinds = Counter(
+            span.kind for span in imported.paths(EVIDENCE / "misread/mtia-training.json.gz").spans
+        )
+        summary = summary_of(EVIDENCE / "misread/mtia-training.json.gz")
+        parts = summary["devices"][0]["breakdown"]
+        assert (kinds["kernel"], kinds["memcpy"]) == (3453, 22_361)
+        shares = [parts[key] / parts["span_ns"] for key in ("idle_ns", "compute_ns")]
+        assert shares == pytest.approx([0.424, 0.548], abs=0.003)
+        assert not any("CUDA" in each["advice"] for each in summary["findings"])
+
+    def test_a_long_first_step_is_start_up_and_a_loader_has_its_workers(self):
+        summary = summary_of(EVIDENCE / "misread/resnet-no-steps.json.gz")
+        train = summary["steps"][0]
+        assert (round(train["start_up_ns"] / 1e9, 1), train["percentiles_ns"]["max"] < 1e9) == (4.8, True)
+        assert "workers do not keep up" in summary["advice"]

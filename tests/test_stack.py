@@ -67,7 +67,7 @@ def test_from_an_alert_to_the_trace_of_the_slow_step(job):
         stack.start_jaeger()
         stack.start_prometheus()
         started = time.time()
-        variables = {**doubles.variables(), **doubles.nvml(), **stack.variables, "OTELPROF": None}
+        variables = {**doubles.variables(), "SIMGPU_HOT": 0, **stack.variables, "OTELPROF": None}
         job.start(*torchrun(), job.script(JOB), **variables)
         history = "count_over_time(otelprof:run:step_seconds:mean5m[3m]) > 60"
         eventually(lambda: stack.ask("query", query=history)["result"], 120)

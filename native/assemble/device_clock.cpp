@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kMaxEvents = 32'768;
 // A device that is further behind its host than this still has work queued.
 constexpr Nanos kLeastLag = 250 * kMicrosecond;
+// A job that changes its stream or device more often does so by design, and is timed on the host.
+constexpr int kChangesInWarmUp = 3;
 // So many samples in a row at one line of Python are no chance.
 constexpr size_t kSamplesOfAStall = 3;
 
@@ -127,7 +129,7 @@ void divide(DeviceTiming& timing, const std::vector<DeviceEvent>& events, const 
       busy -= std::reduce(times.begin(), times.end());
     }
     add_work(timing.phases, busy, host_time_in({events[at - 1].recorded, event.recorded}, timeline),
-             event.spans_phases);
+             event.spans_phases || event.follows_model);
   }
 }
 
@@ -218,7 +220,7 @@ std::vector<DeviceEvent> DeviceClock::events_of(const Step& step) const {
 
 void DeviceClock::time(Step& step) {
   DeviceTiming& timing = step.gpu.timing;
-  timing.is_unfinished = awaited_.erase(timing.ends_with) != 0;
+  timing.is_untimed = awaited_.erase(timing.ends_with) != 0;
   std::vector<Interval> hidden = step.gpu.waits;
   if (const std::vector<DeviceEvent> events = events_of(step); !events.empty()) {
     timing.device = events.back().device;
@@ -246,6 +248,8 @@ void DeviceClock::time(Step& step) {
         hidden = united(uncovered({{step.root().start, step.root().end}}, idle), hidden);
       }
     }
+  } else if (step.begin.origin == Origin::Train && ends_.contains(timing.ends_with)) {
+    timing.is_untimed = ++changes_of_stream_ <= kChangesInWarmUp;
   }
   if (!hidden.empty()) {
     discount_samples(step, hidden);

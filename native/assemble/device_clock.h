@@ -33,6 +33,7 @@ class DeviceClock {
   std::unordered_map<StepId, uint64_t> ends_;
   std::unordered_set<StepId> awaited_;
   Nanos last_progress_ = 0;
+  int changes_of_stream_ = 0;
 };
 
 }  // namespace otelprof

@@ -78,8 +78,8 @@ struct DeviceTiming {
   Nanos start = 0;
   Nanos end = 0;
   int16_t device = -1;
-  // The device had not reached its end when it was passed on, so its time is not known.
-  bool is_unfinished = false;
+  // Its time is not known: the device had not reached its end in time, or the job changed streams in it.
+  bool is_untimed = false;
   // The device's time in each phase, and the part of that in which it was idle.
   PhaseTimes phases{};
   PhaseTimes idle{};

@@ -144,7 +144,7 @@ struct Step {
   [[nodiscard]] Nanos device_time() const;
   // Its time is known, and is that of the job's steady work.
   [[nodiscard]] bool is_measured() const {
-    return !begin.first && !outcome.failure && !gpu.timing.is_unfinished;
+    return !begin.first && !outcome.failure && !gpu.timing.is_untimed;
   }
   [[nodiscard]] StepKind kind() const;
   // The mean number of requests that ran while it did, with itself.

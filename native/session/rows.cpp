@@ -47,8 +47,8 @@ std::string_view outcome_of(const Step& step) {
   if (step.begin.first || step.outcome.failure) {
     return step.outcome.failure ? "failed" : "start_up";
   }
-  if (step.gpu.timing.is_unfinished) {
-    return "unfinished";
+  if (step.gpu.timing.is_untimed) {
+    return "untimed";
   }
   return step.outcome.slow ? step.outcome.slow->cause : "";
 }

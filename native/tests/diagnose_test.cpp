@@ -89,12 +89,15 @@ TEST_CASE("a delay that is over before its step is overdue is blamed, and not th
   CHECK(slow_step(job, [&] { job.spend(50_ms, "train.py:2"); }).explanation.ends_with("train.py:2 in main"));
 }
 
-TEST_CASE("only torchs own synchronize is a wait for the gpu") {
-  for (const auto& [file, cause] :
-       {std::pair{"/lib/torch/cuda/__init__.py", "gpu"}, std::pair{"/job/locks.py", "code"}}) {
+TEST_CASE("a wait for the gpu is known by its call and not by a name") {
+  for (const bool calls_cuda : {true, false}) {
     Job job;
-    job.library_frames = {{std::make_shared<PythonFunction>(PythonFunction{file, "synchronize"}), 9}};
-    CHECK_EQ(slow_step(job, [&] { job.spend(300_ms, "train.py:2"); }).cause, cause);
+    job.library_frames = {{std::make_shared<PythonFunction>(PythonFunction{"locks.py", "synchronize"}), 9}};
+    const auto wait = [&] {
+      job.spend(300_ms, "train.py:2");
+      job.emit(DeviceWait{calls_cuda ? 300_ms : 0, false});
+    };
+    CHECK_EQ(slow_step(job, wait).cause, std::string(calls_cuda ? "gpu" : "code"));
   }
 }
 

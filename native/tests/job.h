@@ -120,6 +120,7 @@ class Job {
   Nanos now = kSecond;
   ThreadId thread = 1;
   int64_t number = 0;
+  StepId step_id = 0;
   Level level = Level::Steps;
   // What the sampled line is calling.
   std::vector<PythonFrame> library_frames;
@@ -130,7 +131,8 @@ class Job {
   void begin_step() {
     plans.push_back(planner.plan("train", Origin::Train, number, number));
     level = plans.back().level;
-    emit(StepBegin{.id = ++token_, .number = number, .plan = plans.back(), .first = number == 0}, "train");
+    step_id = ++token_;
+    emit(StepBegin{.id = step_id, .number = number, .plan = plans.back(), .first = number == 0}, "train");
   }
 
   void take_notices() {

@@ -160,8 +160,8 @@ class WaitFinder {
       sync->second.time += std::min(length, waits_.lost_lead);
     }
     waits_.lost_lead -= std::min(length, waits_.lost_lead);
-    if (work != nullptr && work->start == gap.end && work->end - work->start < length &&
-        length < kLongestLaunch) {
+    if (work != nullptr && work->kind == Kind::Kernel && work->start == gap.end &&
+        work->end - work->start < length && length < kLongestLaunch) {
       HostCost cost = host_activity(tree_, launch);
       cost.call.clear();
       add_cost(waits_.small_kernels, cost, 1, length, work->end - work->start);

@@ -214,7 +214,7 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
   if (step.gpu.profile) {
     for (const Node& node : step.tree.nodes) {
       // torch names the range of a fetch after the iterator's class.
-      if (node.name->text.starts_with("enumerate(DataLoader)#")) {
+      if (node.name != nullptr && node.name->text.starts_with("enumerate(DataLoader)#")) {
         loader_has_workers =
             loader_has_workers.value_or(false) || node.name->text.find("#_Multi") != std::string::npos;
       }

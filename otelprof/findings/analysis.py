@@ -25,7 +25,11 @@ def analyse(processes: list[Process], is_whole_run: bool = True) -> Summary:
     world_size = max(process.world_size for process in processes)
     missing = ranks.missing(processes, world_size) if is_whole_run else []
     findings = ranking.of_run(processes)
-    text, advice = (findings[0].title, findings[0].advice) if findings else without_findings(by_name)
+    text, advice = (
+        (findings[0].title, findings[0].advice)
+        if findings
+        else without_findings(by_name, not processes[0].torch_version)
+    )
     # Only a trace file does not say which torch wrote it.
     if not advice and not any(each.torch_version or each.devices for each in processes):
         advice = "The trace has no GPU work. If the job has some, record it with ProfilerActivity.CUDA."

@@ -34,7 +34,7 @@ class _Side:
         points = [
             each
             for each in busiest.points()
-            if each.name == name and each.outcome not in ("failed", "unfinished")
+            if each.name == name and each.outcome not in ("failed", "untimed")
         ]
         points = [each for each in points if each.outcome != "start_up"] or points
         if not points:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from otelprof.findings.sums import per_step, without_pauses
 from otelprof.model.comparison import Interval
 from otelprof.model.run_files import Point
+from otelprof.model.summary import COMPUTING
 
 _BLOCKS = 10
 _TRIMMED_SHARE = 0.2
@@ -18,7 +19,6 @@ _T = (math.inf, 12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 _LEAST_MARGIN = 0.015
 _HOST_WAITS = ("core", "quota", "paused", "paging")
 
-_COMPUTING = ("forward", "no_grad", "backward", "optimizer", "prefill", "decode")
 _LARGE_SHARE = 0.1
 # Standard deviations of logarithms: of a host's speed between runs, and of how well a phase follows that.
 _SPEED_SPREAD = 0.25
@@ -142,8 +142,8 @@ def _computing_phases(base: Block, new: Block) -> list[str]:
     """Those whose time follows the core's speed, in both runs."""
     shared = [phase for phase in base.phases if phase in new.phases]
     for phases in (
-        [each for each in shared if each in (*_COMPUTING, "data", "other")],
-        [each for each in shared if each in _COMPUTING],
+        [each for each in shared if each in (*COMPUTING, "data", "other")],
+        [each for each in shared if each in COMPUTING],
     ):
         times = [(sum(block.phases[phase] for phase in phases), block.cpu) for block in (base, new)]
         if all(cpu >= 0.9 * time for time, cpu in times):

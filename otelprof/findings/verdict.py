@@ -9,11 +9,13 @@ _UNJUDGED_STEPS = 8
 _LEAST_EXCESS_NS = 20_000_000
 
 
-def without_findings(steps: list[Steps]) -> tuple[str, str]:
+def without_findings(steps: list[Steps], is_file: bool) -> tuple[str, str]:
     if steps and all(each.name == "window" for each in steps):
         return (
             "No steps were found, so nothing was judged. Ops are grouped into windows of time.",
-            'Mark each request or iteration with otelprof.step("name").',
+            "Set OTELPROF_STEP_RANGE to the name of a range that is one step, and read the file again."
+            if is_file
+            else 'Mark each request or iteration with otelprof.step("name").',
         )
     timed = (each for each in steps if each.percentiles_ns and without_pauses(each.phase_ns_per_step))
     main = next((each for each in timed if each.name != "window"), None)

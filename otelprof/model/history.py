@@ -12,8 +12,8 @@ _MAX_PERIODS = 256
 _MAX_RECENT_ROWS = 2000
 _MAX_KEYS = 24
 _MAX_TIMES = 512
-# Outcomes whose time says nothing of a step. An unfinished one was still queued on its device at the end.
-UNTIMED = ("start_up", "failed", "unfinished")
+# Outcomes whose time says nothing of a step. An untimed one has only its time on the host.
+UNTIMED = ("start_up", "failed", "untimed")
 
 
 class Row(Struct, gc=False):

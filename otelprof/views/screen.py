@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from otelprof._native import format_bytes
 from otelprof.findings.sums import total, without_pauses
-from otelprof.model.summary import Device, Module, Op, Steps, Summary
+from otelprof.model.summary import COMPUTING, Device, Module, Op, Steps, Summary
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 8
@@ -174,6 +174,9 @@ class _Screen(Terminal):
                 f"  Steps are {'host' if share > 0.5 else 'device'}-bound: the GPU is idle for "
                 f"{duration(sum(idle.values()))} a step, or {share:.0%}. These times are those of {timed}."
             )
+            launching = sum(time for phase, time in idle.items() if phase in COMPUTING)
+            if not steps.kernels and launching > sum(steps.phase_ns_per_step.values()) / 10:
+                self.line("  Kernels that end before the next is launched count as idle time.")
         elif steps.gpu_phase_ns_per_step:
             self._shares("phase on the GPU", "a step", steps.gpu_phase_ns_per_step)
             self.line(

@@ -1,6 +1,7 @@
-"""What the hooks use of vLLM and SGLang, read from their latest releases. `make test-engines` runs this.
+"""What the hooks use of vLLM, SGLang and torchtitan, read from their latest releases.
 
-Neither can be imported without its accelerator's libraries, so their source is parsed.
+`make test-engines` runs this. They need an accelerator's libraries or another torch, so their source is
+parsed.
 """
 
 import ast
@@ -24,6 +25,7 @@ SEAMS = {
     "sglang/srt/managers/schedule_batch.py": {
         "ScheduleBatch": "reqs forward_mode decoding_reqs extend_num_tokens"
     },
+    "torchtitan/components/data/loader.py": {"GrainDataLoader": "__iter__"},
     "sglang/srt/model_executor/forward_mode.py": {"ForwardMode": "EXTEND MIXED DECODE TARGET_VERIFY"},
 }
 

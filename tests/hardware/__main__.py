@@ -40,15 +40,17 @@ def run(name, seconds):
 def main():
     parser = argparse.ArgumentParser(prog="make test-gpu CHECKS=")
     parser.add_argument("names", nargs="*", help="the checks to run; default all")
-    parser.add_argument("--rehearse", action="store_true", help="run those that the double can stand in for")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="on the simulated GPU: smaller, and not timed"
+    )
     arguments = parser.parse_args()
     deadline = time.monotonic() + SECONDS
     if arguments.rehearse:
-        os.environ["HARDWARE_IS_A_DOUBLE"] = "1"
+        os.environ.update(HARDWARE_IS_A_DOUBLE="1", SIMGPU_MIB="16384")
     from hardware import checks, device
 
     print(device.describe(), flush=True)
-    known = [check.__name__ for check in (checks.ON_THE_DOUBLE if arguments.rehearse else checks.ALL)]
+    known = [check.__name__ for check in checks.ALL]
     for unknown in set(arguments.names) - set(known):
         parser.error(f"there is no check {unknown}: there are {', '.join(known)}")
     subprocess.run([sys.executable, "-m", "otelprof", "build"], check=True)

@@ -113,18 +113,22 @@ def graphs():
         with whole_step():
             before.replay()
             after.replay()
-    assert (len(work_in(run.steps[-1:])), value[0].item()) == (30, 20)
+    assert len(work_in(run.steps[-1:])) == 30
+    # The simulator's kernels compute nothing.
+    assert device.IS_DOUBLE or value[0].item() == 20
     return "captured before and after, with flushes during the capture"
 
 
 def events():
     long = device.kernel(is_long=True)
     with recording(level="auto") as run:
+        model, batch = nn.Sequential(nn.ReLU()), torch.zeros(8, device="cuda")
         for _ in range(10):
             with otelprof.step("device"):
                 long()
             device.synchronize()
             with otelprof.step("host"):
+                model(batch)
                 time.sleep(0.02)
     assert not work_in(run.steps), "the defaults recorded kernels"
     wrong = [step for step in run.steps[2:] if step["pytorch.gpu.bound"] != step.name]
@@ -135,7 +139,7 @@ def events():
 def nvml():
     long = device.kernel(is_long=True)
     with recording(level="auto") as run:
-        until = time.monotonic() + 12
+        until = time.monotonic() + (5 if device.IS_DOUBLE else 12)
         while time.monotonic() < until:
             with whole_step():
                 long()
@@ -156,27 +160,27 @@ def clocks():
     assert max(early, late) <= 0, f"a kernel is {early} ns before its op, or {late} ns after its sync"
     delays = [kernel.start - kernel.parent.start for kernel in kernels]
     drift = statistics.median(delays[-20:]) - statistics.median(delays[:20])
-    # The double's delays are those of Python on a busy machine.
+    # The simulator's delays are those of Python on a busy machine.
     assert device.IS_DOUBLE or abs(drift) < 20_000, f"{drift} ns of drift"
     return f"{drift:+.0f} ns of drift"
 
 
 def graph_soak():
     graph, _ = graph_of(1000)
-    folder, used = next(_folders), []
+    folder, used, replays = next(_folders), [], 310 if device.IS_DOUBLE else 31_000
     with otelprof.profile(dir=folder, level="ops"):
-        for replay in range(31_000):
+        for replay in range(replays):
             with whole_step():
                 graph.replay()
-            if replay in (5000, 30_999):
+            if replay in (replays // 6, replays - 1):
                 resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
                 used.append((resident, -torch.cuda.mem_get_info()[0]))
     (totals,) = processes_in(folder)
     growth = [(last - first) >> 20 for first, last in zip(*used, strict=True)]
     kernels = sum(each["calls"] for each in totals["steps"]["train"]["kernels"].values())
-    assert (kernels, totals["dropped"]) == (31_000_000, []), f"{kernels} kernels; {totals['dropped']}"
+    assert (kernels, totals["dropped"]) == (1000 * replays, []), f"{kernels} kernels; {totals['dropped']}"
     assert max(growth) < 32, f"host and device memory grew by {growth} MiB"
-    return f"31 million kernels; host and device memory grew by {growth} MiB"
+    return f"{kernels:,} kernels; host and device memory grew by {growth} MiB"
 
 
 def sharing():
@@ -250,10 +254,9 @@ def cost_graph_replay():
 
 
 def cost_launches():
-    return overhead.compare(overhead.launches, 1 if device.IS_DOUBLE else 200)
+    return overhead.compare(overhead.launches, 200)
 
 
-ON_THE_DOUBLE = [events, clocks, cost_launches]
 ALL = [
     events,
     nvml,

@@ -1,4 +1,4 @@
-"""The little that some checks need of a GPU, so that they can be rehearsed on the double."""
+"""The GPU, which in a rehearsal is the simulated one."""
 
 import os
 import sys
@@ -9,20 +9,21 @@ IS_DOUBLE = "HARDWARE_IS_A_DOUBLE" in os.environ
 if IS_DOUBLE:
     import gpu
 
+    gpu.set_times(5, 200)
+
 
 def describe():
-    if not (IS_DOUBLE or torch.cuda.is_available()):
+    if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU")
-    return f"{'The double' if IS_DOUBLE else torch.cuda.get_device_name()}, torch {torch.__version__}"
+    return f"{'The simulator' if IS_DOUBLE else torch.cuda.get_device_name()}, torch {torch.__version__}"
 
 
-def synchronize():
-    gpu.synchronize() if IS_DOUBLE else torch.cuda.synchronize()
+synchronize = torch.cuda.synchronize
 
 
 def kernel(is_long):
     """A function that launches one kernel, of microseconds or of many milliseconds."""
-    if IS_DOUBLE:
-        return gpu.op("long" if is_long else "short", lambda: gpu.launch("k", 30_000 if is_long else 1))
+    if IS_DOUBLE and is_long:
+        gpu.set_times(5, 30_000)
     value = torch.zeros((8192, 8192) if is_long else 8, device="cuda")
     return (lambda: value @ value) if is_long else (lambda: value.add_(1))

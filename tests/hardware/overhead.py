@@ -31,7 +31,13 @@ _OPTIONS = {
     "ops": {"level": "ops"},
     "torch.profiler": None,
 }
-_ON_THE_DOUBLE = ("off", "after a capture")
+# Each process takes seconds to start, so a rehearsal shares the contenders among the workloads.
+_REHEARSED = {
+    "launches": ("off", "after a capture"),
+    "launch_bound": ("off", "ops, host only", "torch.profiler"),
+    "gpt2_sized": ("off", "defaults"),
+    "graph_replay": ("off", "auto", "ops"),
+}
 
 
 def _training(model, batch):
@@ -99,7 +105,9 @@ def _contend(workload, name, steps):
 
 
 def compare(workload, steps, defaults_at_most=None):
-    names = list(_ON_THE_DOUBLE if device.IS_DOUBLE else _OPTIONS)
+    names = list(_OPTIONS)
+    if device.IS_DOUBLE:
+        names, steps, defaults_at_most = list(_REHEARSED[workload.__name__]), 1, None
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     times = {name: [] for name in names}
     with contextlib.ExitStack() as running:

@@ -129,6 +129,12 @@ LOOSE(nvmlDeviceGetHandleByPciBusId_v2, const char* id, long* handle) {
   return give(handle, strtol(strchr(id, ':') + 1, nullptr, 16));
 }
 
+LOOSE(nvmlDeviceGetHandleByIndex_v2, unsigned index, long* handle) { return give(handle, index + 1); }
+LOOSE(nvmlDeviceGetMemoryInfo, long handle, size_t* total_free_used) {
+  const size_t used = m.contexts[handle - 1].used;
+  return give(total_free_used, m.capacity) + give(total_free_used + 1, m.capacity - used) +
+         give(total_free_used + 2, used);
+}
 LOOSE(nvmlDeviceGetClockInfo, long handle, int, unsigned* mhz) {
   return give(mhz, is_set_for("SIMGPU_HOT", handle) || is_set_for("SIMGPU_CAPPED", handle) ? 700 : 1400);
 }

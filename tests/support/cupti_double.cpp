@@ -1,4 +1,5 @@
 // CUPTI's own interface to the made-up device, for the production loader to find, and the tests' controls.
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -90,6 +91,13 @@ void store_call(uint32_t function, int flaws, uint64_t began = 0) {
     store(CallRecord{kind, function, start, device.clock(), 0, static_cast<uint32_t>(pthread_self()),
                      device.correlation});
   }
+}
+
+template <class Function>
+bool is_torchs(Function* function) {
+  Dl_info library{};
+  return dladdr(reinterpret_cast<void*>(function), &library) != 0 &&
+         std::strstr(library.dli_fname, "libtorch") != nullptr;
 }
 
 Result set_function(uint32_t function, uint8_t on) {
@@ -199,41 +207,6 @@ void double_proton_start() {
 
 int double_cupti_calls() { return device.calls; }
 
-// As Kineto does: it subscribes for good, takes the callbacks, and at its stop disables every kind.
-void double_rival_start() {
-  const auto lock = enter();
-  const bool has_ours =
-      std::ranges::any_of(device.buffers, [](const Buffer& each) { return each.size != 0; });
-  if (!device.kinds.empty() || !device.functions.empty() || has_ours) {
-    fail("a rival found CUPTI in use");
-  }
-  device.subscribed = true;
-  // It also gives CUPTI the cycle counter as its clock, for good.
-  if (std::exchange(device.has_own_clock, false)) {
-    device.clock = []() -> uint64_t { return __builtin_ia32_rdtsc(); };
-    std::tie(device.first_time, device.first_ticks) = both_clocks();
-  }
-  device.requested = [](uint8_t** buffer, size_t* size, size_t*) { *buffer = new uint8_t[*size = 65536]; };
-  device.completed = [](void*, uint32_t, uint8_t* buffer, size_t, size_t) { delete[] buffer; };
-  device.kinds = {RecordKind::ConcurrentKernel, RecordKind::Runtime};
-}
-
-// Gives the kernels that it saw. Its last buffer stays with CUPTI, to be returned to the next tool.
-int double_rival_stop() {
-  const auto lock = enter();
-  int kernels = 0;
-  for (const Buffer& buffer : device.buffers) {
-    kernels += static_cast<int>(std::ranges::count(buffer.records, RecordKind::ConcurrentKernel,
-                                                   [](auto& each) { return kind_of(each.bytes.data()); }));
-  }
-  for (Buffer& buffer : device.buffers) {
-    buffer.records.clear();
-    buffer.size = 0;
-  }
-  device.kinds.clear();
-  return kernels;
-}
-
 // CUPTI.
 
 Result cuptiGetVersion(uint32_t* version) {
@@ -273,13 +246,26 @@ Result cuptiUnsubscribe(void*) {
 
 Result cuptiActivityRegisterCallbacks(BufferRequested requested, BufferCompleted completed) {
   const auto lock = enter();
+  const bool is_in_use = !device.kinds.empty() || !device.functions.empty() || !device.buffers.empty();
+  if (is_torchs(requested) && !is_torchs(device.requested) && is_in_use) {
+    fail("torch found CUPTI in use");
+  }
   device.requested = requested;
   device.completed = completed;
   return kSuccess;
 }
 
-Result cuptiActivityRegisterTimestampCallback(uint64_t (*)()) {
-  fail("a second clock would corrupt the times");
+// Kineto gives CUPTI the cycle counter as its clock, for good.
+Result cuptiActivityRegisterTimestampCallback(uint64_t (*clock)()) {
+  const auto lock = enter();
+  if (!is_torchs(clock)) {
+    fail("a second clock would corrupt the times");
+  }
+  if (std::exchange(device.has_own_clock, false)) {
+    device.clock = clock;
+    std::tie(device.first_time, device.first_ticks) = both_clocks();
+  }
+  return kSuccess;
 }
 
 Result cuptiActivitySetAttribute(uint32_t, size_t*, void*) { return kSuccess; }
@@ -322,7 +308,7 @@ Result cuptiActivityFlushAll(uint32_t flags) {
     lock.unlock();
     std::this_thread::sleep_for(std::chrono::hours(1));
   }
-  if (flags == kFlushForced && device.buffers.empty()) {
+  if (flags == kFlushForced && device.buffers.empty() && !is_torchs(device.requested)) {
     fail("a forced flush of nothing");
   }
   std::thread([&] {
@@ -354,7 +340,7 @@ Result cuptiActivityGetNumDroppedRecords(void*, uint32_t, size_t* dropped) {
   return kSuccess;
 }
 
-Result cuptiFinalize() { fail("finalised"); }
+Result cuptiFinalize() { return setting("TEARDOWN_CUPTI") != 0 ? kSuccess : (fail("finalised"), kSuccess); }
 
 // torch's own libraries import these too.
 Result cuptiActivityEnableCudaEventDeviceTimestamps() { return kSuccess; }

@@ -54,3 +54,10 @@ def op(name, body):
     _library.define(f"{name}() -> ()")
     _library.impl(name, body, "CompositeExplicitAutograd")
     return getattr(torch.ops.gpu, name)
+
+
+def new_stream():
+    """The handle of a stream that is not torch's."""
+    stream = ctypes.c_void_p()
+    assert double.cudaStreamCreateWithPriority(ctypes.byref(stream), 1, 0) == 0
+    return stream.value

@@ -7,10 +7,10 @@ from otelprof.findings.steps import device_idle, usual_of
 from otelprof.findings.sums import duration, time_after_start_up, total, without_pauses
 from otelprof.model.finding import Finding
 from otelprof.model.stored import Process
+from otelprof.model.summary import COMPUTING
 
 _LEAST_STEPS = 5
 _LEAST_IDLE_SHARE = 0.2
-_LAUNCHING = ("forward", "no_grad", "backward", "optimizer", "prefill", "decode", "graph")
 _LEAST_RETRIES = 3
 _THROTTLED_SHARE = 0.1
 _LEAST_WATCHED_NS = 10 * 10**9
@@ -36,7 +36,7 @@ def _host_bound(process: Process) -> Iterator[Finding]:
     for name, totals in process.steps.items():
         usual = usual_of(totals)
         # The host's other work starves the device, and has findings of its own.
-        idle = {phase: time for phase, time in (device_idle([usual]) or {}).items() if phase in _LAUNCHING}
+        idle = {phase: time for phase, time in (device_idle([usual]) or {}).items() if phase in COMPUTING}
         step, time = sum(without_pauses(usual.phases_ns).values()) / max(usual.steps, 1), sum(idle.values())
         if usual.steps < _LEAST_STEPS or time <= _LEAST_IDLE_SHARE * step:
             continue
@@ -44,7 +44,7 @@ def _host_bound(process: Process) -> Iterator[Finding]:
         yield Finding(
             kind="gpu_idle",
             title=f"Usual {'' if name == 'train' else name + ' '}steps are host-bound: "
-            f"{usual.timed_device} runs its kernels faster than they are launched, and is idle for "
+            f"{usual.timed_device} runs its kernels faster than they are launched, and is idle for up to "
             f"{duration(time)}, or {min(time / step, 1):.0%} of their time, most of all in {phase} "
             f"({duration(most)}).",
             advice=advice.on_launches(process, usual.timed_device),

@@ -44,6 +44,8 @@ def find(processes: list[Process]) -> Iterator[Finding]:
         usual_advice = CAUSE_ADVICE.get(cause, "")
         if cause == "data" and worst.advice in ("", usual_advice):
             worst.advice = advice.on_data(own)
+        elif cause == "unknown" and not own.torch_version:
+            worst.advice = advice.to_see_lines(own)
         yield Finding(
             kind="slow_steps",
             title=title,

@@ -96,7 +96,7 @@ def _by_name(points: Iterable[Point]) -> dict[str, list[Point]]:
     """Start-up would dwarf the other steps."""
     grouped = defaultdict(list)
     for point in points:
-        if point.outcome not in ("start_up", "unfinished"):
+        if point.outcome not in ("start_up", "untimed"):
             grouped[point.name].append(point)
     return {name: sorted(own, key=lambda point: point.number) for name, own in grouped.items()}
 

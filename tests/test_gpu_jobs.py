@@ -1,0 +1,197 @@
+"""Real torch.cuda on the simulated GPU, against what the simulator was given."""
+
+import json
+import re
+import textwrap
+
+import pytest
+from support import doubles
+from support.jobs import ROOT, Job, torchrun
+
+from otelprof.findings import analysis, comparison
+from otelprof.model import stored
+from otelprof.model.run_files import RunFiles
+
+pytestmark = pytest.mark.job
+
+STARVED = {
+    "starved_by_its_loader": ("input_bound", "data"),
+    "hides_half_of_its_loader": ("input_bound", "data"),
+    "starved_by_python": ("hot_code", "other"),
+    "launch_bound": ("gpu_idle", "backward"),
+}
+
+
+def kinds_in(module):
+    return re.findall(r"^def (\w+)\(truth\)", (ROOT / f"tests/loops/{module}.py").read_text(), re.MULTILINE)
+
+
+def check(folder):
+    for process in stored.latest(folder):
+        truth = json.loads((folder / f"own{process.rank}.json").read_text())
+        summary = analysis.analyse([process])
+        steps, name = summary.steps[0], f"{folder.name} on rank {process.rank}"
+        times, idle = steps.phase_ns_per_step, steps.gpu_idle_ns_per_step
+        near = {"abs": 0.05 * truth["wall"]}
+        assert (steps.count, steps.timed_devices) == (truth["steps"], [truth["device"]]), name
+        assert steps.mean_ns == pytest.approx(truth["wall"], **near), name
+        busy = {phase: times.get(phase, 0) - idle.get(phase, 0) for phase in truth["busy"]}
+        assert busy == pytest.approx(truth["busy"], **near), name
+        # The simulator leaves collectives out of its sum.
+        unused = truth["wall"] - sum(truth["busy"].values()) - times.get("collective", 0)
+        assert steps.host_bound_share * steps.mean_ns == pytest.approx(unused, **near), name
+        # A machine that is busy with other tests really does keep the job waiting.
+        found = [each.kind for each in summary.findings if each.kind != "host"]
+        if folder.name in STARVED:
+            kind, phase = STARVED[folder.name]
+            assert kind in found, name
+            assert idle[phase] > 0.2 * truth["wall"], name
+        elif steps.host_bound_share < 0.1:
+            assert found == [], name
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_each_kind_of_job_matches_the_simulator(half, job):
+    kinds = kinds_in("on_gpu")[half::2]
+    job.run("python", "-m", "loops.on_gpu", *kinds, OTELPROF=None, **doubles.variables())
+    assert "cannot be seen" not in job.stderr
+    for kind in kinds:
+        check(job.folder / kind)
+
+
+@pytest.mark.parametrize("prefix", [("ddp", "fsdp"), "zero", "megatron"], ids=["torch", "zero", "megatron"])
+def test_each_kind_of_job_on_two_ranks_matches_the_simulator(prefix, job):
+    kinds = [kind for kind in kinds_in("on_gpus") if kind.startswith(prefix)]
+    job.run(*torchrun(), "-m", "loops.on_gpus", *kinds, OTELPROF=None, **doubles.variables())
+    for kind in kinds:
+        check(job.folder / kind)
+    if "fsdp2" in kinds:
+        waits = {
+            kind: [
+                each.waiting_ns_per_step / 1e6
+                for each in analysis.analyse(stored.latest(job.folder / kind)).ranks
+            ]
+            for kind in ("fsdp2", "ddp_with_a_slower_rank")
+        }
+        assert waits["fsdp2"] == pytest.approx([0, 0], abs=7)
+        assert waits["ddp_with_a_slower_rank"] == pytest.approx([66, 0], abs=12)
+
+
+def simulate(job: Job, body, status=0, **variables):
+    start = "import gpu, otelprof\nfrom loops.on_gpu import Trainer, Truth\ngpu.set_times(100, 10_000)\n"
+    return job.python(start + textwrap.dedent(body), status, **{**doubles.variables(), **variables})
+
+
+def test_two_devices_in_one_process_get_no_verdict(job):
+    simulate(
+        job,
+        """
+        first, second = torch.nn.Linear(2048, 2048).cuda(0), torch.nn.Linear(2048, 2048).cuda(1)
+        optimizer = Descent([*first.parameters(), *second.parameters()])
+        for _ in range(40):
+            second(first(torch.zeros(8, 2048).cuda(0)).cuda(1)).sum().backward()
+            optimizer.step()
+            torch.cuda.synchronize(1)
+        """,
+    )
+    (steps,) = job.summary["steps"]
+    assert (steps["host_bound_share"], len(steps["timed_devices"])) == (None, 1)
+    assert {each["kind"] for each in job.summary["findings"]} <= {"host"}
+    assert "no verdict" in " ".join(job.run("otelprof", "summary").stdout.split())
+
+
+def test_a_slower_device_changes_no_line_or_op_of_the_host(job):
+    simulate(
+        job,
+        """
+        for name, micros in (("base", 10_000), ("new", 20_000)):
+            gpu.set_times(100, micros)
+            with otelprof.profile(dir=name):
+                trainer = Trainer(Truth())
+                for _ in range(25):
+                    trainer.step().item()
+        """,
+        OTELPROF=None,
+    )
+    found = comparison.compare(*(RunFiles.of_latest(job.folder / name) for name in ("base", "new")))
+    assert (found.verdict, found.phases[0].name, found.ops, found.modules) == ("slower", "backward", [], [])
+    assert all(abs(each.new_ns - each.base_ns) < 10e6 for each in found.functions)
+
+
+def test_cuda_calls_do_not_grow_with_the_ops_and_are_few_under_ddp(job):
+    script = job.script("""
+        import gpu, torch.distributed as dist
+        dist.init_process_group("nccl")
+        gpu.set_times(1, 1)
+        counts = gpu.double.simgpu_driver_events, gpu.double.simgpu_driver_calls
+        for layers in (2, 100):
+            model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(layers))).cuda()
+            model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+            optimizer = torch.optim.SGD(model.parameters())
+            for step in range(50):
+                if step == 10:
+                    before = [count() for count in counts]
+                model(torch.zeros(8, 256, device="cuda")).sum().backward()
+                optimizer.step()
+            time.sleep(0.3)
+            dist.get_rank() or print(*((count() - first) / 40 for count, first in zip(counts, before)))
+        dist.destroy_process_group()
+    """)
+    job.run(*torchrun(), script, **doubles.variables())
+    few_events, few_calls, events, calls = map(float, job.stdout.split())
+    assert 4 <= events <= few_events + 0.5
+    assert max(calls, few_calls) < 100
+
+
+def test_with_one_hardware_queue_only_the_ends_of_steps_get_events(job):
+    simulate(
+        job,
+        """
+        trainer = Trainer(Truth())
+        for _ in range(12):
+            trainer.step().item()
+        print(gpu.double.simgpu_driver_events())
+        """,
+        CUDA_DEVICE_MAX_CONNECTIONS=1,
+    )
+    assert int(job.stdout) <= 13
+    assert job.summary["steps"][0]["percentiles_ns"]["p50"] >= 50e6
+
+
+@pytest.mark.parametrize(
+    ("body", "held", "advice"),
+    [
+        (
+            "for size in (150, 152): torch.empty(size << 20, device='cuda').numel(), trainer.step()",
+            r"Another \d{3}\.\d MiB were reserved but unused",
+            "expandable_segments",
+        ),
+        (
+            "trainer.step(), [torch.empty(100 << 20, device='cuda') for _ in range(3)]",
+            r"already held 8\d\d\.\d MiB there, of 1.0 GiB",
+            "smaller batch",
+        ),
+        (
+            "gpu.take_memory(700), trainer.step(), torch.empty(100 << 20, device='cuda')",
+            "Another 700.0 MiB were held outside",
+            "another process",
+        ),
+    ],
+    ids=["fragments", "tensors", "another process"],
+)
+def test_running_out_of_memory_gives_the_state_at_that_moment(body, held, advice, job):
+    simulate(job, f"trainer = Trainer(Truth())\n{body}", status=1)
+    summary = job.summary
+    assert re.search(f"on cuda:0.*{held}", summary["verdict"]), summary["verdict"]
+    assert advice in summary["advice"]
+
+
+def test_torchtitans_fetches_are_the_data_phase(job):
+    package = job.folder / "torchtitan/components/data"
+    package.mkdir(parents=True)
+    (package / "loader.py").write_text(
+        "import time\nclass GrainDataLoader:\n"
+        "    def __iter__(self): return (time.sleep(0.05) for _ in range(8))"
+    )
+    job.python("from torchtitan.components.data.loader import GrainDataLoader\ntrain(GrainDataLoader())")
+    assert job.summary["steps"][0]["phase_ns_per_step"]["data"] >= 50e6
