@@ -55,7 +55,8 @@ def test_all_work_reaches_its_op_and_its_step(library, version, on_gpu):
     run = on_gpu(
         """
         def transfers():
-            launch(kind=gpu.MEMCPY, stream="copies"), launch(kind=gpu.MEMSET), launch(kind=gpu.PEER_COPY, device=1)
+            launch(kind=gpu.MEMCPY, stream="copies"), launch(kind=gpu.MEMSET)
+            launch(kind=gpu.PEER_COPY, device=1)
 
         copy = gpu.op("copy", transfers)
         triton = gpu.op("triton", lambda: launch("triton_poi_0", flaws=gpu.BY_DRIVER))

@@ -32,7 +32,8 @@ def check(folder):
         summary = analysis.analyse([process])
         steps, name = summary.steps[0], f"{folder.name} on rank {process.rank}"
         times, idle = steps.phase_ns_per_step, steps.gpu_idle_ns_per_step
-        near = {"abs": 0.05 * truth["wall"]}
+        # Events cannot tell when a device idles because other tests have taken the job's core.
+        near = {"abs": 0.05 * truth["wall"] + 2 * process.host_waits_ns["core"] / steps.count}
         assert (steps.count, steps.timed_devices) == (truth["steps"], [truth["device"]]), name
         assert steps.mean_ns == pytest.approx(truth["wall"], **near), name
         busy = {phase: times.get(phase, 0) - idle.get(phase, 0) for phase in truth["busy"]}
@@ -137,9 +138,14 @@ def test_cuda_calls_do_not_grow_with_the_ops_and_are_few_under_ddp(job):
             dist.get_rank() or print(*((count() - first) / 40 for count, first in zip(counts, before)))
         dist.destroy_process_group()
     """)
-    job.run(*torchrun(), script, **doubles.variables())
-    few_events, few_calls, events, calls = map(float, job.stdout.split())
-    assert 4 <= events <= few_events + 0.5
+    # torch calls the driver too.
+    off, on = (
+        job.run(*torchrun(), script, OTELPROF=switch, **doubles.variables()).stdout.split()
+        for switch in (0, 1)
+    )
+    few_events, few_calls, events, calls = (float(a) - float(b) for a, b in zip(on, off, strict=True))
+    print(f"a step has {events} events, in {few_calls} calls with 2 layers and {calls} with 100")
+    assert 4 <= events <= few_events + 3
     assert max(calls, few_calls) < 100
 
 

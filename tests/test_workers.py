@@ -118,6 +118,8 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     pool.map(fit, [5])
     time.sleep(2)
     (worker,) = multiprocessing.active_children()
+    # Another worker would wait for good, and hold the job's pipes.
+    type(pool)._repopulate_pool_static = staticmethod(lambda *_: None)
     worker.terminate()
     worker.join()
     print(worker.exitcode, flush=True)

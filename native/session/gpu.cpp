@@ -107,11 +107,12 @@ void Gpu::step_boundary(StepId ends, StepId begins) {
   if (!attached_ || never_waits || !timer_) {
     return;
   }
-  if (timer_->chosen().number < 0) {
+  cupti::EventTimer& timer = *timer_;
+  if (timer.chosen().number < 0) {
     choose_device();
   }
-  const bool is_capturing = !timer_->record_boundary(ends, begins);
-  if (const int device = timer_->chosen().number; device >= 0 && ends != 0 && !is_capturing) {
+  const bool is_capturing = !timer.record_boundary(ends, begins);
+  if (const int device = timer.chosen().number; device >= 0 && ends != 0 && !is_capturing) {
     read_memory(device);
   }
   Lock lock(mutex_);

@@ -99,6 +99,22 @@ void add_token_time(std::optional<TokenTimes>& totals, std::optional<Nanos> time
   }
 }
 
+void note_loader(const Step& step, Totals& totals) {
+  if (const std::optional<int> workers = step.evidence.epoch_workers) {
+    totals.loader_workers = std::max(totals.loader_workers.value_or(0), *workers);
+  }
+  if (!step.gpu.profile) {
+    return;
+  }
+  for (const Node& node : step.tree.nodes) {
+    // torch names the range of a fetch after the iterator's class.
+    if (node.name != nullptr && node.name->text.starts_with("enumerate(DataLoader)#")) {
+      totals.loader_has_workers =
+          totals.loader_has_workers.value_or(false) || node.name->text.find("#_Multi") != std::string::npos;
+    }
+  }
+}
+
 void count(const Step& step, StepTotals& totals, bool sampled) {
   for (const StepCounter* counter : counters::kAll) {
     if (const std::optional<uint64_t> amount =
@@ -208,18 +224,7 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
     // An optimizer has stepped for the first time, and now has state.
     totals.memory->footprint = step.memory.footprint;
   }
-  if (const std::optional<int> workers = step.evidence.epoch_workers) {
-    loader_workers = std::max(loader_workers.value_or(0), *workers);
-  }
-  if (step.gpu.profile) {
-    for (const Node& node : step.tree.nodes) {
-      // torch names the range of a fetch after the iterator's class.
-      if (node.name != nullptr && node.name->text.starts_with("enumerate(DataLoader)#")) {
-        loader_has_workers =
-            loader_has_workers.value_or(false) || node.name->text.find("#_Multi") != std::string::npos;
-      }
-    }
-  }
+  note_loader(step, *this);
   last_number = step.begin.number;
   last_unix_end = step.span().end + unix_offset;
   return totals.has_label ? label : "other";

@@ -35,6 +35,18 @@ std::string inference_kind(const Step& step) {
   return kind.model != 0 ? step.inference.model_name + only : "";
 }
 
+void add_timing(const DeviceTiming& timing, UsualSteps& usual) {
+  usual.timed_device = "cuda:" + std::to_string(timing.device);
+  if (timing.is_divided) {
+    ++usual.timed_on_device;
+    add_times(usual.device_phases, timing.phases);
+  }
+  if (timing.paces_step) {
+    ++usual.paced_by_device;
+    add_times(usual.host_bound, timing.idle);
+  }
+}
+
 }  // namespace
 
 void UsualSteps::add(const Step& step, uint64_t ordinal) {
@@ -46,13 +58,8 @@ void UsualSteps::add(const Step& step, uint64_t ordinal) {
   if (step.evidence.input.elements > largest_input.elements) {
     largest_input = step.evidence.input;
   }
-  if (const DeviceTiming& timing = step.gpu.timing;
-      timing.phases != PhaseTimes{} && step.paused_time() == 0) {
-    timed_device = "cuda:" + std::to_string(timing.device);
-    timed_on_device += timing.is_divided ? 1 : 0;
-    add_times(device_phases, timing.is_divided ? timing.phases : PhaseTimes{});
-    paced_by_device += timing.paces_step ? 1 : 0;
-    add_times(host_bound, timing.paces_step ? timing.idle : PhaseTimes{});
+  if (step.gpu.timing.phases != PhaseTimes{} && step.paused_time() == 0) {
+    add_timing(step.gpu.timing, *this);
   }
   for (const Node& node : step.tree.nodes) {
     if (is_users_range(node)) {

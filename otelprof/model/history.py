@@ -28,8 +28,6 @@ class Row(Struct, gc=False):
     kind: tuple[int, ...] = ()
     phases_ns: dict[str, int] = {}
     cpu_ns: int = 0
-    # The part of its time in which its device was busy, and the host's speed did not matter.
-    device_ns: int = 0
     waits_ns: dict[str, int] = {}
     resident_bytes: int = 0
     device_bytes: int = 0
@@ -45,6 +43,8 @@ class Row(Struct, gc=False):
     ops_ns: dict[str, int] = {}
     # The line that most allocated more than it freed, if that was recorded.
     kept_bytes: dict[str, int] = {}
+    # The part of its time in which its device was busy, and the host's speed did not matter.
+    device_ns: int = 0
 
 
 class Period(Struct, gc=False):

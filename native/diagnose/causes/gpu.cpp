@@ -13,11 +13,11 @@ const Cause kGpu{
           step.evidence.last_collective.starts_with("nccl") && step.gpu.capture != Capture::Whole;
       const std::string time = format_duration(step.device_time());
       const std::string site = step.gpu.wait_site.empty() ? "" : " at " + step.gpu.wait_site;
-      const Excess busy{baseline.excess_on_device(step),
-                        (step.gpu.timing.paces_step ? "the GPU was busy for " + time + ", against a usual " +
-                                                          format_duration(baseline.usual_on_device())
-                                                    : "waited " + time + " for the GPU" + site) +
-                            (may_be_nccl ? ", which may include waiting for other ranks" : "")};
+      Excess busy{baseline.excess_on_device(step),
+                  (step.gpu.timing.paces_step ? "the GPU was busy for " + time + ", against a usual " +
+                                                    format_duration(baseline.usual_on_device())
+                                              : "waited " + time + " for the GPU" + site) +
+                      (may_be_nccl ? ", which may include waiting for other ranks" : "")};
       for (const Excess& excess : {baseline.kernels().largest_excess(step.gpu.kernels), spillover}) {
         if (accounts_for(excess, step, baseline)) {
           return excess;

@@ -57,15 +57,20 @@ void EventTimer::record_edge(Edge edge) {
       record_phase_edge();
     }
   } else if (is_own_thread && !in_backward_) {
-    if (edge == Edge::ModelIsStep || edge == Edge::ModelCalled) {
-      follow_current_stream();
-    }
-    if (edge != Edge::ModelIsStep) {
-      record_phase_edge();
-    }
-    in_backward_ = edge == Edge::BackwardBegins;
-    has_run_model_ = has_run_model_ || edge == Edge::ModelIsStep || edge == Edge::ModelCalled || in_backward_;
+    record_own_edge(edge);
   }
+}
+
+void EventTimer::record_own_edge(Edge edge) {
+  const bool is_model = edge == Edge::ModelIsStep || edge == Edge::ModelCalled;
+  if (is_model) {
+    follow_current_stream();
+  }
+  if (edge != Edge::ModelIsStep) {
+    record_phase_edge();
+  }
+  in_backward_ = edge == Edge::BackwardBegins;
+  has_run_model_ = has_run_model_ || is_model || in_backward_;
 }
 
 void EventTimer::record_phase_edge() {

@@ -71,6 +71,7 @@ class EventTimer {
 
   Outcome record(DeviceEvent event);
   Outcome record_in_context(DeviceEvent event, Device& device);
+  void record_own_edge(Edge edge);
   void record_phase_edge();
   void record_collective(Edge edge);
   void follow_current_stream();
@@ -81,7 +82,7 @@ class EventTimer {
   const OtelprofProbe& probe_;
   // With one hardware queue, timing events have been reported to keep collectives from overlapping compute.
   const bool records_edges_;
-  std::atomic<TimedDevice> chosen_{};
+  std::atomic<TimedDevice> chosen_;
   static inline std::array<std::atomic<Device*>, kMaxDevices> devices_{};
   std::vector<Slot> slots_{kSlots};
   std::atomic<uint64_t> recorded_ = 0;
