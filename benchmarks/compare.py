@@ -10,9 +10,10 @@ import statistics
 from collections import Counter
 from pathlib import Path
 
+from otelprof.model.run_files import RunFiles
+
 from benchmarks import harness, pairs
 from otelprof.findings import comparison
-from otelprof.model.run_files import RunFiles
 
 _SETS = 100
 _IN_TRACEML = {"data": "input", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}

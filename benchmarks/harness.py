@@ -89,9 +89,9 @@ def backend():
 def recording_alone(**options):
     """Records and converts with no exporter, whose start would disturb a measurement of a few steps."""
     with (
-        mock.patch("otelprof.launch.exporter_command", return_value=None),
-        mock.patch("otelprof.session.Session._export_on_a_thread"),
-        mock.patch("otelprof.session._LONGEST_WAIT_SECONDS", 0),
+        mock.patch("otelprof.runtime.launch.exporter_command", return_value=None),
+        mock.patch("otelprof.runtime.session.Session._export_on_a_thread"),
+        mock.patch("otelprof.runtime.session._LONGEST_WAIT_SECONDS", 0),
         importlib.import_module("otelprof").profile(**options),
     ):
         yield

@@ -62,7 +62,7 @@ def record(folder, count):
     shuffler, fork = random.Random(0), multiprocessing.get_context("fork")
     with (
         mock.patch.dict(os.environ, OTEL_TRACES_EXPORTER="none", OTEL_METRICS_EXPORTER="none"),
-        mock.patch("otelprof.launch.exporter_command", return_value=None),
+        mock.patch("otelprof.runtime.launch.exporter_command", return_value=None),
     ):
         for number in range(count):
             runs = [("base", ""), ("same", ""), ("slow", PHASES[number % len(PHASES)])]

@@ -11,7 +11,7 @@ import tempfile
 import torch
 
 from benchmarks import harness, workloads
-from otelprof import lifecycle
+from otelprof.runtime import lifecycle
 
 # otelprof exports a session's first three steps, so those are timed apart from the rest.
 _FIRST_STEPS = 4

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import msgspec
 import torch
+from otelprof.model.run_files import RunFiles
 from playwright.sync_api import sync_playwright
 
 import otelprof
 from benchmarks import harness, workloads
 from otelprof.model import history_files, stored
 from otelprof.model.history import Histories, Row
-from otelprof.model.run_files import RunFiles
 
 _STEPS, _RANKS = 1_000_000, 64
 # What a process keeps at most: five files of rows, and eight of traces.

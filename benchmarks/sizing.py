@@ -22,7 +22,7 @@ def run(effort):
     workload = workloads.transformer()
     with (
         mock.patch.object(otlp_http.Transport, "send", keep),
-        mock.patch("otelprof.launch.exporter_command", return_value=None),
+        mock.patch("otelprof.runtime.launch.exporter_command", return_value=None),
         mock.patch.dict(os.environ, OTEL_METRICS_EXPORTER="prometheus,otlp"),
         # A busy machine would add slow steps, and their traces.
         otelprof.profile(slow_factor=1e6),

@@ -9,18 +9,21 @@
 # Python may import this package as it starts, so nothing is loaded until it is asked for.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from otelprof.core.errors import OptionError, ProbeError
-    from otelprof.handler import trace_handler
-    from otelprof.lifecycle import collector, profile, start, stop
-    from otelprof.own_summary import summary
-    from otelprof.phases import phase
-    from otelprof.steps import count, set_step, step
+    from otelprof.core.errors import OptionError, ProbeError, QueryError
+    from otelprof.reading.query import load
+    from otelprof.runtime.handler import trace_handler
+    from otelprof.runtime.lifecycle import collector, profile, start, stop
+    from otelprof.runtime.own_summary import summary
+    from otelprof.runtime.phases import phase
+    from otelprof.runtime.steps import count, set_step, step
 
 __all__ = [
     "OptionError",
     "ProbeError",
+    "QueryError",
     "collector",
     "count",
+    "load",
     "phase",
     "profile",
     "set_step",
@@ -32,12 +35,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "core.errors": ("OptionError", "ProbeError"),
-    "handler": ("trace_handler",),
-    "lifecycle": ("collector", "profile", "start", "stop"),
-    "own_summary": ("summary",),
-    "phases": ("phase",),
-    "steps": ("count", "set_step", "step"),
+    "core.errors": ("OptionError", "ProbeError", "QueryError"),
+    "reading.query": ("load",),
+    "runtime.handler": ("trace_handler",),
+    "runtime.lifecycle": ("collector", "profile", "start", "stop"),
+    "runtime.own_summary": ("summary",),
+    "runtime.phases": ("phase",),
+    "runtime.steps": ("count", "set_step", "step"),
     "core.version": ("__version__",),
 }
 

@@ -88,7 +88,7 @@ def no_garbage_collection():
 @pytest.fixture
 def exporter_on_a_thread(monkeypatch):
     """It starts sooner than a process, and a test can change its limits. `job` always has the process."""
-    monkeypatch.setattr("otelprof.launch.exporter_command", lambda settings: None)
+    monkeypatch.setattr("otelprof.runtime.launch.exporter_command", lambda settings: None)
 
 
 @pytest.fixture

@@ -14,7 +14,12 @@ def test_with_the_variable_unset_nothing_of_ours_is_imported(job):
 def test_without_torch_little_is_imported(job):
     job.run("python", "-c", "import sys; print(*sys.modules)")
     loaded = [name for name in job.stdout.split() if name.startswith(("otelprof", "opentelemetry", "torch"))]
-    assert sorted(loaded) == ["otelprof", "otelprof.autostart", "otelprof.core", "otelprof.core.imports"]
+    assert sorted(loaded) == [
+        "otelprof",
+        "otelprof.runtime.autostart",
+        "otelprof.core",
+        "otelprof.core.imports",
+    ]
 
 
 def test_an_unedited_job_is_recorded(job):

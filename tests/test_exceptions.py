@@ -59,11 +59,12 @@ def test_a_model_can_be_called_as_near_the_recursion_limit_as_without(level, job
 
 def test_a_signal_for_a_child_that_is_being_forked_is_not_lost(job):
     job.python("""
-        import signal, otelprof.session
+        import signal, otelprof.runtime.session
         def signal_comes(*arguments):
             signal.raise_signal(signal.SIGUSR1)
             abandon(*arguments)
-        abandon, otelprof.session.LiveSession.abandon = otelprof.session.LiveSession.abandon, signal_comes
+        live = otelprof.runtime.session.LiveSession
+        abandon, live.abandon = live.abandon, signal_comes
         signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
         try:
             if (child := os.fork()) == 0:

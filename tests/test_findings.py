@@ -6,10 +6,10 @@ import re
 
 import msgspec
 import pytest
+from otelprof.findings.past import Past
 from support.jobs import ROOT
 
 from otelprof.findings import analysis, kinds
-from otelprof.findings.past import Past
 from otelprof.model import stored
 from otelprof.model.history import Histories, Row
 from otelprof.model.totals import Incident, Line, OpenStep

@@ -5,12 +5,12 @@ import re
 import textwrap
 
 import pytest
+from otelprof.model.run_files import RunFiles
 from support import doubles
 from support.jobs import ROOT, Job, torchrun
 
 from otelprof.findings import analysis, comparison
 from otelprof.model import stored
-from otelprof.model.run_files import RunFiles
 
 pytestmark = pytest.mark.job
 

@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest import mock
 
+import otelprof.lifecycle
 import pytest
 import torch
 from support.jobs import eventually, free_port, targets
@@ -22,7 +23,6 @@ from support.models import Training
 from support.spans import steps_in
 
 import otelprof
-import otelprof.lifecycle
 from otelprof.core import log
 from otelprof.sources import probe
 
@@ -256,14 +256,14 @@ def test_patched_functions_keep_their_signatures_and_can_be_pickled():
 
 
 def test_a_stop_waits_for_the_exporter_for_under_5_s(monkeypatch):
-    from otelprof import session
+    from otelprof.runtime import session
 
     clock = types.SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(session, "time", clock)
     never_closes = mock.Mock(**{"close.return_value": False})
-    session.Session(never_closes, *otelprof.lifecycle.resolve({}, None), "run").stop()
+    session.Session(never_closes, *otelprof.runtime.lifecycle.resolve({}, None), "run").stop()
     assert 4 < clock.now < 5
 
 

@@ -123,7 +123,7 @@ def test_an_exporter_that_is_slow_to_start_is_never_joined_by_a_second(job):
     body = f"""
         import ctypes, otelprof.lifecycle, select
         sys.executable = {str(python)!r}
-        otelprof.lifecycle.start_from_environment()
+        otelprof.runtime.lifecycle.start_from_environment()
         train(until("starts"))
         ctypes.c_long.in_dll(ctypes.CDLL(None), "leap").value = 3600
         select.select([], [], [], 1)

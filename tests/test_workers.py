@@ -7,7 +7,7 @@ import pytest
 from support.jobs import eventually, exporters
 from support.receivers import HttpReceiver
 
-from otelprof.model.merging import merged
+from otelprof.export.merging import merged
 from otelprof.model.totals import Totals
 
 TASKS = """

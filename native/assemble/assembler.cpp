@@ -96,6 +96,9 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
   } else {
     note_activity(step, stamp.time);
   }
+  if (phase == Phase::Backward) {
+    drop_tentative_calls();
+  }
   count_collective(stamp, range);
   if (step == nullptr && range.kind == Kind::Op) {
     note_stray_op(stamp.thread);

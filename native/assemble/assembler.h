@@ -130,6 +130,11 @@ class Assembler {
   void switch_automatic(Step& next);
   std::unique_ptr<Step> close(Step& step, Step* next, Nanos time);
   void release_held();
+  void hold_tentative(std::unique_ptr<Step> step);
+  // The job has shown that it trains. Gives what there was of its first step.
+  std::unique_ptr<Step> merge_tentative(std::unique_ptr<Step> last);
+  void drop_tentative_calls();
+  void release_tentative();
   void pass_on(std::unique_ptr<Step> step);
   [[nodiscard]] Nanos oldest_unheld() const;
   void forget_names(Nanos now);
@@ -146,6 +151,10 @@ class Assembler {
   // The last training step, for as long as another optimizer could extend it.
   std::unique_ptr<Step> held_;
   Nanos held_until_ = 0;
+  // See `StepBegin::tentative`. They are held until the job trains, or has gone on for long enough without.
+  std::vector<std::unique_ptr<Step>> tentative_;
+  bool trusts_tentative_ = false;
+  bool has_run_backward_ = false;
   bool capturing_ = false;
   // By device, as last read.
   std::map<int32_t, uint64_t> allocator_retries_;

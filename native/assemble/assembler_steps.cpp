@@ -11,6 +11,14 @@ namespace {
 constexpr Nanos kHold = 150 * kMillisecond;
 constexpr Nanos kProvisionalHold = 10 * kSecond;
 
+// A job that has an optimizer may evaluate for long before it trains. One that has none most likely serves.
+struct Patience {
+  size_t steps;
+  Nanos time;
+};
+constexpr Patience kWithOptimizer{512, 60 * kSecond};
+constexpr Patience kWithoutOptimizer{32, 3 * kSecond};
+
 // Which phase has the time between a step's last marked phase and its end.
 Phase rest_of(const Step& step) {
   if (!step.phases.saw_backward()) {
@@ -50,7 +58,7 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   if (begin.origin == Origin::Marked) {
     marked_.begin(step);
     note_marked_step(stamp);
-    infers_ = infers_ || begin.found;
+    infers_ = infers_ || (begin.found && (!begin.tentative || trusts_tentative_));
     note_activity(&step, stamp.time);
   } else {
     switch_automatic(step);
@@ -82,6 +90,13 @@ void Assembler::switch_automatic(Step& next) {
     forward_passes_.job_trains();
     ended->counts.optimizers = next.begin.follows_optimizer;
     note_activity(&next, time);
+  }
+  if (next.begin.tentative) {
+    hold_tentative(std::move(ended));
+    return;
+  }
+  if (next.begin.follows_optimizer != 0) {
+    ended = merge_tentative(std::move(ended));
   }
   if (!next.begin.extends_previous) {
     release_held();
@@ -132,8 +147,50 @@ void Assembler::on(const Stamp& stamp, const StepEnd& end) {
   } else {
     note_activity(nullptr, stamp.time);
     note_marked_step(stamp);
-    pass_on(std::move(ended));
+    if (end.is_dropped || (step->begin.tentative && has_run_backward_ && !trusts_tentative_)) {
+      ranges_.release_nodes(*ended);
+    } else if (step->begin.tentative) {
+      hold_tentative(std::move(ended));
+    } else {
+      pass_on(std::move(ended));
+    }
   }
+}
+
+void Assembler::hold_tentative(std::unique_ptr<Step> step) {
+  const bool has_failed = step->outcome.failure.has_value();
+  tentative_.push_back(std::move(step));
+  if (trusts_tentative_ || has_failed ||
+      tentative_.size() >= (trains_ ? kWithOptimizer : kWithoutOptimizer).steps) {
+    release_tentative();
+  }
+}
+
+void Assembler::release_tentative() {
+  for (std::unique_ptr<Step>& step : std::exchange(tentative_, {})) {
+    trusts_tentative_ = true;
+    infers_ = infers_ || step->begin.found;
+    pass_on(std::move(step));
+  }
+}
+
+void Assembler::drop_tentative_calls() {
+  if (!std::exchange(has_run_backward_, true)) {
+    for (const std::unique_ptr<Step>& step : std::exchange(tentative_, {})) {
+      ranges_.release_nodes(*step);
+    }
+  }
+}
+
+std::unique_ptr<Step> Assembler::merge_tentative(std::unique_ptr<Step> last) {
+  drop_tentative_calls();
+  tentative_.push_back(std::move(last));
+  std::unique_ptr<Step> first = std::move(tentative_.front());
+  for (size_t at = 1; at < tentative_.size(); ++at) {
+    first->append(*tentative_[at]);
+  }
+  tentative_.clear();
+  return first;
 }
 
 void Assembler::release_held() {
@@ -173,6 +230,10 @@ void Assembler::advance(Nanos now) {
   if (now >= held_until_ && !stepping) {
     release_held();
   }
+  if (!tentative_.empty() &&
+      now - tentative_.front()->root().end >= (trains_ ? kWithOptimizer : kWithoutOptimizer).time) {
+    release_tentative();
+  }
   pending_.release(now, oldest_unheld());
   if (names_.crowded()) {
     forget_names(now);
@@ -181,6 +242,9 @@ void Assembler::advance(Nanos now) {
 
 Nanos Assembler::oldest_unheld() const {
   Nanos oldest = held_ ? held_->root().start : INT64_MAX;
+  for (const std::unique_ptr<Step>& step : tentative_) {
+    oldest = std::min(oldest, step->root().start);
+  }
   for (const auto& [id, step] : open_) {
     oldest = std::min(oldest, step->root().start);
   }
@@ -207,7 +271,10 @@ void Assembler::finish(Nanos now) {
     after_last_step_ = after_last_step(now);
   }
   release_held();
-  if (automatic_ != nullptr && automatic_->begin.first && !trains_ && !automatic_->outcome.failure) {
+  release_tentative();
+  // A job may build an optimizer, run its model in some way that shows no steps, and never train.
+  if (automatic_ != nullptr && automatic_->begin.first && !automatic_->outcome.failure &&
+      (!trains_ || (!infers_ && automatic_->ran_a_model()))) {
     become_window(*automatic_);
   }
   while (!open_.empty()) {
@@ -215,7 +282,7 @@ void Assembler::finish(Nanos now) {
     // What follows the last optimizer step is no step, unless the job died in it.
     if (step->begin.origin == Origin::Window || step->outcome.failure || step->threads.yield) {
       pass_on(std::move(step));
-    } else if (step->begin.origin == Origin::Marked) {
+    } else if (step->begin.origin == Origin::Marked && !step->only_fetched()) {
       losses_.add("steps", "still_open");
     }
   }

@@ -114,10 +114,15 @@ void DetailCollector::add(const Ranges::Place& place, const OpMeasures& measures
 }
 
 void DetailCollector::add(const Stamp& stamp, const CallSite& site) {
-  sites_[stamp.thread] =
-      site.line == 0 ? nullptr
-                     : std::make_shared<Site>(Site{valid_utf8(stamp.text.substr(0, site.file_size)),
-                                                   valid_utf8(stamp.text.substr(site.file_size)), site.line});
+  Site own{valid_utf8(stamp.text.substr(0, site.file_size)), valid_utf8(stamp.text.substr(site.file_size)),
+           site.line};
+  std::shared_ptr<const Site>& current = sites_[stamp.thread];
+  if (site.is_library) {
+    std::string library = own.text();
+    own = current ? *current : Site{};
+    own.library = std::move(library);
+  }
+  current = own.line != 0 || !own.library.empty() ? std::make_shared<Site>(std::move(own)) : nullptr;
 }
 
 }  // namespace otelprof

@@ -99,7 +99,8 @@ void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
   extend_evaluation(step, time);
 }
 
-void ForwardPasses::on(Step& step, Nanos time, const ModelReturn& /*done*/) {
+void ForwardPasses::on(Step& step, Nanos time, const ModelReturn& done) {
+  step.counts.graphs += done.has_graph ? 1 : 0;
   if (const std::optional<ModelCall> call = std::exchange(step.passes.open_call, std::nullopt)) {
     step.phases.claim(time, call->with_grad ? Phase::Forward : Phase::NoGrad);
     extend_evaluation(step, time);

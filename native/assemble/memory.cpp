@@ -87,10 +87,8 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
     use->ids.push_back(block.info.id);
   }
   step.memory.live += allocation.bytes;
-  if (site != nullptr) {
-    block.site =
-        site_of(PythonFrame{std::make_shared<PythonFunction>(PythonFunction{site->file, site->function}),
-                            static_cast<int>(site->line)});
+  if (site != nullptr && site->line != 0) {
+    block.site = site->text();
     step.memory.kept[block.site] += static_cast<int64_t>(allocation.bytes);
   }
   keep_if_large(step.memory.largest, block.info);

@@ -61,6 +61,7 @@ Excess UsualTimes::largest_excess(const OpTotals& totals) const {
           excess,
           (of_kernels ? "the kernel " : "") + name->text + " took " + format_duration(total.*measure_) +
               (usual > 0 ? ", against a usual " + format_duration(usual) : ", and does not usually run")};
+      worst.blamed = name->text;
     }
   }
   // An oversized batch slows several ops. The worst is named, with the excess of them all.
@@ -224,6 +225,11 @@ Nanos Baseline::least_slow(double factor) const {
 
 Nanos Baseline::slow_after(double factor) const {
   return std::max(least_slow(factor), beyond_spread(median_, ninetieth_));
+}
+
+bool Baseline::finds_outlier(const Step& step, Nanos allowed, double factor) const {
+  return recent_.size() >= kMinSteps / 2 &&
+         step.work_time() - allowed > std::max(slow_after(factor), (2 * ninetieth_) + kLeastExcess);
 }
 
 bool Baseline::finds_slow(const Step& step, Nanos allowed, double factor) const {

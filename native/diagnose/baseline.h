@@ -22,8 +22,11 @@ struct Excess {
   std::string text;
   // Set if it was found by sampling.
   std::string stack;
-  // Set where the evidence calls for other advice than the cause's own.
-  std::string_view advice;
+  // Set where a cause has several kinds, which call for different advice.
+  std::string_view detail;
+  // The op or kernel, and the line, if they are known.
+  std::string blamed;
+  std::string site;
 };
 
 // The time that each op, or each kernel, takes in a usual step.
@@ -78,6 +81,9 @@ class Baseline {
   [[nodiscard]] Nanos slow_after(double factor) const;
   // `allowed` is time that the step is expected to take beyond the usual.
   [[nodiscard]] bool finds_slow(const Step& step, Nanos allowed, double factor) const;
+
+  // For a step that is among the few there are so far.
+  [[nodiscard]] bool finds_outlier(const Step& step, Nanos allowed, double factor) const;
 
  private:
   struct Sample {

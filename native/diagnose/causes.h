@@ -1,4 +1,5 @@
-// The causes of slow steps. Each is defined in a file under `causes/`.
+// The causes of slow steps. Each is defined in a file under `causes/`, and has its advice in
+// `otelprof/findings/wording.py`.
 #pragma once
 
 #include <array>
@@ -28,8 +29,6 @@ namespace otelprof {
 struct Cause {
   // The value of the `cause` label.
   std::string_view label;
-  // What the summary tells the user to try.
-  std::string_view advice;
   Excess (*find)(const Step& step, const Baseline& baseline);
   // Any other cause is the host's, and cannot account for time in which the device was busy.
   bool may_be_on_device = false;

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "diagnose/causes.h"
+#include "model/stacks.h"
 
 namespace otelprof {
 namespace {
@@ -39,8 +40,9 @@ std::optional<SlowStep> explain(Step& step, const Baseline& baseline) {
     if (const Excess excess = cause->find(step, baseline); accounts_for(excess, step, baseline)) {
       const std::string times = format_duration(step.work_time()) + " against a usual " +
                                 format_duration(baseline.usual()) + (Load::of(step) ? " for its size" : "");
-      return SlowStep{cause->label, baseline.usual(), times + "; " + excess.text, excess.stack,
-                      excess.advice.empty() ? cause->advice : excess.advice};
+      return SlowStep{cause->label, baseline.usual(), times + "; " + excess.text,
+                      excess.stack, excess.detail,    excess.blamed,
+                      excess.site};
     }
   }
   return std::nullopt;
@@ -70,13 +72,27 @@ Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing,
           std::string(before) + " at least " +
               format_duration(std::min(sample->time - (sample->time / sample->count), step.work_time())) +
               (names_phase ? std::string(" of ") + kPhaseLabels[index(phase)] : "") + " " + between + " " +
-              sample->site,
-          sample->stack};
+              shown(sample->site),
+          sample->stack, "", "", sample->site};
+}
+
+// otelprof chooses the length of a window, so that says nothing about the job.
+bool SlowStepDetector::judges(const Step& step) {
+  return step.is_measured() && !step.recording.perturbed && step.begin.origin != Origin::Window;
+}
+
+std::optional<SlowStep> SlowStepDetector::check_again(Step& step, Nanos cost) const {
+  const auto kinds = baselines_.find(step.name.text);
+  // So few steps cannot show how time follows load.
+  if (kinds == baselines_.end() || !kinds->second.contains(step.kind()) || Load::of(step)) {
+    return std::nullopt;
+  }
+  const Baseline& baseline = kinds->second.at(step.kind());
+  return baseline.finds_outlier(step, 2 * cost, slow_factor_) ? explain(step, baseline) : std::nullopt;
 }
 
 std::optional<SlowStep> SlowStepDetector::check(Step& step, Nanos cost) {
-  // otelprof chooses the length of a window, so that says nothing about the job.
-  if (!step.is_measured() || step.recording.perturbed || step.begin.origin == Origin::Window) {
+  if (!judges(step)) {
     return std::nullopt;
   }
   auto& kinds = entry_for(baselines_, step.name.text).second;

@@ -14,6 +14,9 @@ class SlowStepDetector {
   // Also adds the step to its baseline, and gives a slow step's samples their usual times. `cost` is what
   // recording added to it.
   std::optional<SlowStep> check(Step& step, Nanos cost);
+  static bool judges(const Step& step);
+  // For a step that was checked before there was a baseline.
+  std::optional<SlowStep> check_again(Step& step, Nanos cost) const;
   // How long a step may run before it is overdue. Empty until its name has a baseline.
   [[nodiscard]] std::optional<Nanos> overdue_after(std::string_view name) const;
 

@@ -53,6 +53,13 @@ InputColumns describe(const std::vector<Input>& inputs, size_t max_characters);
 // `cpu`, `cuda:0`
 std::string device_name(const OtelprofDevice& device);
 
+// The arithmetic of an op, and the least that it must read and write. Each is 0 if it has no formula.
+struct OpCost {
+  uint64_t flops = 0;
+  uint64_t bytes = 0;
+};
+OpCost cost_of_op(std::string_view op, const std::vector<Input>& inputs);
+
 // 0 for an op with no formula. `inputs` is decoded only if there is one.
 uint64_t flops_of(std::string_view op, std::string_view inputs);
 

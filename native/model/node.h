@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/device.h"
+#include "model/inputs.h"
 
 namespace otelprof {
 
@@ -55,6 +56,9 @@ class MetadataFormat {
  public:
   virtual ~MetadataFormat() = default;
   virtual void write(const Metadata& metadata, const Node& node, SpanWriter& out) = 0;
+  // The part of an op's metadata that tells of its arguments, and then those.
+  virtual std::string inputs_in(const Metadata& metadata) = 0;
+  virtual std::vector<Input> decode(std::string_view text) = 0;
 };
 
 // A source's own metadata, left as text until the span is exported. The source keeps it alive.
@@ -74,10 +78,18 @@ struct Note {
   std::string text;
 };
 
+// The innermost line of the user's code. Its number is 0 if there is none.
 struct Site {
+  [[nodiscard]] std::string text() const {
+    return line != 0 ? file + ":" + std::to_string(line) + " in " + function : "";
+  }
+
   std::string file;
+  // With its class.
   std::string function;
   uint32_t line = 0;
+  // The innermost line that this has called in a library other than torch.
+  std::string library;
 };
 
 // What level `deep` knows of an op.

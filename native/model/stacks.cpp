@@ -15,10 +15,24 @@ const PythonFrame* innermost_of_user(const ThreadStack& stack) {
   return own != stack.frames.end() ? &*own : nullptr;
 }
 
+std::string shown(std::string_view site) {
+  constexpr std::string_view kIn = " in ";
+  constexpr std::string_view kNested = "<locals>.";
+  const size_t in = site.rfind(kIn);
+  if (in == std::string_view::npos) {
+    return std::string(site);
+  }
+  const std::string_view place = site.substr(0, in + kIn.size());
+  const std::string_view function = site.substr(place.size());
+  const size_t nested = function.rfind(kNested);
+  return std::string(place.substr(place.rfind('/') + 1))
+      .append(function.substr(nested != std::string_view::npos ? nested + kNested.size() : 0));
+}
+
 std::string site_of(const PythonFrame& frame) {
   const auto& [function, line] = frame;
-  return function->file.substr(function->file.rfind('/') + 1) + ":" + std::to_string(line) + " in " +
-         function->name;
+  return function->file + ":" + std::to_string(line) + " in " +
+         (function->qualified_name.empty() ? function->name : function->qualified_name);
 }
 
 std::string site_of(const ThreadStack& stack) {
@@ -44,7 +58,7 @@ std::string site_in_traceback(std::string_view text) {
     const size_t in = entry.find(kIn, line);
     const std::string_view file = entry.substr(0, line);
     if (in != std::string_view::npos && looks_like_users(file)) {
-      site = std::string(file.substr(file.rfind('/') + 1)) + ":" +
+      site = std::string(file) + ":" +
              std::string(entry.substr(line + kLine.size(), in - line - kLine.size())) + " in " +
              std::string(entry.substr(in + kIn.size()));
     }

@@ -16,6 +16,8 @@ struct PythonFunction {
   bool is_users = false;
   // So it is most likely the training loop, or its step.
   bool calls_backward = false;
+  // With its class, if that is known.
+  std::string qualified_name;
 };
 
 struct PythonFrame {
@@ -47,7 +49,10 @@ struct ThreadStack {
 // their stacks be empty.
 using ReadStacks = std::function<std::vector<ThreadStack>(uint64_t thread, bool others)>;
 
-// The innermost line of the user's own code, as `train.py:12 in main`.
+// A site is a file's whole path, a line and a qualified function, as in `/job/model.py:12 in Block.forward`.
+// It is shown without the folders, and without the functions around a nested one.
+std::string shown(std::string_view site);
+// The innermost line of the user's own code.
 std::string site_of(const ThreadStack& stack);
 std::string site_of(const PythonFrame& frame);
 // Null if there is none.

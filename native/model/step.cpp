@@ -29,7 +29,7 @@ void merge(Tree& tree, Tree& tail) {
 }
 
 void merge(Counts& counts, const Counts& tail) {
-  const auto& [ops, ranges, details, model_ops, compilations, flops, backward_passes, no_grad_passes,
+  const auto& [ops, ranges, details, model_ops, compilations, flops, backward_passes, no_grad_passes, graphs,
                optimizers] = tail;
   counts = {counts.ops + ops,
             counts.ranges + ranges,
@@ -39,6 +39,7 @@ void merge(Counts& counts, const Counts& tail) {
             counts.flops + flops,
             counts.backward_passes + backward_passes,
             counts.no_grad_passes + no_grad_passes,
+            counts.graphs + graphs,
             counts.optimizers | optimizers};
 }
 

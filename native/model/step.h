@@ -40,6 +40,8 @@ struct Counts {
   uint64_t backward_passes = 0;
   // Calls of a model with gradients off, outside evaluation.
   uint64_t no_grad_passes = 0;
+  // See `ModelReturn`.
+  uint64_t graphs = 0;
   // A bit for each optimizer that stepped.
   uint32_t optimizers = 0;
 };
@@ -105,6 +107,7 @@ struct Stall {
   std::string explanation;
   std::string stacks;
   std::vector<std::string> open_ranges;
+  std::string site;
 };
 
 struct SlowStep {
@@ -114,14 +117,19 @@ struct SlowStep {
   std::string explanation;
   // Set if the cause is a line of code.
   std::string stack;
-  std::string_view advice;
+  // See `Excess`.
+  std::string_view detail;
+  std::string blamed;
+  std::string site;
 };
 
-// All are empty for a healthy step.
+// The first three are empty for a healthy step.
 struct Outcome {
   std::optional<Failure> failure;
   std::optional<Stall> stall;
   std::optional<SlowStep> slow;
+  // Of any step that has been exported.
+  TraceId trace;
 };
 
 struct Step {
@@ -155,6 +163,7 @@ struct Step {
   [[nodiscard]] bool is_deep() const { return recording.detail_limit != 0 && recording.records_ops; }
   // Loading a model runs ops too, but no matrix product and no backward pass.
   [[nodiscard]] bool ran_a_model() const { return counts.model_ops != 0 || phases.saw_backward(); }
+  [[nodiscard]] bool only_fetched() const { return begin.fetches && inference.model_name.empty(); }
   // Its op totals cover all of it.
   [[nodiscard]] bool fully_recorded() const {
     return begin.plan.level != Level::Steps && !recording.has_gaps;

@@ -15,4 +15,10 @@ NodeIndex Tree::module_of(NodeIndex node) const {
   return node;
 }
 
+std::string Tree::full_path_of(NodeIndex module) const {
+  const auto* facts = find_detail<ModuleFacts>(module);
+  const std::string path(path_of(nodes[module]));
+  return facts == nullptr || facts->outermost || facts->model.empty() ? path : facts->model + "." + path;
+}
+
 }  // namespace otelprof

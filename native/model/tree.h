@@ -43,6 +43,10 @@ struct Tree {
   // The innermost module around a node, or the root. That of a backward node is its forward op's.
   [[nodiscard]] NodeIndex module_of(NodeIndex node) const;
 
+  // A step may call several models, so the path starts with the model's class. torch.profiler gives no paths,
+  // and numbers the modules of a class instead.
+  [[nodiscard]] std::string full_path_of(NodeIndex module) const;
+
   std::vector<Node> nodes;
   std::vector<DetailLink> details;
   size_t detail_bytes = 0;

@@ -18,6 +18,8 @@ struct Code {
   std::array<const void*, 3> members{};
   int first_line = 0;
   bool is_users = false;
+  // Of an installed package other than torch.
+  bool is_library = false;
   uint32_t file_size = 0;
   std::string file_and_function;
 };
@@ -34,6 +36,7 @@ struct Place {
 struct ThreadSites {
   std::unordered_map<const PyCodeObject*, Code> codes;
   Place last;
+  Place last_in_library;
 };
 
 thread_local ThreadSites own_sites;
@@ -50,11 +53,35 @@ const Code& describe(const PyCodeObject& object, ThreadSites& sites) {
     const std::string file(first_bytes(layout::read_text(object.co_filename), Names::kMaxBytes));
     // The interpreter's own code, such as that which follows `__init__`, has no line.
     const bool is_users = object.co_firstlineno != 0 && libraries.load()->is_users(file);
-    code = {members, object.co_firstlineno, is_users, static_cast<uint32_t>(file.size()),
-            is_users ? file + layout::read_text(object.co_name) : ""};
+    const auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
+    const bool is_library = !is_users && has("-packages/") && !has("-packages/torch/") && !has("/otelprof/");
+    code = {members,
+            object.co_firstlineno,
+            is_users,
+            is_library,
+            static_cast<uint32_t>(file.size()),
+            is_users || is_library ? file + layout::read_text(layout::qualified_name(object)) : ""};
     sites.last = {};
   }
   return code;
+}
+
+struct Found {
+  Place place{.session = session};
+  const PyCodeObject* object = nullptr;
+};
+
+void emit_line(const Found& found, bool is_library) {
+  if (found.object == nullptr) {
+    Recorder::emit(CallSite{.is_library = is_library});
+    return;
+  }
+  const Code& code = *found.place.code;
+  const std::string_view table(PyBytes_AS_STRING(found.object->co_linetable),
+                               PyBytes_GET_SIZE(found.object->co_linetable));
+  const int line = layout::line_at(table, code.first_line, found.place.offset);
+  Recorder::emit(CallSite{static_cast<uint32_t>(std::max(line, 0)), code.file_size, is_library},
+                 code.file_and_function);
 }
 
 void emit_innermost_of_user(ThreadSites& sites) {
@@ -62,26 +89,25 @@ void emit_innermost_of_user(ThreadSites& sites) {
     sites = {};
   }
   const void* address = layout::own_innermost_frame();
-  for (int depth = 0; address != nullptr && depth < kMaxFrames; ++depth) {
+  Found own;
+  Found library;
+  for (int depth = 0; address != nullptr && own.object == nullptr && depth < kMaxFrames; ++depth) {
     const layout::Frame frame = layout::own_frame(address);
     address = frame.caller;
     const auto* object = static_cast<const PyCodeObject*>(frame.code);
     if (frame.is_internal || object == nullptr || !PyCode_Check(object)) {
       continue;
     }
-    if (const Code& code = describe(*object, sites); code.is_users) {
-      if (const Place place{&code, frame.offset, session}; std::exchange(sites.last, place) != place) {
-        const std::string_view table(PyBytes_AS_STRING(object->co_linetable),
-                                     PyBytes_GET_SIZE(object->co_linetable));
-        const int line = layout::line_at(table, code.first_line, frame.offset);
-        Recorder::emit(CallSite{static_cast<uint32_t>(std::max(line, 0)), code.file_size},
-                       code.file_and_function);
-      }
-      return;
+    if (const Code& code = describe(*object, sites); code.is_users || (code.is_library && !library.object)) {
+      (code.is_users ? own : library) = {{&code, frame.offset, session}, object};
     }
   }
-  if (const Place nowhere{.session = session}; std::exchange(sites.last, nowhere) != nowhere) {
-    Recorder::emit(CallSite{});
+  if (std::exchange(sites.last, own.place) != own.place) {
+    emit_line(own, false);
+    sites.last_in_library = Found().place;
+  }
+  if (std::exchange(sites.last_in_library, library.place) != library.place) {
+    emit_line(library, true);
   }
 }
 

@@ -36,6 +36,9 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
     Py_DECREF(answer);
   }
   callbacks::begin_phase(Phase::Backward);
+  if (model_calls::take_input_needs_gradient()) {
+    notify_tracker(&StepTracker::optimises_input);
+  }
   PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
   if (is_updated_by_hand && result != nullptr) {
     notify_tracker(&StepTracker::optimizer_stepped, kNoOptimizer);
@@ -54,6 +57,7 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
 PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
   callbacks::wake();
   Py_CLEAR(ends_step_by_hand);
+  model_calls::note_training();
   model_calls::keep_watching();
   footprint::note_optimizer(optimizer);
   // Inside a backward pass there may be an optimizer for each parameter, so that is measured once.
@@ -113,6 +117,7 @@ PyObject* on_loader_dropped(PyObject* /*self*/, PyObject* reference) {
   Py_DECREF(reference);
   if (callbacks::connected()) {
     Recorder::emit(LoaderEdge{false});
+    notify_tracker(&StepTracker::loader_dropped);
   }
   Py_RETURN_NONE;
 }

@@ -76,7 +76,8 @@ const Interpreter::Code* Interpreter::code_at(const void* address) {
             std::make_shared<PythonFunction>(
                 PythonFunction{file, layout::read_text(object->co_name), is_users,
                                is_users && std::ranges::count(layout::read_tuple(object->co_names),
-                                                              "backward", layout::read_text) != 0}),
+                                                              "backward", layout::read_text) != 0,
+                               layout::read_text(layout::qualified_name(*object))}),
             object->co_firstlineno, layout::read_bytes(object->co_linetable)};
   }
   return &code;
@@ -158,7 +159,7 @@ std::string Interpreter::exception_handled_by(const void* handlers) {
          (message != "?"
               ? ": " + std::string(first_bytes(message.substr(0, message.find('\n')), kMaxMessageBytes))
               : "") +
-         (raised.frames.empty() ? "" : ", raised at " + site_of(raised));
+         (raised.frames.empty() ? "" : ", raised at " + shown(site_of(raised)));
 }
 
 std::vector<PythonFrame> Interpreter::own_frames() {

@@ -24,6 +24,15 @@ struct Frame {
   bool is_internal = false;
 };
 
+// With its class, from Python 3.11 on.
+inline PyObject* qualified_name(const PyCodeObject& code) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return code.co_qualname;
+#else
+  return code.co_name;
+#endif
+}
+
 struct Thread {
   const void* state = nullptr;
   uint64_t id = 0;

@@ -1,6 +1,8 @@
 #include "python/model_calls.h"
 
 #include <bit>
+#include <map>
+#include <optional>
 
 #include "base/utf8.h"
 #include "python/bindings.h"
@@ -39,10 +41,46 @@ struct Shared {
   PyObject* may_have_parent = nullptr;
   uint64_t steps = 0;
   bool last_was_training = true;
+  bool has_trained = false;
+  std::optional<bool> input_needs_gradient;
+  // greenlet's `getcurrent`, once the job has imported it.
+  PyObject* current_greenlet = nullptr;
 } shared;
 
-// The thread's outermost call.
-constinit thread_local PyObject* running_model = nullptr;
+// The outermost call of a thread or a greenlet, and the step that it has begun.
+struct Running {
+  PyObject* model = nullptr;
+  StepId step = 0;
+};
+constinit thread_local Running running;
+constinit thread_local const void* running_greenlet = nullptr;
+
+// A model may wait inside its call, and its thread then runs another greenlet.
+void follow_greenlet() noexcept {
+  if (shared.current_greenlet == nullptr) {
+    return;
+  }
+  std::array<PyObject*, 3> error{};
+  PyErr_Fetch(error.data(), &error[1], &error[2]);
+  PyObject* current = PyObject_CallNoArgs(shared.current_greenlet);
+  PyErr_Restore(error[0], error[1], error[2]);
+  Py_XDECREF(current);
+  if (current == nullptr || current == running_greenlet) {
+    return;
+  }
+  static auto& waiting = *new std::map<const void*, Running>;
+  const void* last = std::exchange(running_greenlet, current);
+  if (last == nullptr) {
+    return;
+  }
+  if (running.model != nullptr) {
+    waiting[last] = running;
+    callbacks::notify_tracker(&StepTracker::take_turn, running.step, Turn::Awaits);
+  }
+  const auto resumed = waiting.extract(current);
+  running = resumed ? resumed.mapped() : Running{};
+  callbacks::notify_tracker(&StepTracker::take_turn, running.step, Turn::Resumes);
+}
 
 // The model inside torch.compile's or DDP's wrapper.
 PyObject* unwrapped(PyObject* module) {
@@ -99,9 +137,20 @@ bool any_true(PyObject* questions) {
   return false;
 }
 
+bool requires_grad(PyObject* tensor) {
+  static PyObject* const key = PyUnicode_InternFromString("requires_grad");
+  PyObject* answer =
+      tensor != nullptr && !any_true(shared.watchers) ? PyObject_GetAttr(tensor, key) : nullptr;
+  answer != nullptr ? Py_DECREF(answer) : PyErr_Clear();
+  return answer == Py_True;
+}
+
 void add_sizes(ModelCall& call, PyObject* arguments, PyObject* keywords) {
   PyObject* tensor = first_tensor(arguments, 3);
   tensor = tensor != nullptr ? tensor : first_tensor(keywords, 2);
+  if (call.with_grad && !shared.has_trained && !shared.input_needs_gradient) {
+    shared.input_needs_gradient = requires_grad(tensor);
+  }
   PyObject* shape =
       tensor != nullptr && !any_true(shared.watchers) ? PyObject_GetAttr(tensor, shared.shape_key) : nullptr;
   for (Py_ssize_t at = 0; shape != nullptr && PyTuple_Check(shape) && at < PyTuple_GET_SIZE(shape); ++at) {
@@ -129,7 +178,7 @@ ModelCall describe(PyObject* module) {
   return call;
 }
 
-// The step that a call without gradients has begun, or has joined.
+// The step that a call has begun, or has joined.
 struct CallStep {
   StepId id = 0;
   bool is_own = false;
@@ -150,7 +199,7 @@ std::string name_of(PyObject* model) {
 }
 
 // `place` is what `ModelSteps.place` has answered.
-CallStep enter_step(PyObject* place, PyObject* module) noexcept {
+CallStep enter_step(PyObject* place, PyObject* module, const ModelCall& call) noexcept {
   CallStep step;
   try {
     const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
@@ -162,7 +211,8 @@ CallStep enter_step(PyObject* place, PyObject* module) noexcept {
       tracker->take_turn(step.id, Turn::Joins);
     } else {
       constexpr size_t kMaxNameBytes = 256;
-      step = {tracker->begin_found("infer", span_context_of(place)), true};
+      step.id = tracker->begin_found("infer", span_context_of(place), call);
+      step.is_own = step.id != 0;
       PyObject* model = unwrapped(module);
       Recorder::emit(StepModel{step.id, reinterpret_cast<uintptr_t>(model)},
                      first_bytes(name_of(model), kMaxNameBytes));
@@ -183,7 +233,7 @@ bool is_in_graph_task() {
   return is_in_one;
 }
 
-CallStep find_step(PyObject* module) {
+CallStep find_step(PyObject* module, const ModelCall& call) {
   if (shared.steps_helper == nullptr || callbacks::is_compiling() || !is_outside_steps() ||
       is_in_graph_task() || any_true(shared.is_no_request)) {
     return {};
@@ -192,7 +242,7 @@ CallStep find_step(PyObject* module) {
   PyObject* place = any_true(shared.may_have_parent) && shared.steps_helper != nullptr
                         ? call_guarded(shared.place_key, {shared.steps_helper})
                         : Py_NewRef(Py_None);
-  const CallStep step = place != nullptr ? enter_step(place, module) : CallStep{.has_exception = true};
+  const CallStep step = place != nullptr ? enter_step(place, module, call) : CallStep{.has_exception = true};
   Py_XDECREF(place);
   if (step.id != 0) {
     keep_watching();
@@ -247,15 +297,17 @@ PyObject* call_in_range(PyObject* module, PyObject* arguments, PyObject* keyword
 
 // No destructor may be pending here: at exit, Python unwinds a daemon thread without its GIL.
 PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords) {
-  if (running_model != nullptr || !callbacks::connected() || !is_model(module)) {
-    return call_in_range(module, arguments, keywords, running_model);
+  follow_greenlet();
+  if (running.model != nullptr || !callbacks::connected() || !is_model(module)) {
+    return call_in_range(module, arguments, keywords, running.model);
   }
   callbacks::wake();
   ModelCall call = describe(module);
   add_sizes(call, arguments, keywords);
   shared.last_was_training = call.training;
   const StepTracker* session = callbacks::tracker().get();
-  const CallStep step = call.with_grad ? CallStep{} : find_step(module);
+  const bool may_train = call.with_grad && callbacks::has_run_backward();
+  const CallStep step = may_train ? CallStep{} : find_step(module, call);
   if (step.has_exception) {
     return nullptr;
   }
@@ -264,11 +316,13 @@ PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords)
   if (is_recorded) {
     callbacks::call_model(call, step.is_own);
   }
-  running_model = module;
+  running = {module, step.is_own ? step.id : 0};
   PyObject* result = call_in_range(module, arguments, keywords, nullptr);
-  running_model = nullptr;
+  follow_greenlet();
+  running = {};
   if (is_recorded && callbacks::connected()) {
-    Recorder::emit(ModelReturn{});
+    Recorder::emit(ModelReturn{call.with_grad && !may_train && result != nullptr &&
+                               requires_grad(first_tensor(result, 2))});
     if (!step.is_own) {
       callbacks::notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
     }
@@ -327,6 +381,8 @@ void install(const py::type& module_class, const py::object& is_grad_enabled, co
   module_paths::forget();
   shared.steps = 0;
   shared.last_was_training = true;
+  shared.has_trained = false;
+  shared.input_needs_gradient.reset();
   watch_all_classes();
 }
 
@@ -345,6 +401,9 @@ void keep_watching(bool now) {
   }
 }
 
+void note_training() { shared.has_trained = true; }
+bool take_input_needs_gradient() { return std::exchange(shared.input_needs_gradient, {}).value_or(false); }
+
 bool last_was_training() { return shared.last_was_training; }
 
 }  // namespace model_calls
@@ -362,7 +421,12 @@ void bind_model_calls(py::module_& module) {
     }
     Py_XSETREF(shared.steps_helper, helper.is_none() ? nullptr : helper.inc_ref().ptr());
   });
-  module.def("in_model_call", [] { return running_model != nullptr; });
+  module.def("in_model_call", [] {
+    follow_greenlet();
+    return running.model != nullptr;
+  });
+  module.def("follow_greenlets",
+             [](const py::object& get_current) { shared.current_greenlet = get_current.inc_ref().ptr(); });
   module.def("switch_mode", [](py::handle model, bool training) {
     if (shared.module_class != nullptr && PyObject_TypeCheck(model.ptr(), shared.module_class) != 0) {
       watch(Py_TYPE(model.ptr()));

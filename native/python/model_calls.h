@@ -15,5 +15,8 @@ void keep_watching(bool now = false);
 void watch_class_of(PyObject* module);
 // The last call was in training mode, or there has been none.
 bool last_was_training();
+void note_training();
+// Of the first model that was called since this was last asked. It is false once the job has trained.
+bool take_input_needs_gradient();
 
 }  // namespace otelprof::python::model_calls

@@ -1,6 +1,5 @@
 #include <pybind11/stl.h>
 
-#include "diagnose/causes.h"
 #include "otlp/json.h"
 #include "python/bindings.h"
 #include "totals/counters.h"
@@ -10,11 +9,6 @@ PYBIND11_MODULE(_native, module) {
   namespace py = pybind11;
 
   module.attr("DURATION_BUCKETS_NS") = duration_buckets();
-  py::dict advice;
-  for (const Cause* cause : causes::kAll) {
-    advice[py::cast(cause->label)] = cause->advice;
-  }
-  module.attr("CAUSE_ADVICE") = advice;
   py::list step_counters;
   for (const StepCounter* counter : counters::kAll) {
     step_counters.append(py::make_tuple(counter->key, counter->metric, counter->help));

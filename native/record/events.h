@@ -141,6 +141,11 @@ struct StepBegin {
   bool remainder = false;
   // A marked step that otelprof has found, such as a call of a model.
   bool found = false;
+  // It may yet turn out to be a part of the first training step. Of a training step, this is said of the
+  // boundary at which it begins.
+  bool tentative = false;
+  // A fetch has begun it, and it is dropped unless a model is then called.
+  bool fetches = false;
   // It is part of another marked step, and so is no request of its own.
   bool nested = false;
   // A bit that stands for the optimizer which ended the step before.
@@ -152,6 +157,7 @@ struct StepBegin {
 
 struct StepEnd {
   StepId id = 0;
+  bool is_dropped = false;
 };
 
 // What a thread now does for a marked step.
@@ -232,7 +238,10 @@ struct ModelCall {
   std::array<int64_t, 4> sizes{};
 };
 
-struct ModelReturn {};
+struct ModelReturn {
+  // Its output can be differentiated. This is asked only until the job's first backward pass.
+  bool has_graph = false;
+};
 
 // The thread is inside a call of torch.distributed that launches a collective or waits for one.
 struct CollectiveCall {
@@ -269,6 +278,8 @@ struct ModuleClass {
 struct CallSite {
   uint32_t line = 0;
   uint32_t file_size = 0;
+  // It is a line of a library, which the user's last line has called.
+  bool is_library = false;
 };
 
 struct Allocation {

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <ranges>
 #include <utility>
 
@@ -13,29 +12,16 @@
 namespace otelprof {
 namespace {
 
-constexpr size_t kMaxThreadsKnown = 1024;
-
-// Unlike the system's numbers, it is never given to a later thread.
-uint64_t calling_thread() {
-  static std::atomic<uint64_t> last = 0;
-  constinit thread_local uint64_t own = 0;
-  return own != 0 ? own : own = ++last;
-}
-
-void add_calling_thread(std::set<uint64_t>& threads) {
-  threads.insert(calling_thread());
-  if (threads.size() > kMaxThreadsKnown) {
-    threads.erase(threads.begin());
-  }
-}
+// A call of a model that comes later than this after a fetch is not taken to be for that batch.
+constexpr Nanos kLongestPreparation = kSecond;
 
 // The step that has handed work to this thread. A later session may have a step with the same id.
 constinit thread_local std::pair<const StepTracker*, StepId> joined{nullptr, 0};
 
 }  // namespace
 
-StepTracker::StepTracker(Planner& planner, Observe observe, DeviceHooks device)
-    : planner_(planner), observe_(std::move(observe)), device_(std::move(device)) {}
+StepTracker::StepTracker(Planner& planner, Levels::Observe observe, DeviceHooks device)
+    : planner_(planner), levels_(std::move(observe), device.on_level), device_(std::move(device)) {}
 
 void StepTracker::start() {
   const std::scoped_lock lock(mutex_);
@@ -44,8 +30,7 @@ void StepTracker::start() {
 
 void StepTracker::stop() {
   const std::scoped_lock lock(mutex_);
-  stopped_ = true;
-  observe_(kOtelprofObserveNothing);
+  levels_.stop();
 }
 
 void StepTracker::share_position(std::shared_ptr<Channel> channel) {
@@ -58,6 +43,7 @@ void StepTracker::phase_changed(Phase phase, bool begins) {
   position_.in_phase(phase, begins);
   if (phase == Phase::Data) {
     boundaries_.batch_began();
+    threads_.own().fetched_at = begins || !has_found_steps_ ? 0 : monotonic_now();
   }
   // The other two have edges of their own, and `zero_grad` needs none.
   if (phase == Phase::Collective ? begins : phase != Phase::Backward && phase != Phase::Optimizer) {
@@ -67,6 +53,7 @@ void StepTracker::phase_changed(Phase phase, bool begins) {
 
 void StepTracker::reached(Edge edge) {
   const std::scoped_lock lock(mutex_);
+  has_other_ranks_ = has_other_ranks_ || edge == Edge::CallEnds;
   device_.on_edge(edge);
 }
 
@@ -92,6 +79,7 @@ void StepTracker::replay_graph(bool has_backward) {
   const std::scoped_lock lock(mutex_);
   device_.on_edge(Edge::ModelIsStep);
   if (has_backward) {
+    has_run_backward_ = true;
     marks_its_training();
     boundaries_.batch_began();
     boundaries_.backward_began();
@@ -115,7 +103,8 @@ void StepTracker::optimizer_built(bool is_done) {
     boundaries_.optimizer_built();
   }
   has_optimizer_ = true;
-  building_thread_ = calling_thread();
+  drop_fetching();
+  threads_.become(Role::Prepares);
   if (mode_ == Origin::Window) {
     begin_automatic({.origin = Origin::Train, .first = true}, 0);
   }
@@ -150,6 +139,10 @@ void StepTracker::backward_began() {
   if (captured_ && capturing_thread_ == calling_thread()) {
     captured_->has_backward = true;
   }
+  if (!std::exchange(has_run_backward_, true)) {
+    drop_fetching();
+    has_found_steps_ = has_sure_steps_;
+  }
   if (backward_depth_++ == 0) {
     // A step that was marked elsewhere has ended start-up, and training begins only now.
     if (!marks_its_training() && mode_ == Origin::Marked && has_optimizer_) {
@@ -170,7 +163,17 @@ void StepTracker::backward_ended() {
   if (stepped_) {
     boundaries_.batch_began();
     end_training_step(*stepped_);
+  } else if (backward_depth_ == 0 && std::exchange(optimises_input_, false)) {
+    sure_training_ = sure_training_.value_or(training_);
+    begin_automatic({.origin = Origin::Train, .tentative = true}, 1);
   }
+}
+
+// The stages of a pipeline take such gradients too, many times a step.
+void StepTracker::optimises_input() {
+  const std::scoped_lock lock(mutex_);
+  optimises_input_ = threads_.own().role == Role::Prepares && mode_ == Origin::Train && !has_other_ranks_ &&
+                     optimizer_depth_ == 0 && !captured_;
 }
 
 void StepTracker::scaler_updated() {
@@ -193,8 +196,8 @@ void StepTracker::end_training_step(uint64_t optimizer) {
     return;
   }
   has_optimizer_ = true;
-  building_thread_ = 0;
-  add_calling_thread(training_threads_);
+  threads_.become(Role::Trains);
+  training_ = std::exchange(sure_training_, std::nullopt).value_or(training_);
   const auto [extends, provisional, may_be_extended, bit] = boundaries_.optimizer_stepped(optimizer);
   if (!marks_its_training()) {
     automatic_thread_ = calling_thread();
@@ -210,12 +213,12 @@ void StepTracker::end_training_step(uint64_t optimizer) {
 // Asked as the thread trains. Once it has done so inside a marked step, the user's steps replace ours.
 bool StepTracker::marks_its_training() {
   if (running_here() != 0) {
-    add_calling_thread(marking_threads_);
+    threads_.own().marks_training = true;
     if (automatic_thread_ == calling_thread()) {
       drop_automatic();
     }
   }
-  return marking_threads_.contains(calling_thread());
+  return threads_.own().marks_training;
 }
 
 void StepTracker::drop_automatic() {
@@ -270,7 +273,7 @@ void StepTracker::begin_automatic(StepBegin begin, int64_t advance) {
   if (mode_ != Origin::Window || !has_found_steps_) {
     device_.on_boundary(automatic_, last_id_ + 1);
   }
-  const bool was_requested = open_requested_ > 0;
+  const bool was_requested = levels_.is_requested();
   close(automatic_);
   automatic_ = last_id_ + 1;
   open(begin, name, name, counter, begin.provisional && was_requested);
@@ -281,16 +284,61 @@ StepId StepTracker::begin_marked(std::string_view name, const SpanContext& paren
   return open_marked(name, {.nested = nested, .parent = parent});
 }
 
-StepId StepTracker::begin_found(std::string_view name, const SpanContext& parent) {
+// A call with gradients is most likely training, unless the job has yet to show any sign of that.
+StepId StepTracker::begin_found(std::string_view name, const SpanContext& parent, const ModelCall& call) {
   const std::scoped_lock lock(mutex_);
-  if (trains_here() || capturing_thread_ == calling_thread()) {
+  if (trains_here() || capturing_thread_ == calling_thread() ||
+      (call.with_grad && (has_run_backward_ || (has_optimizer_ && call.training)))) {
+    drop_fetching();
     return 0;
   }
+  ThreadState& thread = threads_.own();
+  if (const auto fetched = open_.find(thread.fetching);
+      fetched != open_.end() && !parent.trace && name == thread.found_name &&
+      monotonic_now() - thread.fetched_at < kLongestPreparation) {
+    fetched->second.thread = calling_thread();
+    return std::exchange(thread.fetching, 0);
+  }
+  thread.found_name = parent.trace ? "" : name;
+  thread.found_was_tentative = call.with_grad || thread.role == Role::Prepares;
+  has_sure_steps_ = has_sure_steps_ || !thread.found_was_tentative;
   if (!std::exchange(has_found_steps_, true) && only_waits_for_ops()) {
     // The device's time is not divided between steps that overlap, so windows give way.
     device_.on_boundary(automatic_, 0);
   }
-  return open_marked(name, {.found = true, .parent = parent});
+  return open_marked(name, {.found = true, .tentative = thread.found_was_tentative, .parent = parent});
+}
+
+void StepTracker::fetch_begins() {
+  const std::scoped_lock lock(mutex_);
+  ThreadState& thread = threads_.own();
+  if (thread.found_name.empty() || trains_here() || running_here() != 0 ||
+      (thread.found_was_tentative && has_run_backward_)) {
+    return;
+  }
+  const StepId id = open_marked(thread.found_name,
+                                {.found = true, .tentative = thread.found_was_tentative, .fetches = true});
+  if (id != 0) {
+    // It is not running until a model is called.
+    open_.at(id).thread = 0;
+    thread.fetching = id;
+  }
+}
+
+void StepTracker::loader_dropped() {
+  const std::scoped_lock lock(mutex_);
+  drop_fetching();
+}
+
+void StepTracker::drop_fetching() {
+  if (const auto step = open_.find(std::exchange(threads_.own().fetching, 0)); step != open_.end()) {
+    Counter& counter = *step->second.counter;
+    // Its number is free again, unless another thread has taken a later one.
+    if (counter.number == step->second.number + 1) {
+      counter = {counter.ordinal - 1, counter.number - 1};
+    }
+    close_marked(step->first, true);
+  }
 }
 
 void StepTracker::take_turn(StepId id, Turn turn) {
@@ -334,8 +382,9 @@ bool StepTracker::thread_trains() {
   return trains_here();
 }
 
-bool StepTracker::trains_here() const {
-  return building_thread_ == calling_thread() || training_threads_.contains(calling_thread());
+bool StepTracker::trains_here() {
+  const Role role = threads_.own().role;
+  return role == Role::Trains || (role == Role::Prepares && has_run_backward_);
 }
 
 void StepTracker::end_marked(StepId id) {
@@ -345,26 +394,26 @@ void StepTracker::end_marked(StepId id) {
 
 void StepTracker::step_range_began(uint64_t token) {
   const std::scoped_lock lock(mutex_);
-  const auto thread = static_cast<uint64_t>(pthread_self());
-  if (const StepId step =
-          step_ranges_.contains(thread) ? 0 : open_marked(kIterationName, {.nested = running_here() != 0});
-      step != 0) {
-    step_ranges_[thread] = {token, step};
+  if (ThreadState& thread = threads_.own(); thread.range_step == 0) {
+    thread.range_step = open_marked(kIterationName, {.nested = running_here() != 0});
+    thread.range_token = token;
   }
 }
 
 void StepTracker::step_range_ended(uint64_t token) {
   const std::scoped_lock lock(mutex_);
-  const auto range =
-      std::ranges::find(step_ranges_, token, [](const auto& each) { return each.second.token; });
-  if (range != step_ranges_.end()) {
-    close_marked(step_ranges_.extract(range).mapped().step);
+  for (auto& [number, thread] : threads_.all) {
+    if (thread.range_step != 0 && thread.range_token == token) {
+      close_marked(std::exchange(thread.range_step, 0));
+      return;
+    }
   }
 }
 
 StepId StepTracker::open_marked(std::string_view name, StepBegin begin) {
+  drop_fetching();
   // Training that is under way goes on beside the user's steps, unless they turn out to hold it.
-  if (!begin.found &&
+  if (!begin.found && !(threads_.another_prepares() && name != "train") &&
       (automatic_thread_ == 0 || (name == "train" && automatic_thread_ == calling_thread()))) {
     drop_automatic();
   }
@@ -382,13 +431,13 @@ StepId StepTracker::open_marked(std::string_view name, StepBegin begin) {
   return id;
 }
 
-void StepTracker::close_marked(StepId id) {
+void StepTracker::close_marked(StepId id, bool is_dropped) {
   // The watchdog may have ended it.
   if (!open_.contains(id)) {
     return;
   }
   device_.on_boundary(id, 0);
-  Recorder::emit(StepEnd{id});
+  Recorder::emit(StepEnd{id, is_dropped});
   close(id);
   note_newest_step();
   note_boundary();
@@ -398,7 +447,6 @@ void StepTracker::close_marked(StepId id) {
 StepId StepTracker::open(StepBegin begin, std::string_view name, std::string_view label, Counter& counter,
                          bool requested) {
   requested = requested || begin.plan.keep == Keep::Requested;
-  open_requested_ += requested ? 1 : 0;
   begin.id = ++last_id_;
   begin.number = counter.number;
   begin.python_thread = static_cast<uint64_t>(pthread_self());
@@ -408,7 +456,7 @@ StepId StepTracker::open(StepBegin begin, std::string_view name, std::string_vie
     note_newest_step();
     note_boundary();
   }
-  ++open_by_level_[index(begin.plan.level)];
+  levels_.count(begin.plan.level, requested, 1);
   Recorder::emit(begin, name);
   apply_level();
   return begin.id;
@@ -416,34 +464,14 @@ StepId StepTracker::open(StepBegin begin, std::string_view name, std::string_vie
 
 void StepTracker::close(StepId id) {
   if (const auto closed = open_.extract(id)) {
-    --open_by_level_[index(closed.mapped().level)];
-    open_requested_ -= closed.mapped().requested ? 1 : 0;
+    levels_.count(closed.mapped().level, closed.mapped().requested, -1);
   }
 }
 
 void StepTracker::apply_level() {
-  auto counts = open_by_level_;
   // Otherwise every request would pay for the window's level.
-  if (const auto window = open_.find(automatic_);
-      window != open_.end() && open_.size() > 1 && only_waits_for_ops()) {
-    --counts[index(window->second.level)];
-  }
-  size_t highest = counts.size() - 1;
-  while (highest > 0 && counts[highest] == 0) {
-    --highest;
-  }
-  const auto needed = static_cast<OtelprofObserve>(kOtelprofObserveUserRanges + highest);
-  if (stopped_) {
-    return;
-  }
-  const bool requested = open_requested_ > 0;
-  const bool changed = std::exchange(observed_, needed) != needed;
-  if (changed) {
-    observe_(needed);
-  }
-  if (std::exchange(told_requested_, requested) != requested || changed) {
-    device_.on_level(static_cast<Level>(highest), requested);
-  }
+  const auto window = open_.size() > 1 && only_waits_for_ops() ? open_.find(automatic_) : open_.end();
+  levels_.apply(window != open_.end() ? std::optional(window->second.level) : std::nullopt);
 }
 
 void StepTracker::set_number(StepId marked, int64_t number, bool from_trainer) {
@@ -465,8 +493,8 @@ void StepTracker::set_number(StepId marked, int64_t number, bool from_trainer) {
 void StepTracker::set_level(StepId id, Level level) {
   const std::scoped_lock lock(mutex_);
   if (const auto step = open_.find(id); step != open_.end()) {
-    --open_by_level_[index(std::exchange(step->second.level, level))];
-    ++open_by_level_[index(level)];
+    levels_.count(std::exchange(step->second.level, level), false, -1);
+    levels_.count(level, false, 1);
     apply_level();
   }
 }

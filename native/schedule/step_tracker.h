@@ -3,17 +3,17 @@
 // an open step's level. One mutex guards everything; nothing under it takes the GIL or calls CUPTI.
 #pragma once
 
-#include <array>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <string_view>
 
 #include "model/step_boundaries.h"
+#include "schedule/levels.h"
 #include "schedule/planner.h"
 #include "schedule/position.h"
+#include "schedule/thread_states.h"
 
 namespace otelprof {
 
@@ -21,18 +21,15 @@ class StepTracker {
  public:
   static constexpr size_t kMaxOpenSteps = 1024;
 
-  // `observe` is told the most detail that any open step needs, whenever that changes.
-  using Observe = std::function<void(OtelprofObserve)>;
   // What a device needs to hear.
   struct DeviceHooks {
     // The steps that are about to end and begin. Either can be 0.
     std::function<void(StepId ends, StepId begins)> on_boundary = [](StepId, StepId) {};
     std::function<void(Edge)> on_edge = [](Edge) {};
-    // As for `observe`, and whether the user has requested an open step.
-    std::function<void(Level, bool requested)> on_level = [](Level, bool) {};
+    Levels::TellDevice on_level = [](Level, bool) {};
   };
 
-  StepTracker(Planner& planner, Observe observe, DeviceHooks device);
+  StepTracker(Planner& planner, Levels::Observe observe, DeviceHooks device);
 
   void start();
   void stop();
@@ -62,6 +59,8 @@ class StepTracker {
   void optimizer_range_ended();
   void backward_began();
   void backward_ended();
+  // The open backward pass is for the gradient of a model's input.
+  void optimises_input();
   // The iteration is over, whether or not the gradient scaler let an optimizer step.
   void scaler_updated();
   // Ends the open window, or start-up, unless `open` has ended already.
@@ -70,7 +69,10 @@ class StepTracker {
   // Gives 0 when too many steps are open.
   StepId begin_marked(std::string_view name, const SpanContext& parent, bool nested = false);
   // For an inference step that otelprof has found. It also gives 0 on a thread that trains.
-  StepId begin_found(std::string_view name, const SpanContext& parent);
+  StepId begin_found(std::string_view name, const SpanContext& parent, const ModelCall& call = {0, false});
+  // Batch prediction waits for its data before it calls its model.
+  void fetch_begins();
+  void loader_dropped();
   void end_marked(StepId id);
   void take_turn(StepId id, Turn turn);
   bool is_open(StepId id);
@@ -106,19 +108,15 @@ class StepTracker {
     uint64_t thread;
   };
 
-  struct StepRange {
-    uint64_t token;
-    StepId step;
-  };
-
   StepId open_marked(std::string_view name, StepBegin begin);
+  void drop_fetching();
   void drop_automatic();
   [[nodiscard]] StepId running_here() const;
-  [[nodiscard]] bool trains_here() const;
+  bool trains_here();
   bool marks_its_training();
   [[nodiscard]] bool only_waits_for_ops() const;
   void note_boundary();
-  void close_marked(StepId id);
+  void close_marked(StepId id, bool is_dropped = false);
   Plan training_plan();
   void end_training_step(uint64_t optimizer);
   void begin_automatic(StepBegin begin, int64_t advance);
@@ -129,38 +127,34 @@ class StepTracker {
   void note_newest_step();
 
   Planner& planner_;
-  Observe observe_;
+  Levels levels_;
   DeviceHooks device_;
   std::mutex mutex_;
   PositionTracker position_;
 
   StepId last_id_ = 0;
   std::map<StepId, OpenStep> open_;
-  std::array<int, kLevelLabels.size()> open_by_level_{};
-  OtelprofObserve observed_ = kOtelprofObserveNothing;
-  int open_requested_ = 0;
-  bool told_requested_ = false;
-  bool stopped_ = false;
   uint64_t refused_ = 0;
   SortedMap<Counter> marked_counters_;
-  // By thread.
-  std::map<uint64_t, StepRange> step_ranges_;
 
-  // The thread that has built an optimizer, until one has stepped.
-  uint64_t building_thread_ = 0;
+  ThreadStates threads_;
   bool has_optimizer_ = false;
-  // The threads on which an optimizer has stepped, and those that have trained inside a marked step.
-  std::set<uint64_t> training_threads_;
-  std::set<uint64_t> marking_threads_;
+  bool has_run_backward_ = false;
+  bool has_other_ranks_ = false;
   // The thread that ended the last automatic training step.
   uint64_t automatic_thread_ = 0;
+  // The first of these includes tentative steps.
   bool has_found_steps_ = false;
+  bool has_sure_steps_ = false;
 
   // `Marked` while there is no automatic step.
   Origin mode_ = Origin::Train;
   StepId automatic_ = 0;
   Level automatic_level_ = Level::Steps;
   Counter training_;
+  // What that was before the first tentative training step.
+  std::optional<Counter> sure_training_;
+  bool optimises_input_ = false;
   Counter windows_;
   bool user_numbers_steps_ = false;
   // A plan is made once, because making it uses up a request for a deep step.

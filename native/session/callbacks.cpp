@@ -30,6 +30,7 @@ std::atomic<int> ops_until_wake = 0;
 std::atomic<bool> observing_deep = false;
 std::atomic<void (*)()> emit_call_site = nullptr;
 std::atomic<int> backward_passes = 0;
+std::atomic<bool> any_backward_pass = false;
 std::atomic<bool> has_step_ranges = false;
 std::atomic<Nanos> own_time = 0;
 
@@ -131,6 +132,9 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
     notify_tracker(&StepTracker::step_range_began, token);
     share_dispatch_state();
   }
+  if (phase_marked_by(text) == Phase::Data) {
+    notify_tracker(&StepTracker::fetch_begins);
+  }
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
   note_phase_of_range(text, true);
   if (text.starts_with(kOptimizerStepPrefix)) {
@@ -209,6 +213,7 @@ void connect(const OtelprofProbe& probe, std::shared_ptr<StepTracker> tracker, s
   connection().tracker = std::move(tracker);
   connection().wake = std::move(wake);
   connected_probe = &probe;
+  any_backward_pass = false;
   ops_until_wake = kOpsToWake;
   asleep = true;
 }
@@ -249,6 +254,7 @@ bool awake() { return connected() && !asleep.load(std::memory_order_relaxed); }
 
 bool is_compiling() { return this_thread.depth[index(Phase::Compile)] != 0; }
 bool in_backward() { return backward_passes.load(std::memory_order_relaxed) > 0; }
+bool has_run_backward() { return any_backward_pass.load(std::memory_order_relaxed); }
 bool may_read_gradients() {
   return this_thread.ran_backward && backward_passes == this_thread.depth[index(Phase::Backward)];
 }
@@ -299,7 +305,7 @@ void begin_phase(Phase phase) {
   }
   if (phase == Phase::Backward) {
     ++backward_passes;
-    this_thread.ran_backward = true;
+    any_backward_pass = this_thread.ran_backward = true;
     wake();
     share_dispatch_state();
     notify_tracker(&StepTracker::backward_began);

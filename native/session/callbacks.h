@@ -66,6 +66,7 @@ bool awake();
 bool is_compiling();
 // On any thread.
 bool in_backward();
+bool has_run_backward();
 // The calling thread has run a backward pass, and no other thread is in one.
 bool may_read_gradients();
 // `emit_site` is called ahead of each deep op's description, on its thread and without the GIL.

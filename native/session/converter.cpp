@@ -5,6 +5,7 @@
 
 #include "diagnose/causes.h"
 #include "model/stacks.h"
+#include "session/op_rows.h"
 #include "session/rows.h"
 #include "trace/shape.h"
 
@@ -62,7 +63,8 @@ Converter::Converter(const ConvertOptions& options, Planner& planner, double cal
       writer_(options.limits),
       random_(seeded_generator()),
       traces_(options.queue_bytes),
-      notices_(kMaxNotices) {
+      notices_(kMaxNotices),
+      op_rows_(2 * kMaxRowBytes) {
   totals_.label_room = options.label_room;
 }
 
@@ -73,6 +75,18 @@ void Converter::add_row(const Step& step, const Timing& timing) {
   }
   rows_.text += row_of(step, timing.unix_offset, assembler_.own_phases()) + "\n";
   ++rows_.count;
+}
+
+void Converter::add_op_rows(const Step& step, const Timing& timing) {
+  if (!timing.recorded && !(step.is_deep() && step.fully_recorded())) {
+    return;
+  }
+  for (std::string& piece : op_rows_of(step, outcome_of(step), phase_labels(assembler_.own_phases()))) {
+    const size_t bytes = piece.size() / (timing.recorded ? kReplayedDiscount : 1);
+    for (const std::string& evicted : op_rows_.push(std::move(piece), bytes)) {
+      losses_.add("op_rows", "queue_full", static_cast<uint64_t>(std::ranges::count(evicted, '\n')));
+    }
+  }
 }
 
 void Converter::on_finished(Step& step) {
@@ -116,6 +130,7 @@ void Converter::take_replayed(Step& step, Counting counting) {
   if (step.begin.remainder) {
     if (counting != Counting::Nothing) {
       totals_.gpu.add(step);
+      add_op_rows(step, timing);
     }
     publish(step, Keep::No, nullptr, timing);
     return;
@@ -126,6 +141,7 @@ void Converter::take_replayed(Step& step, Counting counting) {
   }
   if (counting == Counting::SamplesOnly) {
     totals_.add_sample(step);
+    add_op_rows(step, timing);
   }
   publish(step, Keep::No, nullptr, timing);
 }
@@ -135,11 +151,14 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
   totals_.compilations += step.counts.compilations;
   const std::string label = totals_.add(step, timing.unix_offset);
   add_row(step, timing);
+  add_op_rows(step, timing);
   if (step.outcome.failure) {
     publish(step, Keep::Error, nullptr, timing);
   } else {
     publish(step, step.outcome.slow ? Keep::Slow : Keep::No, step.is_measured() ? &label : nullptr, timing);
   }
+  early_.add(step, cost, detector_, entry_for(totals_.steps, step.name.text, Totals::kMaxStepNames).second,
+             [&](const Step& slow) { report(slow, Keep::Slow, timing.unix_offset); });
 }
 
 void Converter::report_stall(const Step& step, Nanos now, const std::string& site,
@@ -152,7 +171,8 @@ void Converter::report_stall(const Step& step, Nanos now, const std::string& sit
     stall.explanation += " in " + stall.open_ranges.back();
   }
   if (!site.empty()) {
-    stall.explanation += " at " + valid_utf8(site);
+    stall.site = valid_utf8(site);
+    stall.explanation += " at " + shown(stall.site);
   }
   if (!step.progress.handling.empty()) {
     stall.explanation += ", while handling " + step.progress.handling;
@@ -197,7 +217,6 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
   if (keep == Keep::Slow && step.begin.plan.keep != Keep::AfterSlow) {
     planner_.follow_slow_step(step.name.text);
   }
-  TraceId trace;
   if (keep != Keep::No) {
     std::optional<Exemplar> exemplar;
     if (histogram_label != nullptr) {
@@ -208,31 +227,38 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
                   step.inference.time_to_first_token,
                   step.inference.time_per_output_token()};
     }
-    trace = export_trace(step, keep, std::move(exemplar), timing);
+    step.outcome.trace = export_trace(step, keep, std::move(exemplar), timing);
   }
   if (incident != Keep::No) {
-    const Incident report{.kind = incident,
-                          .step_name = step.name.text,
-                          .number = step.begin.number,
-                          .unix_end = unix_end,
-                          .duration = step.work_time(),
-                          .usual = step.outcome.slow ? step.outcome.slow->usual : 0,
-                          .collective = step.phases.times()[index(Phase::Collective)],
-                          .cause = step.outcome.slow ? step.outcome.slow->cause : causes::kUnknown.label,
-                          .explanation = explanation_of(step),
-                          .advice = step.outcome.slow ? step.outcome.slow->advice : "",
-                          .site = step.outcome.failure ? site_in_traceback(step.outcome.failure->stack)
-                                  : step.outcome.stall ? step.progress.site
-                                                       : "",
-                          .out_of_batches = step.outcome.stall && step.progress.out_of_batches,
-                          .memory = step.ran_out_of_memory()
-                                        ? step.memory.failed_allocation.value_or(FailedAllocation{}).state
-                                        : OutOfMemory{},
-                          .trace = trace,
-                          .has_parent = static_cast<bool>(step.begin.parent.trace)};
-    totals_.add(report);
-    notify(report);
+    report(step, incident, timing.unix_offset);
   }
+}
+
+void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
+  const auto& [failure, stall, slow, trace] = step.outcome;
+  const SlowStep why = slow.value_or(SlowStep{causes::kUnknown.label});
+  const Incident incident{
+      .kind = kind,
+      .step_name = step.name.text,
+      .number = step.begin.number,
+      .unix_end = step.span().end + unix_offset,
+      .duration = step.work_time(),
+      .usual = why.usual,
+      .collective = step.time_in(Phase::Collective),
+      .cause = why.cause,
+      .explanation = explanation_of(step),
+      .detail = why.detail,
+      .blamed = why.blamed,
+      .site = failure ? site_in_traceback(failure->stack) : stall.value_or(Stall{.site = why.site}).site,
+      .error_type = failure ? failure->type : "",
+      .waits_for_ranks = stall && std::ranges::any_of(stall->open_ranges, names_collective),
+      .out_of_batches = stall && step.progress.out_of_batches,
+      .memory = step.ran_out_of_memory() ? step.memory.failed_allocation.value_or(FailedAllocation{}).state
+                                         : OutOfMemory{},
+      .trace = trace,
+      .has_parent = static_cast<bool>(step.begin.parent.trace)};
+  totals_.add(incident);
+  notify(incident);
 }
 
 TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar,

@@ -14,6 +14,7 @@
 #include "model/step_ranges.h"
 #include "schedule/cost_model.h"
 #include "schedule/planner.h"
+#include "session/early_steps.h"
 #include "totals/totals.h"
 #include "trace/fields.h"
 
@@ -93,6 +94,8 @@ class Converter {
   // There is something to export. Loading a model is not enough.
   [[nodiscard]] bool has_results() const { return has_results_; }
   BoundedQueue<Trace>& traces() { return traces_; }
+  // Pieces of the `ops` table.
+  BoundedQueue<std::string>& op_rows() { return op_rows_; }
   BoundedQueue<Notice>& notices() { return notices_; }
   Totals& totals() { return totals_; }
   Losses& losses() { return losses_; }
@@ -121,6 +124,8 @@ class Converter {
   [[nodiscard]] Keep planned_keep(const Step& step) const;
   Keep choose(const Step& step, Keep incident);
   void publish(Step& step, Keep incident, const std::string* histogram_label, const Timing& timing);
+  void report(const Step& step, Keep kind, Nanos unix_offset);
+  void add_op_rows(const Step& step, const Timing& timing);
   void add_row(const Step& step, const Timing& timing);
   TraceId export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar, const Timing& timing);
 
@@ -140,6 +145,8 @@ class Converter {
   bool has_results_ = false;
   BoundedQueue<Trace> traces_;
   BoundedQueue<Notice> notices_;
+  BoundedQueue<std::string> op_rows_;
+  EarlySteps early_;
   Rows rows_;
   // By the id of their parent span, the found steps that were kept for it.
   std::unordered_map<uint64_t, int> steps_under_parent_;

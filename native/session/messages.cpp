@@ -97,6 +97,8 @@ void write(Json& out, const DeviceMemory& memory) {
 
 void write(Json& out, const Timeline::Point& point) { out.array(point.first_number, point.longest); }
 
+void write(Json& out, const Rejudged& step) { out.array(step.number, step.outcome); }
+
 void write(Json& out, const Losses::Counts::value_type& loss) {
   out.array(loss.first.first, loss.first.second, loss.second);
 }
@@ -171,8 +173,9 @@ void write(Json& out, const Phased<StepTotals>& phased) {
   const auto& [totals, labels] = phased;
   out.object("steps", totals.steps, "buckets", totals.histogram.buckets, "histogram_sum_ns",
              totals.histogram.sum, "phases_ns", by_label(labels, totals.phases), "start_up_ns",
-             by_label(labels, totals.start_up), "slow", totals.slow, "sampled",
-             by_label(kLevelLabels, totals.sampled), "ops", totals.ops.series, "kernels",
+             by_label(labels, totals.start_up), "slow", totals.slow, "lost_ns", totals.lost, "rejudged",
+             totals.rejudged, "allocator_ns", totals.in_allocator, "with_graphs", totals.with_graphs,
+             "sampled", by_label(kLevelLabels, totals.sampled), "ops", totals.ops.series, "kernels",
              totals.kernels.series, "counters", totals.counters, "memory", totals.memory, "timeline",
              totals.timeline.points(), "times_ns", totals.times, "usual",
              Phased<UsualSteps>{totals.usual, labels}, "has_label", totals.has_label, "functions_ns",
@@ -184,9 +187,10 @@ void write(Json& out, const Incident& incident) {
   out.object("kind", kKeepLabels[index(incident.kind)], "step_name", incident.step_name, "number",
              incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
              incident.usual, "collective_ns", incident.collective, "cause", incident.cause, "explanation",
-             incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "advice",
-             incident.advice, "site", incident.site, "out_of_batches", incident.out_of_batches, "memory",
-             incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt);
+             incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "detail",
+             incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "waits_for_ranks",
+             incident.waits_for_ranks, "site", incident.site, "out_of_batches", incident.out_of_batches,
+             "memory", incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt);
 }
 
 void write(Json& out, const Exemplar& exemplar) {

@@ -87,7 +87,16 @@ bool Publisher::publish(Nanos now) {
   if (given_up_) {
     drop_traces("exporter_died");
   }
-  return push_traces();
+  return push_traces() && (given_up_ || push_op_rows());
+}
+
+bool Publisher::push_op_rows() {
+  for (; op_rows_ || (op_rows_ = converter_.op_rows().pop()); op_rows_.reset()) {
+    if (!channel_->push(json_object("ops", true), *op_rows_, kReserve)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 bool Publisher::push_traces() {

@@ -34,6 +34,7 @@ class Publisher {
  private:
   [[nodiscard]] bool has_anything() const;
   bool push_traces();
+  bool push_op_rows();
   void publish_totals();
   void push_rows();
   void supervise(Nanos now, bool urgent);
@@ -49,6 +50,7 @@ class Publisher {
   Nanos totals_due_ = 0;
   // How many step names keep their tables of ops, modules and lines. It falls until the totals fit.
   size_t detailed_names_ = SIZE_MAX;
+  std::optional<std::string> op_rows_;
   std::optional<Trace> trace_;
   size_t next_chunk_ = 0;
 };

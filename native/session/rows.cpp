@@ -43,16 +43,6 @@ Times most_kept(const Step& step) {
                                                                                                 : Times{};
 }
 
-std::string_view outcome_of(const Step& step) {
-  if (step.begin.first || step.outcome.failure) {
-    return step.outcome.failure ? "failed" : "start_up";
-  }
-  if (step.gpu.timing.is_untimed) {
-    return "untimed";
-  }
-  return step.outcome.slow ? step.outcome.slow->cause : "";
-}
-
 struct WrittenLine {
   const SampledLine& line;
   std::string_view phase;
@@ -87,6 +77,16 @@ void write(Json& out, const LabelledLines& labelled) {
   out.value(lines);
 }
 
+std::string_view outcome_of(const Step& step) {
+  if (step.begin.first || step.outcome.failure) {
+    return step.outcome.failure ? "failed" : "start_up";
+  }
+  if (step.gpu.timing.is_untimed) {
+    return "untimed";
+  }
+  return step.outcome.slow ? step.outcome.slow->cause : "";
+}
+
 std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::string>& own_phases) {
   const std::vector<std::string_view> labels = phase_labels(own_phases);
   const Evidence& evidence = step.evidence;
@@ -113,7 +113,7 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "device_bytes", on_device, "elements", evidence.input.elements, "input_tokens", tokens.input,
       "output_tokens", tokens.output, "epoch_workers", evidence.epoch_workers, "evaluated_a_loader",
       evidence.evaluated_a_loader, "lines", LabelledLines(std::move(lines), labels, kLinesInRow), "ops_ns",
-      costliest_ops(step), "kept_bytes", most_kept(step));
+      costliest_ops(step), "kept_bytes", most_kept(step), "steps", step.begin.remainder ? 0 : 1);
 }
 
 }  // namespace otelprof

@@ -21,6 +21,7 @@ struct LabelledLines {
 };
 void write(Json& out, const LabelledLines& labelled);
 
+std::string_view outcome_of(const Step& step);
 std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::string>& own_phases);
 
 }  // namespace otelprof

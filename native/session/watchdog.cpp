@@ -25,7 +25,9 @@ bool is_resting(const Step& step) {
   const bool serves = step.progress.last_marked_step >= step.progress.last_activity &&
                       !step.passes.in_forward && !step.phases.saw_backward() &&
                       step.phases.current() == Phase::Other;
-  return step.phases.pause() == Phase::Idle || serves || (step.threads.yield && step.threads.helpers.empty());
+  const bool has_fetched = step.only_fetched() && !step.phases.inside(Phase::Data);
+  return step.phases.pause() == Phase::Idle || serves || has_fetched ||
+         (step.threads.yield && step.threads.helpers.empty());
 }
 
 }  // namespace
@@ -42,7 +44,9 @@ void Watchdog::check(Nanos now) {
   for (const auto& [id, open] : converter_.assembler().open_steps()) {
     Step& step = *open;
     if (step.begin.origin == Origin::Window || (step.begin.first && !trains)) {
-      watch_window(step, now);
+      // Batch prediction may hang in its very first fetch.
+      step.phases.inside(Phase::Data) && step.begin.first ? watch_silence(step, now)
+                                                          : watch_window(step, now);
     } else {
       watch_overdue(step, now);
       watch_silence(step, now);

@@ -21,11 +21,7 @@ std::string line_of(const Tree& tree, NodeIndex node) {
   const auto* module = tree.find_detail<ModuleFacts>(node);
   const Site* site = op != nullptr ? op->site.get() : nullptr;
   site = module != nullptr ? module->site.get() : site;
-  if (site == nullptr || !looks_like_users(site->file)) {
-    return "";
-  }
-  return site_of(PythonFrame{std::make_shared<PythonFunction>(PythonFunction{site->file, site->function}),
-                             static_cast<int>(site->line)});
+  return site != nullptr && looks_like_users(site->file) ? site->text() : "";
 }
 
 // Names a node as the user knows it: by the op that they called, and not by one deep inside that.

@@ -1,16 +1,6 @@
 #include "totals/usual_steps.h"
 
 namespace otelprof {
-namespace {
-
-// A step may call several models, so a path starts with its model's class. torch.profiler gives no paths, and
-// numbers the modules of a class instead.
-std::string full_path(const Node& module, const ModuleFacts* facts) {
-  const std::string path(path_of(module));
-  return facts == nullptr || facts->outermost || facts->model.empty() ? path : facts->model + "." + path;
-}
-
-}  // namespace
 
 void ModuleTotal::operator+=(const ModuleTotal& other) {
   *this = {other.class_name,  forward + other.forward, backward + other.backward,
@@ -52,7 +42,7 @@ void add_modules(const Step& step, SortedMap<ModuleTotal>& totals) {
                .activations = call.activations};
     const auto* facts = tree.find_detail<ModuleFacts>(index);
     call.class_name = facts != nullptr ? facts->class_name : "";
-    totals[full_path(tree.nodes[index], facts)] += call;
+    totals[tree.full_path_of(index)] += call;
   }
 }
 

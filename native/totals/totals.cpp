@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "diagnose/causes.h"
+#include "model/stacks.h"
 #include "totals/counters.h"
 
 namespace otelprof {
@@ -184,6 +185,13 @@ void Timeline::add(int64_t number, Nanos time) {
   points_.back().longest = std::max(points_.back().longest, time);
 }
 
+void StepTotals::add_slow(const Step& step) {
+  if (const std::optional<SlowStep>& why = step.outcome.slow) {
+    ++slow[why->cause];
+    lost[why->cause] += step.work_time() - why->usual;
+  }
+}
+
 std::string Totals::add(const Step& step, Nanos unix_offset) {
   auto& [label, totals] = entry_for(steps, step.name.text, kMaxStepNames);
   totals.steps += step.begin.remainder ? 0 : 1;
@@ -197,13 +205,14 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
     add_token_time(totals.first_token, step.inference.time_to_first_token);
     add_token_time(totals.per_output_token, step.inference.time_per_output_token());
     totals.times.add(step.work_time());
+    totals.in_allocator += step.gpu.allocator_retries != 0 ? step.gpu.in_allocator : 0;
     if (step.paused_time() == 0) {
       add_times(totals.device_phases, step.gpu.timing.phases);
     }
     std::ranges::transform(host.waits, step.evidence.host.waits, host.waits.begin(), std::plus());
     for (const StackSample& sample : step.evidence.samples) {
       if (sample.thread.empty()) {
-        totals.functions[function_of(sample.site)] += sample.time;
+        totals.functions[function_of(shown(sample.site))] += sample.time;
       }
     }
     keep_costliest(totals.functions, totals.has_label ? kMaxFunctions : 0, std::identity());
@@ -212,9 +221,8 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
     }
     totals.timeline.add(step.begin.number, step.work_time());
   }
-  if (step.outcome.slow) {
-    ++totals.slow[step.outcome.slow->cause];
-  }
+  totals.add_slow(step);
+  totals.with_graphs += step.phases.saw_backward() || step.counts.graphs == 0 ? 0 : 1;
   count(step, totals, false);
   add_sample(step);
   gpu.add_memory(step);
@@ -272,7 +280,11 @@ bool Totals::keep_details_of(size_t names) {
 
 void Totals::add(const Incident& incident) {
   if (incidents.size() == kMaxIncidents) {
-    incidents.pop_front();
+    // The older half loses its least important, so the worst outlive any number of lesser ones.
+    incidents.erase(std::ranges::min_element(
+        incidents.begin(), incidents.begin() + (kMaxIncidents / 2), {}, [](const Incident& each) {
+          return each.kind == Keep::Slow ? each.duration - each.usual : INT64_MAX;
+        }));
   }
   incidents.push_back(incident);
 }

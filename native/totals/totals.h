@@ -72,7 +72,15 @@ struct TokenTimes {
   Distribution times;
 };
 
+// An early step that has turned out not to be usual, since its row was written.
+struct Rejudged {
+  int64_t number = 0;
+  std::string_view outcome;
+};
+
 struct StepTotals {
+  void add_slow(const Step& step);
+
   Histogram histogram;
   std::optional<TokenTimes> first_token;
   std::optional<TokenTimes> per_output_token;
@@ -85,6 +93,13 @@ struct StepTotals {
   PhaseTimes device_phases{};
   // By cause. Each has an entry, so that its series starts at 0.
   std::map<std::string_view, uint64_t> slow = no_slow_steps();
+  // The time of those beyond the usual.
+  std::map<std::string_view, Nanos> lost;
+  std::vector<Rejudged> rejudged;
+  // In steps in which the GPU's allocator had to try again.
+  Nanos in_allocator = 0;
+  // Steps that prepared for a backward pass before the job had run any, and had none.
+  uint64_t with_graphs = 0;
   std::array<uint64_t, kLevelLabels.size()> sampled{};
   LabelledTotals ops;
   LabelledTotals kernels;
@@ -112,9 +127,14 @@ struct Incident {
   Nanos collective = 0;
   std::string_view cause;
   std::string explanation;
-  std::string_view advice;
-  // The line that raised, or at which it is stuck.
+  // See `Excess`.
+  std::string_view detail;
+  std::string blamed;
+  // The line that was slow, that raised, or at which it is stuck.
   std::string site;
+  std::string error_type;
+  // It stalled or failed inside a collective.
+  bool waits_for_ranks = false;
   bool out_of_batches = false;
   // Its bytes are 0 unless the step ran out of memory.
   OutOfMemory memory;

@@ -91,6 +91,34 @@ void UsualSteps::add(const Step& step, uint64_t ordinal) {
   }
 }
 
+void UsualSteps::remove(const UsualSteps& share) {
+  const auto subtract = [](PhaseTimes& from, const PhaseTimes& times) {
+    std::ranges::transform(from, times, from.begin(), std::minus());
+  };
+  const auto for_each_in = [](auto& own, const auto& its, auto take) {
+    for (const auto& [key, value] : its) {
+      if (const auto found = own.find(key); found != own.end() && !take(found->second, value)) {
+        own.erase(found);
+      }
+    }
+  };
+  steps -= share.steps;
+  timed_on_device -= share.timed_on_device;
+  paced_by_device -= share.paced_by_device;
+  subtract(phases, share.phases);
+  subtract(device_phases, share.device_phases);
+  subtract(host_bound, share.host_bound);
+  for_each_in(lines, share.lines, [](auto& line, auto& part) { return (line.time -= part.time) > 0; });
+  for_each_in(ranges, share.ranges, [](OpTotal& range, const OpTotal& part) {
+    range.calls -= std::min(range.calls, part.calls);
+    return (range.self -= part.self) > 0;
+  });
+  for_each_in(kinds, share.kinds, [&](KindTotal& kind, const KindTotal& part) {
+    subtract(kind.phases, part.phases);
+    return --kind.steps > 0;
+  });
+}
+
 void UsualSteps::add_sample(const Step& step) {
   // The ops of an evaluation or a compilation are not the step's.
   if (!is_usual(step) || !step.fully_recorded() || step.counts.compilations != 0 ||

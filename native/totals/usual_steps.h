@@ -66,6 +66,8 @@ struct UsualSteps {
   // `ordinal` counts all steps of the name.
   void add(const Step& step, uint64_t ordinal);
   void add_sample(const Step& step);
+  // Takes back what `add` has added.
+  void remove(const UsualSteps& share);
 
   uint64_t steps = 0;
   PhaseTimes phases{};

@@ -169,8 +169,9 @@ class Fields {
   }
 
   void site_attributes(const Site* site) const {
-    if (site != nullptr) {
-      out_.attribute("code.function.name", site->function);
+    if (site != nullptr && site->line != 0) {
+      out_.attribute("code.function.name",
+                     std::string_view(site->function).substr(site->function.rfind('.') + 1));
       out_.attribute("code.file.path", site->file);
       out_.attribute("code.line.number", site->line);
     }

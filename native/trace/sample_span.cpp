@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "model/stacks.h"
 #include "trace/shape.h"
 
 namespace otelprof {
@@ -32,7 +33,7 @@ void add_sample_span(Step& step) {
   step.tree.nodes.push_back({.start = seen.start,
                              .end = seen.end,
                              .self = self,
-                             .name = &step.tree.sample_name.emplace(most->site),
+                             .name = &step.tree.sample_name.emplace(shown(most->site)),
                              .parent = around,
                              .thread = step.root().thread,
                              .kind = Kind::Python});

@@ -2,7 +2,7 @@
 
 import click
 
-from otelprof.cli import build, capture, compare, doctor, export, imports, report, run, summary
+from otelprof.cli import build, capture, compare, doctor, export, imports, query, report, run, summary
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -17,6 +17,7 @@ for command in (
     summary.summary,
     compare.compare,
     report.report,
+    query.query,
     export.export,
     capture.capture,
     doctor.doctor,

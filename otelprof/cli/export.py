@@ -7,14 +7,16 @@ import click
 from otelprof.cli import runs
 from otelprof.core import log
 from otelprof.core.settings import Settings
-from otelprof.model.run_files import RunFiles
+from otelprof.model.run import Run
 from otelprof.views import perfetto, table
 
 
 @click.command()
 @click.argument("paths", metavar="[RUN]...", type=Path, nargs=-1)
-@click.option("--format", "kind", type=click.Choice(["csv", "perfetto", "otlp"]), required=True)
-@click.option("-o", "--output", type=Path, metavar="FILE", help="Default: standard output.")
+@click.option("--format", "kind", type=click.Choice(["csv", "parquet", "perfetto", "otlp"]), required=True)
+@click.option(
+    "-o", "--output", type=Path, metavar="FILE", help="A folder for parquet. Default: standard output."
+)
 @click.option(
     "--wait",
     type=click.FloatRange(0, 1e6),
@@ -23,13 +25,17 @@ from otelprof.views import perfetto, table
     help="How long to wait for a collector that is away or busy. Default: 60.",
 )
 def export(paths: tuple[Path, ...], kind: str, output: Path | None, wait: float) -> None:
-    """Write a run's steps as a table or its kept traces for Perfetto, or send those traces to a collector.
+    """Write a run's steps as CSV, its tables as Parquet or its kept traces for Perfetto, or send those traces
+    to a collector.
 
     RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files.
     """
     if kind == "otlp" and output:
         raise click.UsageError("--format otlp sends to OTEL_EXPORTER_OTLP_ENDPOINT, and writes no file")
     runs.refuse_to_overwrite(output, paths)
+    if kind == "parquet":
+        _write_parquet(paths, output)
+        return
     with runs.opened(paths, max_spans={"csv": None, "perfetto": 0, "otlp": 2000}[kind]) as run:
         if kind != "csv" and not run.trace_files():
             raise runs.Unusable(
@@ -47,7 +53,21 @@ def export(paths: tuple[Path, ...], kind: str, output: Path | None, wait: float)
                 text.detach()
 
 
-def _send(run: RunFiles, wait: float) -> bool:
+def _write_parquet(paths: tuple[Path, ...], folder: Path | None) -> None:
+    import duckdb
+
+    from otelprof.reading.query import LoadedRun
+
+    if folder is None:
+        raise click.UsageError("--format parquet writes a file for each table, so give -o a folder")
+    with runs.explained():
+        try:
+            LoadedRun(paths).write_parquet(folder)
+        except duckdb.IOException as error:
+            raise OSError(error) from None
+
+
+def _send(run: Run, wait: float) -> bool:
     from otelprof.export.forwarding import forward
 
     if (endpoint := Settings.from_environment().otlp_traces) is None:

@@ -15,11 +15,12 @@ from otelprof.core.errors import OptionError
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.findings import analysis
+from otelprof.model.run import Run
 from otelprof.sources import files, processes
 from otelprof.views import screen
 
 if TYPE_CHECKING:
-    from otelprof.importer import Importer
+    from otelprof.export.importer import Importer
 
 _YEAR_2001_NS = 10**18
 
@@ -45,7 +46,7 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
     from rich.console import Console
     from rich.progress import Progress
 
-    from otelprof.importer import DestinationGone
+    from otelprof.export.importer import DestinationGone
 
     importer = _importer(flags, paths[0], wait)
     found, empty = files.find(paths)
@@ -71,14 +72,14 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
                 complete = False
                 break
     if importer.processes:
-        summary = analysis.analyse(importer.processes)
+        summary = analysis.analyse(Run(importer.processes))
         screen.show(summary)
         complete &= not any(loss.startswith(("spans", "trace_files", "metric")) for loss in summary.dropped)
     sys.exit(0 if complete else 1)
 
 
 def _importer(flags: dict[str, str | None], first: Path, wait: float) -> "Importer":
-    from otelprof.importer import Importer
+    from otelprof.export.importer import Importer
 
     try:
         options, settings = Options.resolve(flags), Settings.from_environment()

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import click
 
-from otelprof import launch
 from otelprof.cli import supervise
 from otelprof.cli.flags import option_flags
 from otelprof.core import launches, log
 from otelprof.core.errors import OptionError
 from otelprof.core.options import OPTIONS, Options
 from otelprof.findings import analysis
-from otelprof.model import stored
+from otelprof.model.run import NoRun
+from otelprof.runtime import launch
+from otelprof.store import folders
 from otelprof.views import screen
 
 _EXPORTER_SECONDS = 10
@@ -69,9 +70,8 @@ def _wait_for_exporters(launch_id: str) -> None:
 def _summarise(options: Options, launch_id: str, started_unix_ns: int) -> None:
     # The run has another name if the command is a launcher, or if its rank 0 is on another host.
     for run_id in (options.run_id or launches.run_id(launch_id), launches.scheduler_id(), None):
-        with contextlib.suppress(stored.NoRun):
-            processes = stored.latest(options.dir, run_id, started_unix_ns)
-            screen.show(analysis.analyse(processes), stderr=True)
+        with contextlib.suppress(NoRun):
+            screen.show(analysis.analyse(folders.latest(options.dir, run_id, started_unix_ns)), stderr=True)
             return
     log.say(
         f"no summary: nothing was recorded in {options.dir}. The command must run a PyTorch model, "

@@ -7,10 +7,12 @@ from pathlib import Path
 import click
 import msgspec
 
-from otelprof.cli import runs
 from otelprof.core import log
+from otelprof.core.errors import OptionError
 from otelprof.findings import analysis, one_step
-from otelprof.model import stored
+from otelprof.model.run import NoRun
+from otelprof.reading import opening
+from otelprof.store import folders
 from otelprof.views import one_step as step_view
 from otelprof.views import screen
 from otelprof.views.terminal import Terminal
@@ -29,17 +31,17 @@ def summary(paths: tuple[Path, ...], as_json: bool, step: int | None, watch: boo
 
     RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files.
     """
-    folder = paths[0] if paths else runs.default_folder()
+    folder = paths[0] if paths else opening.default_folder()
     if watch and step is not None:
         raise click.UsageError("--watch follows a whole run, so it cannot be given with --step")
     try:
-        if paths and runs.are_trace_files(paths):
+        if paths and opening.are_trace_files(paths):
             if watch or step is not None:
                 raise click.UsageError("--step and --watch need a run's folder. `otelprof import` makes one")
-            whole = analysis.analyse(runs.read_trace_files(paths))
+            whole = analysis.analyse(opening.read_trace_files(paths))
             _print_json(whole) if as_json else screen.show(whole)
         elif step is not None:
-            found = one_step.on_each_rank(folder, step)
+            found = one_step.on_each_rank(folders.latest(folder), step)
             _print_json(found) if as_json else step_view.show(step, found)
         elif watch:
             with contextlib.suppress(KeyboardInterrupt):
@@ -47,12 +49,14 @@ def summary(paths: tuple[Path, ...], as_json: bool, step: int | None, watch: boo
         else:
             _show(folder, as_json)
             _list_other_runs(folder)
-    except stored.NoRun as error:
+    except OptionError as error:
+        raise click.UsageError(log.printable(str(error))) from None
+    except NoRun as error:
         raise click.ClickException(log.printable(str(error))) from None
 
 
 def _list_other_runs(folder: Path) -> None:
-    if runs := stored.runs_in(folder)[1:]:
+    if runs := [files[0].parent for files in folders.summary_files(folder)[1:]]:
         others = [run.name for run in runs]
         more = f" and {len(others) - _LISTED_RUNS:,} more" if len(others) > _LISTED_RUNS else ""
         log.say(
@@ -70,15 +74,15 @@ def _show(folder: Path, as_json: bool, redraws: bool = False) -> bool:
     # Thousands of ranks make millions of objects, none of which is garbage.
     gc.disable()
     try:
-        processes = stored.latest(folder)
-        found = analysis.analyse(processes)
+        run = folders.latest(folder)
+        found = analysis.analyse(run)
     finally:
         gc.enable()
     if redraws and not as_json:
         Terminal(stderr=False).clear()
     _print_json(found) if as_json else screen.show(found)
     return all(
-        each.finished or any(incident.kind == "died" for incident in each.incidents) for each in processes
+        each.finished or any(incident.kind == "died" for incident in each.incidents) for each in run.processes
     )
 
 
@@ -86,10 +90,10 @@ def _watch(folder: Path, as_json: bool) -> None:
     shown: object = None
     while True:
         try:
-            written = {file: file.stat().st_mtime_ns for file in stored.files_of_latest(folder)}
+            written = {file: file.stat().st_mtime_ns for file in folders.summary_files(folder)[0]}
             if written != shown and _show(folder, as_json, redraws=True):
                 return
             shown = written
-        except (stored.NoRun, FileNotFoundError):
+        except (NoRun, FileNotFoundError):
             log.say_once("watch", f"waiting for a job to write to {folder}")
         time.sleep(_WATCH_SECONDS)

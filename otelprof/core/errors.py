@@ -13,3 +13,7 @@ class ProbeError(RuntimeError):
 class InheritedLock(ProbeError):
     def __init__(self) -> None:
         super().__init__("this process was forked while another thread held a lock inside torch")
+
+
+class QueryError(ValueError):
+    """A statement that is not one read-only query."""

@@ -114,6 +114,7 @@ def describe(position: Position, was_idle: bool, code: int | None, lacked_memory
         time.time_ns(),
         cause=cause,
         explanation=f"died {where}{how}",
+        signal=_name(-code) if code is not None and code < 0 else "",
     )
 
 

@@ -40,7 +40,7 @@ class Exporter:
         self._counts = ExportCounts(channel.export_counts())
         self._counts.drop_pending()
         self._death: Incident | None = None
-        self._log_used_until = 0.0
+        self._log_used_until = self._host_is_busy_until = 0.0
         # Whichever thread takes this starts to watch the clocks.
         self._clocks_watched = threading.Lock()
         self._closed = threading.Event()
@@ -102,7 +102,9 @@ class Exporter:
         if "incident" in header:
             self._log(msgspec.convert(header["incident"], Incident))
         elif "rows" in header:
-            self.outputs.history.add(payload)
+            self.outputs.history.steps.add(payload)
+        elif "ops" in header:
+            self.outputs.history.ops.add(payload)
         elif "warning" in header:
             log.say(header["warning"])
         else:
@@ -115,6 +117,11 @@ class Exporter:
             # The job, and this process with it, may be killed next.
             self.outputs.write_urgent_summary()
         now = time.monotonic()
+        # A busy host slows many steps in a row, and that is one episode.
+        if incident.cause == "cpu":
+            quiet_until, self._host_is_busy_until = self._host_is_busy_until, now + _LOG_PERIOD_SECONDS
+            if now < quiet_until:
+                return
         used_until = max(self._log_used_until, now) + _LOG_PERIOD_SECONDS
         if used_until > now + _LOG_BURST * _LOG_PERIOD_SECONDS:
             self._counts.add_dropped("log_lines", "rate_limited")

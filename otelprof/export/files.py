@@ -20,11 +20,13 @@ from otelprof.export.appending import append_whole
 from otelprof.export.envelope import Envelope
 from otelprof.export.history import HistoryKeeper
 from otelprof.export.transport import Undelivered
-from otelprof.model import SUMMARY_SUFFIX, history_files, stored
+from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.report import ExportCounts, Report
+from otelprof.store import history, summaries
+from otelprof.store.folders import file_name
 
 # With the summary and the history, these stay within 256 MiB.
-_FILE_BYTES = 27 * 2**20
+_FILE_BYTES = 25 * 2**20
 _FILES = 8
 # Held until the end, so that the last summary has room on a disk that others have filled.
 _RESERVE_BYTES = 128 * 2**10
@@ -35,10 +37,10 @@ _FIRST_WRITE_SECONDS = 1
 class RunFolder:
     def __init__(self, root: Path, identity: Identity, counts: ExportCounts, keeps_earlier: bool) -> None:
         """Without `keeps_earlier`, a summary of the same process is replaced, as an import needs."""
-        self.path = root / stored.file_name(identity.run_id)
+        self.path = root / file_name(identity.run_id)
         is_scheduled = identity.scheduler_id and identity.run_id.startswith(identity.scheduler_id + "-")
-        self._link = root / stored.file_name(identity.scheduler_id) if is_scheduled else None
-        self._host = stored.file_name(identity.host)
+        self._link = root / file_name(identity.scheduler_id) if is_scheduled else None
+        self._host = file_name(identity.host)
         self.stem = f"rank{identity.rank}-{self._host}-{identity.pid}"
         self._counts = counts
         self._reserve = self.path / f".{self.stem}.reserve"
@@ -69,7 +71,7 @@ class RunFolder:
         while True:
             current = report()
             file = self.summary_file(current)
-            error = self._replace(file, stored.as_stored(stored.content(current, service, finished)))
+            error = self._replace(file, summaries.as_stored(current.as_process(service, finished)))
             is_full = error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT)
             if not (is_full and is_urgent and self._delete_least_needed(file)):
                 return
@@ -84,11 +86,10 @@ class RunFolder:
         return sorted(self.path.glob(glob.escape(self.stem) + "-[0-9]*.jsonl"), key=_number_of)
 
     def _delete_least_needed(self, summary: Path) -> bool:
-        rows = [history_files.rows_file(summary, each) for each in history_files.row_file_numbers(summary)]
         for what, files in (
             ("", [self._reserve]),
             ("trace_files", self.trace_files()),
-            ("history_files", [*rows, history_files.periods_file(summary)]),
+            ("history_files", history.all_of(summary)),
         ):
             for file in files:
                 with contextlib.suppress(OSError):
@@ -103,7 +104,7 @@ class RunFolder:
         names = itertools.chain([self.stem], (f"{self.stem}.{number}" for number in itertools.count(2)))
         paths = (self.path / (name + SUMMARY_SUFFIX) for name in names)
         return next(
-            each for each in paths if not os.path.exists(each) or stored.started_at(each) == start_unix_ns
+            each for each in paths if not os.path.exists(each) or summaries.started_at(each) == start_unix_ns
         )
 
     def list_target(self, address: str, service: str) -> None:

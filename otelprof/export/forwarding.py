@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from otelprof.core.settings import Endpoint
 from otelprof.export import transport
 from otelprof.export.destination import Destination, Request
-from otelprof.model import traces
+from otelprof.store import traces
 
 _POLL_SECONDS = 0.5
 

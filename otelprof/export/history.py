@@ -1,4 +1,4 @@
-"""Keeps a process's history on disk, and looks for findings in it."""
+"""Keeps a process's tables on disk, and looks for findings in its history."""
 
 import gzip
 import time
@@ -10,70 +10,113 @@ import msgspec
 from otelprof.core import cgroup, log
 from otelprof.export.appending import append_whole
 from otelprof.findings import kinds
-from otelprof.findings.past import of_each_name
-from otelprof.model import history_files
-from otelprof.model.history import Histories, Row
+from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts, Report
+from otelprof.model.rows import Row
+from otelprof.store import history as files
 
 _MAX_WAITING_BYTES = 8 * 2**20
-# Together the files hold at least the last 100,000 steps, in at most 30 MiB.
 _ROWS_A_FILE = 25_000
 _FILE_BYTES = 5 * 2**20
-_FILES = 5
+# The files of rows hold at least the last 100,000 steps.
+_FILES = {"rows": 5, "ops": 4}
 _PERIODS_SECONDS = 60
 # Looking for findings takes at most this share of a core.
 _CPU_SHARE = 0.001
 _LOGGED = ("regression", "drift", "memory_growth")
 
 
+class _Appended:
+    """One table's files. When the last is full, the oldest is deleted, unless they are those of an import."""
+
+    def __init__(self, kind: str, loss: str, counts: ExportCounts, is_live: bool) -> None:
+        self._kind, self._loss, self._counts, self._is_live = kind, loss, counts, is_live
+        self._waiting: deque[bytes] = deque()
+        self._file: int | None = None
+        self._rows_in_file = 0
+
+    def add(self, rows: bytes) -> None:
+        if not self._is_live or sum(map(len, list(self._waiting))) < _MAX_WAITING_BYTES:
+            self._waiting.append(rows)
+        else:
+            self._counts.add_dropped(self._loss, "queue_full", rows.count(b"\n"))
+
+    def take(self) -> bytes:
+        return b"".join(self._waiting.popleft() for _ in range(len(self._waiting)))
+
+    def append(self, summary: Path, rows: bytes) -> None:
+        if not rows:
+            return
+        if self._file is None:
+            # An exporter that died may have left half a row.
+            self._file = max(files.numbered(summary, self._kind), default=-1) + 1
+        path = files.path_of(summary, self._kind, self._file)
+        try:
+            summary.parent.mkdir(parents=True, exist_ok=True)
+            append_whole(path, gzip.compress(rows, compresslevel=4))
+        except OSError:
+            self._counts.add_dropped(self._loss, "unwritable", rows.count(b"\n"))
+            raise
+        self._rows_in_file += rows.count(b"\n")
+        if path.stat().st_size >= _FILE_BYTES or self._rows_in_file >= _ROWS_A_FILE:
+            self._file, self._rows_in_file = self._file + 1, 0
+            for oldest in list(files.numbered(summary, self._kind).values())[
+                : (1 - _FILES[self._kind]) * self._is_live
+            ]:
+                oldest.unlink()
+                # Coarse rows stand in for the steps.
+                self._counts.add_dropped("op_files", "rotated", self._kind == "ops")
+
+
 class HistoryKeeper:
-    """One thread calls `add`, and another the rest, because the disk may hang."""
+    """One thread adds rows, and another calls `update`, because the disk may hang."""
 
     def __init__(self, counts: ExportCounts, is_live: bool) -> None:
         self._counts = counts
         self._is_live = is_live
-        self._waiting: deque[bytes] = deque()
+        self.steps = _Appended("rows", "history_rows", counts, is_live)
+        self.ops = _Appended("ops", "op_rows", counts, is_live)
         self._histories: Histories | None = None
-        self._file = self._rows_in_file = 0
         self._periods_due = self._findings_due = 0.0
         self._logged: set[str] = set()
 
-    def add(self, rows: bytes) -> None:
-        if sum(map(len, list(self._waiting))) < _MAX_WAITING_BYTES:
-            self._waiting.append(rows)
-        else:
-            self._counts.add_dropped("history_rows", "queue_full", rows.count(b"\n"))
-
     def update(self, summary: Path, report: Report, last: bool) -> None:
         """Raises `OSError` if a file cannot be written. The findings are current all the same."""
-        if self._histories is None:
-            # An exporter that died may have left a history, and half a row.
-            self._histories = Histories(history_files.periods(summary))
-            self._file = max(history_files.row_file_numbers(summary), default=-1) + 1
-            self._logged = {each.subject for each in report.findings if each.kind in _LOGGED}
-        batches = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        decode = msgspec.json.Decoder(Row).decode_lines
-        for batch in batches:
-            for row in decode(batch):
-                self._histories.add(row)
+        histories = self._histories = self._histories or self._resume(summary, report)
+        rows = self.steps.take()
+        histories.add(msgspec.json.Decoder(Row).decode_lines(rows))
         try:
-            if batches:
-                self._append(summary, b"".join(batches))
+            self.steps.append(summary, rows)
         finally:
-            if last or (batches and time.monotonic() >= self._findings_due):
+            if last or (rows and time.monotonic() >= self._findings_due):
                 began = time.thread_time()
-                self._find(self._histories, report)
+                self._find(histories, report)
                 self._findings_due = time.monotonic() + (time.thread_time() - began) / _CPU_SHARE
-        if self._histories.by_name and (last or time.monotonic() >= self._periods_due):
+        self.ops.append(summary, self.ops.take())
+        if histories.by_name and (last or time.monotonic() >= self._periods_due):
             self._periods_due = time.monotonic() + _PERIODS_SECONDS
             draft = summary.with_name(f".{summary.name}.periods.tmp")
-            draft.write_bytes(msgspec.json.encode(list(self._histories.by_name.values())))
-            draft.replace(history_files.periods_file(summary))
+            draft.write_bytes(msgspec.json.encode([each.folded() for each in histories.by_name.values()]))
+            draft.replace(files.path_of(summary, "periods"))
+
+    def _resume(self, summary: Path, report: Report) -> Histories:
+        """An exporter that died has left a history. An import replaces an earlier one of the same files."""
+        self._logged = {each.subject for each in report.findings if each.kind in _LOGGED}
+        if not (self._is_live or self._counts.is_resumed):
+            for file in files.all_of(summary):
+                file.unlink(missing_ok=True)
+        try:
+            return Histories(files.histories(summary))
+        except (OSError, ValueError):
+            return Histories()
 
     def _find(self, histories: Histories, report: Report) -> None:
-        free = cgroup.free_memory() if self._is_live else None
-        capacity = max((each.capacity_bytes for each in report.totals.device_memory.values()), default=0)
-        pasts = of_each_name(histories, report.findings, free, capacity)
+        pasts = histories.pasts()
+        for past in pasts:
+            past.known, past.free_on_host = report.findings, cgroup.free_memory() if self._is_live else None
+            past.device_capacity = max(
+                (each.capacity_bytes for each in report.totals.device_memory.values()), default=0
+            )
         findings = [each for past in pasts for find in kinds.OF_HISTORY for each in find(past)]
         self._counts.set_findings(findings)
         rank = f"rank {report.identity.rank}: " if report.identity.world_size > 1 else ""
@@ -83,18 +126,3 @@ class HistoryKeeper:
             if self._is_live and topic is not None and topic not in self._logged:
                 self._logged.add(topic)
                 log.say(rank + each.title)
-
-    def _append(self, summary: Path, rows: bytes) -> None:
-        count = rows.count(b"\n")
-        path = history_files.rows_file(summary, self._file)
-        try:
-            summary.parent.mkdir(parents=True, exist_ok=True)
-            append_whole(path, gzip.compress(rows, compresslevel=4))
-        except OSError:
-            self._counts.add_dropped("history_rows", "unwritable", count)
-            raise
-        self._rows_in_file += count
-        if path.stat().st_size >= _FILE_BYTES or self._rows_in_file >= _ROWS_A_FILE:
-            self._file, self._rows_in_file = self._file + 1, 0
-            for number in history_files.row_file_numbers(summary)[: 1 - _FILES]:
-                history_files.rows_file(summary, number).unlink()

@@ -8,10 +8,10 @@ from typing import Literal
 
 from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
 from otelprof.core.version import __version__
-from otelprof.findings import ranking
+from otelprof.findings import claims
 from otelprof.findings.kinds import KINDS
-from otelprof.model import stored
 from otelprof.model.report import Exemplar, Report
+from otelprof.model.run import Run
 from otelprof.model.totals import Clocks, StepTotals, TokenTimes, Totals
 
 BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
@@ -136,8 +136,8 @@ def _step_counter(key: str, name: str, help: str) -> Metric:
 
 
 def _findings(report: Report) -> Samples:
-    process = stored.content(report, report.identity.service, report.ended_normally)
-    found = {each.kind for each in ranking.of_run([process])}
+    process = report.as_process(report.identity.service, report.ended_normally)
+    found = {each.kind for each in claims.of_run(Run([process]))}
     # Only the ranks together show a late one. The gauge is for what still holds.
     found -= set() if report.totals.stalled else {"stalled"}
     return [((kind,), int(kind in found)) for kind in KINDS if kind != "late_rank"]

@@ -12,8 +12,8 @@ import msgspec
 from otelprof import _native
 from otelprof.core.settings import Settings
 from otelprof.export.exporter import Exporter
+from otelprof.export.merging import merged
 from otelprof.model.job import Job
-from otelprof.model.merging import merged
 from otelprof.model.totals import Totals
 
 _FLUSH_SECONDS = 3

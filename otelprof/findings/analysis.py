@@ -3,89 +3,98 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from otelprof.findings import ranking, ranks, run, steps
-from otelprof.findings.sums import per_step, time_after_start_up, total
+from msgspec import structs
+
+from otelprof.findings import claims, ranks, steps
+from otelprof.findings.sums import per_step
 from otelprof.findings.verdict import without_findings
-from otelprof.model.stored import Process
+from otelprof.model.finding import Finding, Found
+from otelprof.model.rows import total
+from otelprof.model.run import Process, Run
+from otelprof.model.site import shown
 from otelprof.model.summary import Device, Summary
 
+_PARTS = ("start_up", "steps", "between_steps", "eval", "checkpoint", "idle", "after_last_step")
 
-def analyse(processes: list[Process], is_whole_run: bool = True) -> Summary:
-    having = defaultdict(list)
-    for process in processes:
-        for name in process.steps:
-            having[name].append(process)
+
+def analyse(run: Run) -> Summary:
+    processes, is_file = run.processes, not run.first.torch_version
+    names = dict.fromkeys(name for process in processes for name in process.steps)
     by_name = sorted(
-        (steps.figures(*each) for each in having.items()),
+        (steps.figures(name, [each for each in processes if name in each.steps]) for name in names),
         key=lambda each: (each.name == "window", -each.count * each.mean_ns),
     )
-    incidents = ranks.incidents(processes)
-    by_rank = [ranks.figures(process) for process in processes]
-    always_late = ranks.waited_for(by_rank)
-    world_size = max(process.world_size for process in processes)
-    missing = ranks.missing(processes, world_size) if is_whole_run else []
-    findings = ranking.of_run(processes)
-    text, advice = (
-        (findings[0].title, findings[0].advice)
-        if findings
-        else without_findings(by_name, not processes[0].torch_version)
-    )
-    # Only a trace file does not say which torch wrote it.
-    if not advice and not any(each.torch_version or each.devices for each in processes):
+    incidents, by_rank = ranks.incidents(run), [ranks.figures(process) for process in processes]
+    findings, missing = list(map(published, claims.of_run(run))), ranks.missing(run)
+    text, advice = (findings[0].title, findings[0].advice) if findings else without_findings(by_name, is_file)
+    if is_file and not advice and not any(each.devices for each in processes):
         advice = "The trace has no GPU work. If the job has some, record it with ProfilerActivity.CUDA."
     if fault := next((process.fault for process in processes if process.fault), ""):
         text = f"Recording ended early, after an internal error ({fault}). Until then: {text}"
     if missing:
-        text += f" This covers only {world_size - len(missing):,} of {world_size:,} ranks."
-    late_once = next((incident.rank for incident in incidents if incident.waiting_ranks), None)
-    in_steps = sum(
-        sum(totals.phases_ns.values()) for process in processes for totals in process.steps.values()
-    )
-    attempt = max(process.attempt for process in processes)
-    wall = run.wall_time(processes)
+        text += f" This covers only {run.world_size - len(missing):,} of {run.world_size:,} ranks."
+    in_steps = sum(sum(each.phases_ns.values()) for process in processes for each in process.steps.values())
+    attempt, (wall, rates) = max(process.attempt for process in processes), _wall_time_and_rates(run)
     # A trace file's steps are called `train` whatever they do.
-    trains = any({"backward", "optimizer"} & each.phase_ns_per_step.keys() for each in by_name) or (
-        "train" in having and bool(processes[0].torch_version)
-    )
+    trains = "train" in names and not is_file
+    trains |= any({"backward", "optimizer"} & each.phase_ns_per_step.keys() for each in by_name)
     return Summary(
-        run_id=processes[0].run_id,
-        scheduler_id=processes[0].scheduler_id,
+        run_id=run.first.run_id,
+        scheduler_id=run.first.scheduler_id,
         attempt=attempt,
-        service=processes[0].service,
-        torch_version=processes[0].torch_version,
+        service=run.first.service,
+        torch_version=run.first.torch_version,
         finished=all(process.finished for process in processes if process.attempt == attempt),
         verdict=text,
         advice=advice,
         findings=findings,
-        late_rank=late_once if late_once is not None else always_late,
+        late_rank=next((each.rank for each in incidents if each.waiting_ranks), ranks.waited_for(by_rank)),
         steps=by_name,
-        incidents=incidents,
+        incidents=[structs.replace(each, site=shown(each.site)) for each in incidents],
         ranks=by_rank,
         devices=[device for process in processes for device in _devices(process)],
-        work={unit: 0.0 for process in processes for unit in process.work}
-        | total(each.work for each in processes),
+        work={unit: 0.0 for each in processes for unit in each.work} | total(each.work for each in processes),
         overhead_share=sum(process.overhead_ns for process in processes) / in_steps if in_steps else 0,
         exported_spans=sum(process.exported_spans for process in processes),
         dropped=total({f"{what} ({why})": n for what, why, n in process.dropped} for process in processes),
         run_ns=wall,
         training_share=wall["steps"] / sum(wall.values()) if trains and any(wall.values()) else None,
-        work_per_second=run.work_per_second(processes),
+        work_per_second=rates,
         host_wait_shares=per_step(
-            (each.host_waits_ns for each in processes), sum(map(time_after_start_up, processes))
+            (each.host_waits_ns for each in processes), sum(each.time_ns for each in processes)
         ),
-        world_size=world_size,
+        world_size=run.world_size,
         missing_ranks=missing,
         failed_allocations=total(each.out_of_memory for each in processes),
     )
 
 
+def published(found: Found) -> Finding:
+    fields = {name: getattr(found, name) for name in Finding.__struct_fields__}
+    return structs.replace(
+        Finding(**fields), subject=shown(found.subject), site=found.site and shown(found.site)
+    )
+
+
+def _wall_time_and_rates(run: Run) -> tuple[dict[str, int], dict[str, float]]:
+    """A process's mean time in each part of the run, and the work that all do in a second of their steps."""
+    sessions = defaultdict(list)
+    for process in run.processes:
+        if process.run_ns:
+            sessions[process.rank, process.host, process.pid].append(process)
+    rates: dict[str, float] = defaultdict(float)
+    for own in sessions.values():
+        seconds = sum(each.run_ns["steps"] + each.run_ns["between_steps"] for each in own) / 1e9
+        for unit, amount in (each for process in own for each in process.timed_work.items() if seconds):
+            rates[unit] += amount / seconds
+    sums = total(process.run_ns for process in run.processes)
+    return {part: sums.get(part, 0) // len(sessions) for part in _PARTS if sessions}, dict(rates)
+
+
 def _devices(process: Process) -> Iterable[Device]:
     for name in sorted(process.devices.keys() | process.device_memory.keys()):
         time = process.devices.get(name)
+        busy = min(time.busy_ns / max(time.observed_ns, 1), 1) if time else None
         yield Device(
-            rank=process.rank,
-            name=name,
-            busy_share=min(time.busy_ns / max(time.observed_ns, 1), 1) if time else None,
-            memory=process.device_memory.get(name),
-            breakdown=time.breakdown if time else None,
+            process.rank, name, busy, process.device_memory.get(name), time.breakdown if time else None
         )

@@ -1,17 +1,15 @@
 """Compares the steps of two runs, and says what accounts for the difference."""
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping
-
-import msgspec
 
 from otelprof.findings import noise, ranks
 from otelprof.findings.steps import device_idle, usual_of
-from otelprof.findings.sums import duration, per_step, total, without_pauses
-from otelprof.model import stored
+from otelprof.findings.sums import duration, per_step, without_pauses
 from otelprof.model.comparison import Comparison, Difference, Interval, Measure, Part
-from otelprof.model.run_files import Point, RunFiles
-from otelprof.model.totals import UsualSteps, function_of
+from otelprof.model.rows import Row, total
+from otelprof.model.run import NoRun, Process, Run
+from otelprof.model.site import function_of, shown
+from otelprof.model.totals import UsualSteps
 
 _TOP = 20
 # The first steps are recorded in depth, and warm caches up.
@@ -23,39 +21,18 @@ _CHANGE_ALL_PHASES = {"torch", "device", "threads", "world size", "batch shape",
 
 
 class _Side:
-    def __init__(self, files: RunFiles, name: str) -> None:
-        having = [each for each in files.files if name in each.totals.steps]
-        self.processes = [each.totals for each in having]
+    def __init__(self, run: Run, name: str) -> None:
+        self.processes = [each for each in run.processes if name in each.steps]
         self.usual = [usual_of(each.steps[name]) for each in self.processes]
         # Ranks take each step together, and the others only wait for the busiest.
         most = max(each.steps[name].steps for each in self.processes)
-        whole = (each for each in having if 2 * each.totals.steps[name].steps > most)
-        busiest = max(whole, key=lambda each: ranks.figures(each.totals).own_ns_per_step, default=having[0])
-        points = [
-            each
-            for each in busiest.points()
-            if each.name == name and each.outcome not in ("failed", "untimed")
-        ]
-        points = [each for each in points if each.outcome != "start_up"] or points
-        if not points:
-            raise stored.NoRun(f"run {self.processes[0].run_id} has no {name} step after start-up")
-        # Rows are finer evidence than the periods before them.
-        self.points = (
-            [each for each in points if each.steps == 1]
-            if points[-1].cpu_ns and points[-1].steps == 1
-            else points
-        )
-        self.points = self.points[_WARM_UP_STEPS * (len(self.points) > 3 * _WARM_UP_STEPS) :]
-        if self.points[0].is_longest:
-            totals = busiest.totals.steps[name]
-            factor = (
-                totals.histogram_sum_ns
-                / sum(totals.buckets)
-                / statistics.fmean(each.time_ns for each in points)
-            )
-            self.points = [
-                msgspec.structs.replace(each, time_ns=round(each.time_ns * factor)) for each in self.points
-            ]
+        whole = (each for each in self.processes if 2 * each.steps[name].steps > most)
+        busiest = max(whole, key=lambda each: ranks.figures(each).own_ns_per_step, default=self.processes[0])
+        rows = [row for row in busiest.tables.steps() if row.name == name and row.steps]
+        rows = [row for row in rows if row.outcome not in ("failed", "untimed")]
+        if not (rows := [row for row in rows if row.outcome != "start_up"] or rows):
+            raise NoRun(f"run {run.first.run_id} has no {name} step after start-up")
+        self.points = rows[_WARM_UP_STEPS * (len(rows) > 3 * _WARM_UP_STEPS) :]
         self.steps = sum(each.steps for each in self.points)
         self.sample = noise.Sample(self.points)
         idle = device_idle(self.usual)
@@ -69,7 +46,10 @@ class _Side:
 
     def functions(self) -> dict[str, float]:
         lines = (line for point in self.sample.kept for line in point.lines if not line.thread)
-        return per_step(({function_of(line.site): line.time_ns} for line in lines), len(self.sample.kept))
+        return per_step(
+            ({shown(function_of(line.site)): line.time_ns} for line in lines),
+            sum(row.steps for row in self.sample.kept),
+        )
 
     def table(
         self, times: Callable[[UsualSteps], Mapping[str, int]], steps: Callable[[UsualSteps], int]
@@ -121,9 +101,9 @@ class _Side:
         return {"steps": 1, **{unit: amount / steps for unit, amount in work.items()}}
 
 
-def compare(base_files: RunFiles, new_files: RunFiles, name: str | None = None) -> Comparison:
-    name = _step_name(base_files, new_files, name)
-    base, new = _Side(base_files, name), _Side(new_files, name)
+def compare(base_run: Run, new_run: Run, name: str | None = None) -> Comparison:
+    name = _step_name(base_run, new_run, name)
+    base, new = _Side(base_run, name), _Side(new_run, name)
     facts = zip(base.facts().items(), new.facts().values(), strict=True)
     differences = [
         Difference(key, before, after)
@@ -176,7 +156,7 @@ def compare(base_files: RunFiles, new_files: RunFiles, name: str | None = None) 
     )
 
 
-def _step_name(base: RunFiles, new: RunFiles, chosen: str | None) -> str:
+def _step_name(base: Run, new: Run, chosen: str | None) -> str:
     before, after = (
         total(
             {name: sum(steps.phases_ns.values()) + 1 for name, steps in each.steps.items()}
@@ -188,7 +168,7 @@ def _step_name(base: RunFiles, new: RunFiles, chosen: str | None) -> str:
     if chosen in shared or (chosen is None and shared):
         return chosen or shared[0]
     wanted = f"steps named {chosen!r}" if chosen else "steps of one name"
-    raise stored.NoRun(
+    raise NoRun(
         f"the runs do not both have {wanted}: the base has {list(before)}, and the new run {list(after)}"
     )
 
@@ -239,7 +219,7 @@ def _throughput(
 
 def _peak_memory(base: _Side, new: _Side) -> Iterator[Measure]:
     """A peak is one reading. Its interval is how far memory moved in the second half of each run."""
-    kinds: dict[str, tuple[Callable[[stored.Process], int], Callable[[Point], int]]] = {
+    kinds: dict[str, tuple[Callable[[Process], int], Callable[[Row], int]]] = {
         "peak host memory": (lambda each: each.host_memory.peak_bytes, lambda point: point.resident_bytes),
         "peak device memory": (
             lambda each: max((own.peak_bytes for own in each.device_memory.values()), default=0),
@@ -281,5 +261,5 @@ def _notes(name: str, base: _Side, new: _Side, found: noise.Estimate) -> Iterato
         yield f"The {side} waited {waited} a step longer for its host. Run both on a quiet one."
     if not (base.sample.mean.phases and new.sample.mean.phases):
         yield "Format 1 stored only the sums of phases and ops, which include slow steps."
-    if any(side.points[0].is_longest for side in (base, new)):
+    if any(side.points[0].steps > 1 and not side.points[0].end_unix_ns for side in (base, new)):
         yield "Format 1 stored only the longest of every few steps, so the interval is rough."

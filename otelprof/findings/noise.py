@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from otelprof.findings.sums import per_step, without_pauses
 from otelprof.model.comparison import Interval
-from otelprof.model.run_files import Point
-from otelprof.model.summary import COMPUTING
+from otelprof.model.rows import COMPUTING, Row
 
 _BLOCKS = 10
 _TRIMMED_SHARE = 0.2
@@ -45,19 +44,20 @@ class Block:
     host_waits: float
 
     @classmethod
-    def of(cls, points: Sequence[Point]) -> "Block":
+    def of(cls, rows: Sequence[Row]) -> "Block":
+        steps = sum(each.steps for each in rows)
         return cls(
-            statistics.fmean(each.time_ns for each in points),
-            without_pauses(per_step((each.phases_ns for each in points), len(points))),
-            statistics.fmean(each.cpu_ns for each in points),
-            statistics.fmean(sum(each.waits_ns.get(reason, 0) for reason in _HOST_WAITS) for each in points),
+            sum(each.time_ns for each in rows) / steps,
+            without_pauses(per_step((each.phases_ns for each in rows), steps)),
+            sum(each.cpu_ns for each in rows) / steps,
+            sum(each.waits_ns.get(reason, 0) for each in rows for reason in _HOST_WAITS) / steps,
         )
 
 
 class Sample:
     """One run's steps. Neighbouring steps are alike, so the unit of evidence is a tenth of the run."""
 
-    def __init__(self, points: Sequence[Point]) -> None:
+    def __init__(self, points: Sequence[Row]) -> None:
         count = min(len(points), _BLOCKS)
         parts = [points[at * len(points) // count : (at + 1) * len(points) // count] for at in range(count)]
         self.blocks = list(map(Block.of, parts))

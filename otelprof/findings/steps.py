@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from otelprof.findings import peaks
-from otelprof.findings.sums import per_step, total, without_pauses
-from otelprof.model.stored import Process
+from otelprof.findings.sums import per_step, without_pauses
+from otelprof.model.rows import Line, total
+from otelprof.model.run import Process
+from otelprof.model.site import function_of, told_apart
 from otelprof.model.summary import Function, Kind, Module, Op, Range, Steps
 from otelprof.model.totals import (
     KindTotal,
-    Line,
     ModuleTotal,
     OpTotal,
     StepTotals,
     TokenTimes,
     UsualSteps,
-    function_of,
 )
 
 _Total = TypeVar("_Total")
@@ -97,7 +97,7 @@ def figures(name: str, processes: list[Process]) -> Steps:
             Range(op.name, op.calls_per_step, op.self_ns_per_step)
             for op in _top((each.ranges for each in usual), steps)
         ],
-        functions=functions((line for each in usual for line in each.lines), steps)[:_TOP],
+        functions=with_short_names(functions((line for each in usual for line in each.lines), steps)[:_TOP]),
         modules=_modules((each.modules for each in usual), deep, deep_with_kernels),
         kinds=_kinds(max(usual, key=lambda each: each.steps)),
         flops_per_second=flops or None,
@@ -192,6 +192,14 @@ def functions(lines: Iterable[Line], steps: int) -> list[Function]:
         name = function_of(site)
         found.setdefault((name, thread), Function(name, site, thread, 0)).ns_per_step += time / max(steps, 1)
     return sorted(found.values(), key=lambda each: -each.ns_per_step)
+
+
+def with_short_names(found: list[Function]) -> list[Function]:
+    short = told_apart([each.site for each in found])
+    return [
+        Function(function_of(short[each.site]), short[each.site], each.thread, each.ns_per_step)
+        for each in found
+    ]
 
 
 def _modules(tables: Iterable[Mapping[str, ModuleTotal]], steps: int, with_kernels: int) -> list[Module]:

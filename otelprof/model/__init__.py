@@ -1,4 +1,4 @@
-"""The data that passes between a job and its exporter, and the format in which it is stored."""
+"""The data that passes between a job and its exporter, and the run that is made of it."""
 
-# The job needs this too, and must not import the libraries that `stored` uses.
+# The job needs this too, and must not import the libraries that `store` uses.
 SUMMARY_SUFFIX = ".summary.json"

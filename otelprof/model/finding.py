@@ -8,11 +8,27 @@ class Finding(Struct, kw_only=True):
     # One sentence with figures.
     title: str
     advice: str
-    # What mending it would save, as a share of the run after start-up.
+    # What mending it would save, as a share of the run after start-up, if that can be measured.
     share: float | None = None
     # The first and the last.
     steps: tuple[int, int] | None = None
     ranks: list[int] = []
     trace_id: str | None = None
-    # What it blames: a cause, a phase, a function or a setting. Findings that blame the same are merged.
+    # What it blames: a cause, a phase, a function or a setting.
     subject: str = ""
+    site: str | None = None
+    # Of its best evidence within that trace.
+    interval_unix_ns: tuple[int, int] | None = None
+
+
+class Found(Finding, kw_only=True):
+    """A finding before it is set against the others. These fields say which time its share claims."""
+
+    # The steps' name, and a phase or a reason for waiting. Each is empty for any.
+    name: str = ""
+    place: str = ""
+    # `usual` or `slow` if it is in no others, and how many steps it is in, unless that is all.
+    outcome: str = ""
+    count: int = 0
+    # 0 if it has ended the run.
+    ends_run_in_ns: float | None = None

@@ -2,15 +2,18 @@
 
 import bisect
 import json
+import platform
 import threading
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 import msgspec
 
 from otelprof._native import DURATION_BUCKETS_NS
 from otelprof.core.identity import Identity
-from otelprof.model.finding import Finding
+from otelprof.core.version import __version__
+from otelprof.model.finding import Found
+from otelprof.model.run import Process
 from otelprof.model.totals import Clocks, Totals
 
 # A slow step's exemplar is not replaced by an ordinary one before it has been scraped.
@@ -36,7 +39,22 @@ class Report:
     exemplars: dict[tuple[str, str, int], Exemplar]
     ended_normally: bool
     # Those that need the history, which only the exporter has.
-    findings: list[Finding]
+    findings: list[Found]
+
+    def as_process(self, service: str, finished: bool) -> Process:
+        fields = msgspec.structs.asdict(self.totals) | asdict(self.identity)
+        del fields["application_service"]
+        fields.update(service=service, dropped=[(*key, count) for key, count in self.dropped.items()])
+        return Process(
+            **fields,
+            otelprof_version=__version__,
+            # An exporter runs on its job's Python.
+            python_version=platform.python_version() if self.identity.torch_version else "",
+            finished=finished,
+            bucket_bounds_ns=DURATION_BUCKETS_NS,
+            exported_spans=self.exported_spans,
+            history_findings=self.findings,
+        )
 
 
 class ExportCounts:
@@ -52,7 +70,7 @@ class ExportCounts:
         self._pending_spans: int = pending
         self._dropped = Counter({(what, reason): count for what, reason, count in dropped})
         self._exemplars = {(name, label, bucket): Exemplar(*each) for name, label, bucket, each in exemplars}
-        self._findings = msgspec.convert(findings, list[Finding])
+        self._findings = msgspec.convert(findings, list[Found])
         self.clocks = msgspec.convert(clocks, Clocks) if clocks else None
         self.has_changed = False
 
@@ -73,7 +91,7 @@ class ExportCounts:
                 ]
             )
 
-    def set_findings(self, findings: list[Finding]) -> None:
+    def set_findings(self, findings: list[Found]) -> None:
         with self._lock:
             self._findings = findings
             self.has_changed = True

@@ -5,11 +5,6 @@ from msgspec import Struct
 from otelprof.model.finding import Finding
 from otelprof.model.totals import Breakdown, DeviceMemory, Incident, Memory
 
-# Phases that pass within a step, but are not its work.
-PAUSES = ("eval", "checkpoint", "idle")
-# Phases in which the model's ops run, or are launched.
-COMPUTING = ("forward", "no_grad", "backward", "optimizer", "prefill", "decode", "graph")
-
 
 class Op(Struct):
     name: str

@@ -5,6 +5,8 @@ A field that is added needs a default, so that a summary which was stored before
 
 from msgspec import Struct, field
 
+from otelprof.model.rows import Line
+
 
 class OpTotal(Struct, gc=False):
     calls: int
@@ -92,11 +94,11 @@ class FailedAllocation(Struct):
     """With the state of its device at that moment. The sizes after the first are 0 if they are unknown."""
 
     device: str
-    requested_bytes: int
-    allocated_bytes: int
-    reserved_bytes: int
-    free_bytes: int
-    capacity_bytes: int
+    requested_bytes: int = 0
+    allocated_bytes: int = 0
+    reserved_bytes: int = 0
+    free_bytes: int = 0
+    capacity_bytes: int = 0
 
 
 class ModuleTotal(Struct, gc=False):
@@ -107,25 +109,6 @@ class ModuleTotal(Struct, gc=False):
     self_ns: int
     gpu_ns: int
     activation_bytes: int
-
-
-class Line(Struct, array_like=True, gc=False):
-    """The time for which stack samples found a thread at one line of the user's code."""
-
-    site: str
-    # The innermost line, if that is a library's.
-    inner: str
-    # Empty for the step's own. Another thread is sampled only while it holds the GIL.
-    thread: str
-    phase: str
-    in_model: bool
-    time_ns: int
-
-
-def function_of(site: str) -> str:
-    """A site without its line, as in `train.py in main`."""
-    place, separator, name = site.rpartition(" in ")
-    return place.rpartition(":")[0] + separator + name
 
 
 class HostMemory(Struct):
@@ -229,6 +212,11 @@ class StepTotals(Struct):
     gpu_phases_ns: dict[str, int] = {}
     first_token: TokenTimes | None = None
     per_output_token: TokenTimes | None = None
+    # See `StepTotals` in `native/totals/totals.h`.
+    lost_ns: dict[str, int] = {}
+    rejudged: list[tuple[int, str]] = []
+    allocator_ns: int = 0
+    with_graphs: int = 0
 
 
 class Incident(Struct):
@@ -246,11 +234,21 @@ class Incident(Struct):
     trace_id: str = ""
     has_parent: bool = False
     advice: str = ""
-    # The line that raised, or at which it is stuck.
+    # The line that was slow, that raised, or at which it is stuck.
     site: str = ""
     # Its `DataLoader` had run out, and no model had been called since.
     out_of_batches: bool = False
     memory: FailedAllocation | None = None
+    # The kind of its cause, and the op or kernel.
+    detail: str = ""
+    blamed: str = ""
+    error_type: str = ""
+    signal: str = ""
+    waits_for_ranks: bool = False
+
+    @property
+    def interval(self) -> tuple[int, int] | None:
+        return (self.end_unix_ns - self.duration_ns, self.end_unix_ns) if self.trace_id else None
 
 
 class Totals(Struct):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -12,7 +12,7 @@ from otelprof import _native
 from otelprof.core.identity import Identity, clean
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.model.history import Row
+from otelprof.model.rows import OpRow, Row
 
 # No job pays for rendering these series, and the costliest kernel may come late.
 LABEL_ROOM = 16
@@ -46,8 +46,19 @@ def with_settings_of(profile: _native.Profile, who: Identity) -> Identity:
 @dataclasses.dataclass
 class Replayed:
     identity: Identity
-    totals: str
-    rows: list[Row]
+    totals: str = ""
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    ops: list[OpRow] = dataclasses.field(default_factory=list)
+
+    def take_rows(self, pipeline: _native.Pipeline) -> None:
+        has_all = False
+        while not has_all:
+            has_all = pipeline.publish()
+            for header, payload in iter(pipeline.channel().pop, None):
+                if "rows" in (kind := json.loads(header)):
+                    self.rows += msgspec.json.Decoder(Row).decode_lines(payload)
+                elif "ops" in kind:
+                    self.ops += msgspec.json.Decoder(OpRow).decode_lines(payload)
 
 
 def replay(profiles: Iterable[_native.Profile], run: Identity, options: Options) -> list[Replayed]:
@@ -59,19 +70,12 @@ def replay(profiles: Iterable[_native.Profile], run: Identity, options: Options)
         if who not in pipelines:
             pipelines[who] = _native.Pipeline(options, Settings.for_nothing(), None, LABEL_ROOM)
             pipelines[who].start_exporter()
-        pipeline, rows = pipelines[who], found[who].rows if who in found else []
+        pipeline, own = pipelines[who], found.setdefault(who, Replayed(who))
         steps = pipeline.replay(profile, None)
         while pipeline.replay_step(steps):
-            rows += _published_rows(pipeline)
-        found[who] = Replayed(with_settings_of(profile, who), pipeline.snapshot(), rows)
+            own.take_rows(pipeline)
+        own.identity, own.totals = with_settings_of(profile, who), pipeline.snapshot()
     for who, pipeline in pipelines.items():
         pipeline.close()
-        found[who].rows += _published_rows(pipeline)
-    return sorted(found.values(), key=lambda each: each.identity.rank)
-
-
-def _published_rows(pipeline: _native.Pipeline) -> Iterator[Row]:
-    pipeline.publish()
-    for header, payload in iter(pipeline.channel().pop, None):
-        if "rows" in json.loads(header):
-            yield from msgspec.json.Decoder(Row).decode_lines(payload)
+        found[who].take_rows(pipeline)
+    return list(found.values())

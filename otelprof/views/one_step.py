@@ -8,7 +8,13 @@ from otelprof.findings.one_step import StepOnRank
 from otelprof.views.terminal import Terminal, duration
 
 _FUNCTIONS = 3
-_OUTCOMES = {"": "", "start_up": ", with start-up", "failed": ", and failed", "untimed": " on the host"}
+_OUTCOMES = {
+    "": "",
+    "start_up": ", with start-up",
+    "failed": ", and failed",
+    "untimed": " on the host",
+    "warm_up": ", warming up",
+}
 
 
 def show(number: int, found: list[StepOnRank]) -> None:

@@ -6,17 +6,17 @@ from typing import IO
 
 import msgspec
 
-from otelprof.model import traces
-from otelprof.model.run_files import ProcessFiles, RunFiles
+from otelprof.model.run import Process, Run
+from otelprof.store import traces
 from otelprof.views import tracks
 
 # A request that was exported later may have begun earlier, and Perfetto drops times below zero.
 _MARGIN_NS = 3600 * 10**9
 
 
-def write(run: RunFiles, out: IO[bytes]) -> None:
+def write(run: Run, out: IO[bytes]) -> None:
     """Times count from a base, because microseconds since 1970 leave a float no room for fractions."""
-    processes = {tuple(each.trace_files()): each for each in run.files}
+    processes = {tuple(each.tables.trace_files()): each for each in run.processes}
     starts = (step.start for files in processes for _, step in itertools.islice(traces.all_steps(files), 1))
     base = min(starts, default=0) - _MARGIN_NS
     out.write(b'{"displayTimeUnit":"ns","baseTimeNanoseconds":%d,"traceEvents":[\n' % base)
@@ -28,8 +28,8 @@ def write(run: RunFiles, out: IO[bytes]) -> None:
     out.write(b"\n]}\n")
 
 
-def _events(process: ProcessFiles, ids: Iterator[int], base: int) -> Iterator[dict[str, object]]:
-    pid, who = next(ids), process.totals
+def _events(process: Process, ids: Iterator[int], base: int) -> Iterator[dict[str, object]]:
+    pid, who = next(ids), process
     yield {
         "ph": "M",
         "name": "process_name",
@@ -38,7 +38,7 @@ def _events(process: ProcessFiles, ids: Iterator[int], base: int) -> Iterator[di
     }
     threads: dict[tuple[tracks.Track, int], int] = {}
     busy_until: dict[int, int] = {}
-    for trace_id, step in traces.all_steps(process.trace_files()):
+    for trace_id, step in traces.all_steps(process.tables.trace_files()):
         placed = tracks.lay_out(step)
         step.attributes["trace_id"] = trace_id
         chosen: dict[tracks.Track, int] = {}

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from otelprof._native import format_bytes
-from otelprof.findings.sums import total, without_pauses
-from otelprof.model.summary import COMPUTING, Device, Module, Op, Steps, Summary
+from otelprof.findings.sums import without_pauses
+from otelprof.model.rows import COMPUTING, total
+from otelprof.model.summary import Device, Module, Op, Steps, Summary
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 8

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from otelprof.core.log import printable
-from otelprof.findings.sums import total
-from otelprof.model.run_files import ProcessFiles, RunFiles
+from otelprof.model.rows import total
+from otelprof.model.run import Process, Run
 
 _COLUMNS = (
     "run_id rank attempt host pid step_name step steps end_time time_ns longest_ns outcome cpu_ns "
@@ -20,7 +20,7 @@ _COLUMNS = (
 _CONTROLS = re.compile(r"\r(?!\n)|[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
-def write(run: RunFiles, out: TextIO) -> None:
+def write(run: Run, out: TextIO) -> None:
     phases = list(total(steps.phases_ns for each in run.processes for steps in each.steps.values()))
     waits = list(total(each.host_waits_ns for each in run.processes))
     table = csv.writer(out)
@@ -31,7 +31,7 @@ def write(run: RunFiles, out: TextIO) -> None:
             *(_text(f"wait_{each}_ns") for each in waits),
         ]
     )
-    for process in run.files:
+    for process in run.processes:
         table.writerows(_rows(process, phases, waits))
 
 
@@ -45,10 +45,11 @@ def _text(value: str) -> str:
     )
 
 
-def _rows(process: ProcessFiles, phases: list[str], waits: list[str]) -> Iterator[list[object]]:
-    who = process.totals
+def _rows(who: Process, phases: list[str], waits: list[str]) -> Iterator[list[object]]:
+    """A coarse row has the means of its steps."""
     incidents = {(each.step_name, each.number): each for each in who.incidents}
-    for point in process.points():
+    for point in who.tables.steps():
+        steps = point.steps or 1
         incident = incidents.get((point.name, point.number)) if point.steps == 1 else None
         # Format 1 stored only the times of steps. What it lacks is empty, and not 0.
         is_whole = point.end_unix_ns != 0
@@ -63,22 +64,22 @@ def _rows(process: ProcessFiles, phases: list[str], waits: list[str]) -> Iterato
             point.number,
             point.steps,
             end.isoformat(timespec="microseconds") if is_whole else None,
-            None if point.is_longest else point.time_ns,
+            point.time_ns // steps if is_whole or steps == 1 else None,
             point.longest_ns or point.time_ns,
             point.outcome or (incident.cause if incident and incident.kind == "slow" else ""),
             *(
                 each or None
                 for each in (
-                    point.cpu_ns,
+                    point.cpu_ns // steps,
                     point.resident_bytes,
                     point.device_bytes,
-                    point.elements,
-                    point.input_tokens,
-                    point.output_tokens,
+                    point.elements // steps,
+                    point.input_tokens // steps,
+                    point.output_tokens // steps,
                 )
             ),
             incident and incident.trace_id,
             incident and _text(incident.explanation),
-            *(point.phases_ns.get(each, 0) if is_whole else None for each in phases),
-            *(point.waits_ns.get(each, 0) if is_whole else None for each in waits),
+            *(point.phases_ns.get(each, 0) // steps if is_whole else None for each in phases),
+            *(point.waits_ns.get(each, 0) // steps if is_whole else None for each in waits),
         ]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from otelprof.model.traces import Node
+from otelprof.store.traces import Node
 
 
 class Track(NamedTuple):

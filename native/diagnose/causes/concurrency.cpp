@@ -5,7 +5,7 @@
 namespace otelprof::causes {
 
 const Cause kConcurrency{
-    "concurrency", "Batch the requests, limit how many run at once, or add workers.",
+    "concurrency",
     [](const Step& step, const Baseline& baseline) {
       const double factor = step.in_flight() / baseline.usual_in_flight();
       if (factor < 1.25) {

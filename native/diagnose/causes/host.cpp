@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "diagnose/causes.h"
+#include "model/stacks.h"
 
 namespace otelprof::causes {
 namespace {
@@ -24,8 +25,9 @@ Excess kept_waiting(const Step& step, const Baseline& baseline, HostWait reason,
   const bool is_decisive = 5 * all >= excess && (excess - all <= std::max(baseline.usual(), kLeastExcess) ||
                                                  4 * all >= 3 * excess);
   const bool is_longest = step.evidence.host[reason] - baseline.usual(reason) == longest;
-  return {is_decisive && is_longest ? excess : 0,
-          before + format_duration(std::min(step.evidence.host[reason], step.work_time())) + after};
+  return {.time = is_decisive && is_longest ? excess : 0,
+          .text = before + format_duration(std::min(step.evidence.host[reason], step.work_time())) + after,
+          .detail = kHostWaitLabels[index(reason)]};
 }
 
 // A hypervisor or a neighbour that slows the core shows in no counter. The optimizer's work does not depend
@@ -48,40 +50,35 @@ Excess slowed_alike(const Step& step, const Baseline& baseline) {
 
 }  // namespace
 
-const Cause kPaused{
-    "paused",
-    "Find what stopped the process: a debugger, SIGSTOP, a frozen container or a migrating virtual machine.",
-    [](const Step& step, const Baseline& baseline) {
-      return kept_waiting(step, baseline, HostWait::Paused, "the whole process did not run for ", "");
-    }};
+const Cause kPaused{"paused", [](const Step& step, const Baseline& baseline) {
+                      return kept_waiting(step, baseline, HostWait::Paused,
+                                          "the whole process did not run for ", "");
+                    }};
 
-const Cause kCpu{"cpu", "Give the job cores of its own, or run fewer threads and processes on them.",
-                 [](const Step& step, const Baseline& baseline) {
-                   Excess quota = kept_waiting(step, baseline, HostWait::Quota, "was held back for ",
-                                               " by its CPU quota");
-                   quota.advice = "Raise the container's CPU limit, or run no more threads than it allows.";
+const Cause kCpu{"cpu", [](const Step& step, const Baseline& baseline) {
+                   const Excess quota = kept_waiting(step, baseline, HostWait::Quota, "was held back for ",
+                                                     " by its CPU quota");
                    const Excess core = kept_waiting(step, baseline, HostWait::Core, "waited ", " for a core");
                    return std::ranges::max({quota, core, slowed_alike(step, baseline)}, {}, &Excess::time);
                  }};
 
 const Cause kMemory{
-    "memory", "Give the job more memory, or keep the files that it maps on a faster disk.",
-    [](const Step& step, const Baseline& baseline) {
+    "memory", [](const Step& step, const Baseline& baseline) {
       if (step.gpu.allocator_retries > baseline.usual_allocator_retries()) {
         return Excess{.time = step.gpu.in_allocator,
                       .text = "the GPU's allocator found no room, and took " +
                               format_duration(step.gpu.in_allocator) + " to empty its cache and try again",
-                      .advice = "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use smaller batches."};
+                      .detail = "allocator"};
       }
       return kept_waiting(step, baseline, HostWait::Paging, "waited ", " for pages to be read from disk");
     }};
 
-const Cause kGil{"gil", "Move that thread's work to another process, or into calls that release the GIL.",
-                 [](const Step& step, const Baseline& baseline) {
+const Cause kGil{"gil", [](const Step& step, const Baseline& baseline) {
                    const StackSample* holder = step.evidence.longest_sample(true);
                    Excess excess = kept_waiting(step, baseline, HostWait::Gil, "waited ", " for the GIL");
                    if (holder != nullptr) {
-                     excess.text += ", which thread " + holder->thread + " held at " + holder->site;
+                     excess.text += ", which thread " + holder->thread + " held at " + shown(holder->site);
+                     excess.site = holder->site;
                      excess.stack = holder->stack;
                    }
                    return excess;

@@ -5,7 +5,7 @@
 namespace otelprof::causes {
 
 const Cause kInput{
-    "input", "Cap the size of a batch, or group samples of like length.",
+    "input",
     [](const Step& step, const Baseline& baseline) {
       const InputSize& input = step.evidence.input;
       const InputSize& usual = baseline.usual_input();

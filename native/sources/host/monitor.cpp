@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "sources/host/helper_threads.h"
 #include "sources/host/proc_file.h"
 
 namespace otelprof {
@@ -29,18 +30,16 @@ class ThreadFiles {
  public:
   ThreadFiles(ThreadId thread, bool stay_open)
       : thread_(thread),
-        schedule_(path("schedstat").data(), stay_open),
-        status_(path("stat").data(), stay_open),
-        system_call_(path("syscall").data(), stay_open) {}
+        schedule_(path_of(thread, "schedstat").data(), stay_open),
+        status_(path_of(thread, "stat").data(), stay_open),
+        system_call_(path_of(thread, "syscall").data(), stay_open) {}
 
   [[nodiscard]] ThreadId thread() const { return thread_; }
 
   // Empty once the thread has ended.
   std::optional<ThreadReading> read(const HostOptions& options) {
-    // This is how Linux numbers a thread's CPU clock.
-    const auto clock = static_cast<clockid_t>((~thread_ << 3U) | 6U);
-    timespec cpu{};
-    if (clock_gettime(clock, &cpu) != 0) {
+    const std::optional<Nanos> cpu = cpu_time_of(thread_);
+    if (!cpu) {
       return std::nullopt;
     }
     const Nanos time = monotonic_now();
@@ -52,7 +51,7 @@ class ThreadFiles {
     const auto address = static_cast<uintptr_t>(number_at(call, 1));
     return ThreadReading{
         .time = time,
-        .cpu = (cpu.tv_sec * kSecond) + cpu.tv_nsec,
+        .cpu = *cpu,
         .system = number_at(status, 12) * (kSecond / sysconf(_SC_CLK_TCK)),
         .run_queue = number_at(schedule, 1),
         .slices = number_at(schedule, 2),
@@ -64,12 +63,6 @@ class ThreadFiles {
   }
 
  private:
-  [[nodiscard]] std::array<char, 64> path(const char* name) const {
-    std::array<char, 64> text{};
-    std::ignore = std::snprintf(text.data(), text.size(), "/proc/self/task/%u/%s", thread_, name);
-    return text;
-  }
-
   ThreadId thread_;
   ProcFile schedule_;
   ProcFile status_;
@@ -96,6 +89,7 @@ class Reader {
     const Nanos paused = late - (queued - std::exchange(own_queued_, queued));
     const Nanos throttled_so_far = throttled_in(quota_.read());
     const Nanos throttled = throttled_so_far - std::exchange(throttled_, throttled_so_far);
+    const Nanos helper_queued = helpers_.longest_wait(threads);
     Readings readings;
     for (size_t place = 0; place < threads.size(); ++place) {
       std::optional<ThreadFiles>& files = files_[place];
@@ -108,6 +102,7 @@ class Reader {
                              : files.emplace(threads[place], options_.has_own_descriptors);
       if (std::optional<ThreadReading>& reading = readings[place] = own.read(options_)) {
         reading->throttled = throttled;
+        reading->helper_queued = helper_queued;
         reading->paused = paused >= kLeastPause ? paused : 0;
       }
     }
@@ -131,6 +126,7 @@ class Reader {
   ProcFile own_schedule_{"/proc/thread-self/schedstat", options_.has_own_descriptors};
   ProcFile sizes_{"/proc/self/statm", options_.has_own_descriptors};
   std::array<std::optional<ThreadFiles>, HostMonitor::kMaxThreads> files_;
+  HelperThreads helpers_{options_.has_own_descriptors};
   Nanos own_queued_ = 0;
   Nanos throttled_ = 0;
   HostMemory memory_;

@@ -49,6 +49,10 @@ void ThreadHistory::add(const ThreadReading& reading) {
     use.cpu -= in_kernel;
   }
   take(HostWait::Gil, reading.waits_for_gil ? left : 0);
+  // A parallel op lasts as long as its slowest thread. This one meanwhile sleeps, or spins.
+  const Nanos for_helper = std::min(reading.helper_queued, left + reading.cpu - last.cpu);
+  use[HostWait::Core] += for_helper;
+  use.cpu -= std::max<Nanos>(for_helper - left, 0);
 
   if (points_.size() == kMaxPoints) {
     // The older half is thinned, so that a step of any length still has points near its start.

@@ -21,6 +21,8 @@ struct ThreadReading {
   // Of the whole process, since the last reading.
   Nanos throttled = 0;
   Nanos paused = 0;
+  // The longest that one of torch's intra-op threads has waited for a core.
+  Nanos helper_queued = 0;
 };
 
 // Turns a thread's readings into its use of the host over any recent stretch. It reads no clock and no file.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -13,6 +14,8 @@ namespace otelprof::kineto {
 class Attributes final : public MetadataFormat {
  public:
   void write(const Metadata& metadata, const Node& node, SpanWriter& out) override;
+  std::string inputs_in(const Metadata& metadata) override;
+  std::vector<Input> decode(std::string_view text) override;
 
  private:
   std::string_view name_for(std::string_view key, const SpanWriter& out);
@@ -20,6 +23,7 @@ class Attributes final : public MetadataFormat {
   // A span's keys must outlive it.
   StringMap<std::string> names_;
   std::deque<std::string> numbered_;
+  std::set<std::string> types_;
 };
 
 DeviceWork device_work_of(const Activity& activity);

@@ -15,7 +15,7 @@ from otelprof.findings.kinds import (
     tensor_cores,
 )
 
-# These take one step name's history, and run in the exporter.
+# These take one step name's past, and run in the exporter.
 OF_HISTORY = (change.find, periodic.find, memory_growth.find)
 # These take one process's totals.
 OF_PROCESS = (
@@ -26,28 +26,29 @@ OF_PROCESS = (
     device_health.find,
     tensor_cores.find,
 )
-# These take all the processes of a run.
+# These take a whole run.
 OF_RUN = (failures.find, slow_steps.find, late_rank.find)
 
+# The most specific first: those that name a rank, then those that name steps, and then the others.
 KINDS = (
     "failed",
     "died",
     "stalled",
-    "slow_steps",
+    "late_rank",
     "regression",
     "drift",
     "periodic",
+    "slow_steps",
+    "host",
+    "gpu_sync",
+    "gpu_idle",
     "input_bound",
     "hot_code",
-    "late_rank",
-    "host",
-    "memory_growth",
-    "setting",
-    "gpu_idle",
-    "gpu_sync",
     "exposed_communication",
     "pageable_copy",
-    "tensor_cores",
     "allocator_retries",
     "gpu_throttled",
+    "tensor_cores",
+    "memory_growth",
+    "setting",
 )

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from otelprof.findings import advice
+from otelprof.findings import wording
 from otelprof.findings.steps import device_idle, usual_of
-from otelprof.findings.sums import duration, time_after_start_up, total, without_pauses
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
-from otelprof.model.summary import COMPUTING
+from otelprof.findings.sums import duration, without_pauses
+from otelprof.model.finding import Found
+from otelprof.model.rows import COMPUTING, total
+from otelprof.model.run import Process
 
 _LEAST_STEPS = 5
 _LEAST_IDLE_SHARE = 0.2
@@ -20,11 +20,9 @@ _THROTTLING = {
     "power_brake": ("its power supply", "Have that host's power supply checked, and move the job."),
     "hardware": ("its hardware", "Have that host's cooling and power supply checked, and move the job."),
 }
-# Running all of a step's launches as one graph is seldom possible, so not all of that time can be saved.
-_SAVED_SHARE = 0.5
 
 
-def find(process: Process) -> Iterator[Finding]:
+def find(process: Process) -> Iterator[Found]:
     # Kernels say more.
     if not any(each.waits and each.waits.steps for each in process.devices.values()):
         yield from _host_bound(process)
@@ -32,7 +30,7 @@ def find(process: Process) -> Iterator[Finding]:
     yield from _throttled(process)
 
 
-def _host_bound(process: Process) -> Iterator[Finding]:
+def _host_bound(process: Process) -> Iterator[Found]:
     for name, totals in process.steps.items():
         usual = usual_of(totals)
         # The host's other work starves the device, and has findings of its own.
@@ -41,40 +39,45 @@ def _host_bound(process: Process) -> Iterator[Finding]:
         if usual.steps < _LEAST_STEPS or time <= _LEAST_IDLE_SHARE * step:
             continue
         phase, most = next(iter(idle.items()))
-        yield Finding(
+        yield Found(
             kind="gpu_idle",
-            title=f"Usual {'' if name == 'train' else name + ' '}steps are host-bound: "
+            title=f"{wording.steps_called(name, usual=True)} are host-bound: "
             f"{usual.timed_device} runs its kernels faster than they are launched, and is idle for up to "
             f"{duration(time)}, or {min(time / step, 1):.0%} of their time, most of all in {phase} "
             f"({duration(most)}).",
-            advice=advice.on_launches(process, usual.timed_device),
-            share=min(_SAVED_SHARE * time * usual.steps / time_after_start_up(process), 1),
+            advice=wording.on_launches(process, usual.timed_device),
+            share=min(time * usual.steps / process.time_ns, 1),
             subject="host_bound",
+            name=name,
+            place="launches",
         )
 
 
-def _retries(process: Process) -> Iterator[Finding]:
+def _retries(process: Process) -> Iterator[Found]:
     retries = sum(each.counters.get("allocator_retries", 0) for each in process.steps.values())
     if retries >= _LEAST_RETRIES:
-        yield Finding(
+        yield Found(
             kind="allocator_retries",
             title=f"The GPU's allocator has found no room {retries:,} times. Each time it waited for the "
             "device and emptied its cache.",
-            advice="Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use smaller batches.",
+            advice=wording.ADVICE["allocator"],
+            share=sum(each.allocator_ns for each in process.steps.values()) / process.time_ns,
+            place="allocator",
         )
 
 
-def _throttled(process: Process) -> Iterator[Finding]:
+def _throttled(process: Process) -> Iterator[Found]:
     clocks = process.clocks
     if not clocks or clocks.watched_ns < _LEAST_WATCHED_NS:
         return
     reasons = total([{why: clocks.throttled_ns.get(why, 0) for why in _THROTTLING}])
     if (share := sum(reasons.values()) / clocks.watched_ns) >= _THROTTLED_SHARE:
         cause, advice = _THROTTLING[next(iter(reasons))]
-        yield Finding(
+        yield Found(
             kind="gpu_throttled",
             title=f"The GPU is throttled by {cause} for {share:.0%} of the time, down to "
             f"{clocks.lowest_mhz:,} MHz of {clocks.highest_mhz:,}.",
             advice=advice,
             share=share * (1 - clocks.lowest_mhz / clocks.highest_mhz),
+            place="clocks",
         )

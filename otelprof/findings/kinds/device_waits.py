@@ -2,25 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 
-from otelprof._native import CAUSE_ADVICE, format_bytes
-from otelprof.findings import advice
-from otelprof.findings.sums import duration, total
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
+from otelprof._native import format_bytes
+from otelprof.findings import wording
+from otelprof.findings.sums import duration
+from otelprof.model.finding import Found
+from otelprof.model.rows import total
+from otelprof.model.run import Process
+from otelprof.model.site import shown
 from otelprof.model.totals import DeviceWaits, HostCost
 
 _LEAST_SHARE = 0.1
 # These two have a remedy that costs nothing, so less is worth a finding.
 _LEAST_SYNC_SHARE = 0.05
 _LEAST_COPY_SHARE = 0.02
-_PHASES = {"data": "waiting for data", "gc": "in Python's garbage collector", "compile": "in torch.compile"}
 _FIRST_USE = (
     "Such a call is slow when a library or a kernel is first used, so leave warm-up out of the profile. "
     "If it is slow in every step, "
 )
 
 
-def find(process: Process) -> Iterator[Finding]:
+def find(process: Process) -> Iterator[Found]:
     for name, device in process.devices.items():
         if device.waits and device.waits.steps and device.waits.time_ns:
             found = _Waits(name, device.waits, process)
@@ -52,7 +53,7 @@ class _Waits:
         waited = _sum(self._waits.gaps) + _sum(self._waits.small_kernels)
         return self._share(time * (1 - min(_sum(self._waits.syncs) / waited, 1)))
 
-    def gaps(self) -> Finding | None:
+    def gaps(self) -> Found | None:
         gaps = self._waits.gaps
         if self._share(time := _sum(gaps)) < _LEAST_SHARE:
             return None
@@ -61,49 +62,54 @@ class _Waits:
         then = "".join(
             f", {duration(each.time_ns / self._steps, exact=True)} {_doing(each)}" for each in others
         )
-        return Finding(
+        return Found(
             kind="gpu_idle",
             title=f"{self._is_idle}. It waits {self._time(time)} for the host, which spends "
             f"{duration(top.time_ns / self._steps, exact=True)} of that {_doing(top)}{then}.",
             advice=_advice_on_gap(top, self._process)
             if top.time_ns > time / 10
-            else advice.on_launches(self._process, self._device),
+            else wording.on_launches(self._process, self._device),
             share=self._without_syncs(time),
             subject="host",
+            site=top.site or None,
+            place=top.name if top.kind == "phase" else "other" if top.kind == "python" else "gaps",
         )
 
-    def small_kernels(self) -> Finding | None:
+    def small_kernels(self) -> Found | None:
         small = self._waits.small_kernels
         if self._share(time := _sum(small)) < _LEAST_SHARE:
             return None
         count, own = sum(each.count for each in small), sum(each.amount for each in small)
         ops = list(total({each.name: each.time_ns} for each in small if each.kind == "op"))[:3]
-        return Finding(
+        return Found(
             kind="gpu_idle",
             title=f"{self._is_idle}, and {self._time(time)} of that is before kernels too small for their "
             f"launches: {count / self._steps:,.0f} of them run for {duration(own / count, exact=True)} each, "
             f"after a wait of {duration(time / count, exact=True)}"
             + (f". Most come from {', '.join(ops)}." if ops else "."),
-            advice=advice.on_launches(self._process, self._device),
+            advice=wording.on_launches(self._process, self._device),
             share=self._without_syncs(time),
             subject="launches",
+            place="launches",
         )
 
-    def sync(self) -> Finding | None:
+    def sync(self) -> Found | None:
         syncs = self._waits.syncs
         if self._share(time := _sum(syncs)) < _LEAST_SYNC_SHARE:
             return None
         top = syncs[0]
-        return Finding(
+        return Found(
             kind="gpu_sync",
             title=f"The host waits {self._time(top.amount)} for {self._device} {_doing(top)}, and so cannot "
             f"queue work ahead. That leaves the device idle for {self._time(top.time_ns)}.",
             advice="Remove that synchronisation, or do it every few steps. Keep values on the device, "
             "and copy them with non_blocking=True.",
+            site=top.site or None,
+            place="syncs",
             share=self._share(time),
         )
 
-    def communication(self) -> Finding | None:
+    def communication(self) -> Found | None:
         time = self._waits.exposed_ns
         if self._share(time) < _LEAST_SHARE:
             return None
@@ -116,29 +122,32 @@ class _Waits:
             for each in self._process.steps.values()
         )
         mostly = f", mostly in {next(iter(kernels))}" if kernels else ""
-        return Finding(
+        return Found(
             kind="exposed_communication",
             title=f"{self._device} spends {self._time(time)}, or {self._share(time):.0%} of the time, "
             f"in communication with no compute beside it{mostly}.",
             advice="That includes waiting for other ranks, so look for a late one. Then overlap it with "
             "compute (async_op=True, smaller DDP buckets, prefetching), or send less (16-bit gradients, "
             "accumulation).",
+            place="collective",
             share=self._share(time),
         )
 
-    def copies(self) -> Finding | None:
+    def copies(self) -> Found | None:
         copies = self._waits.pageable_copies
         time, size = _sum(copies), sum(each.amount for each in copies)
         if self._share(time) < _LEAST_COPY_SHARE and time < max(self._waits.busy_ns / 4, 10**6):
             return None
         rate = f", at {size / time:.1f} GB/s" if size else ""
         amount = f" of {format_bytes(size // self._steps)}" if size else ""
-        return Finding(
+        return Found(
             kind="pageable_copy",
             title=f"Copies{amount} between pageable memory and {self._device} take {self._time(time)}{rate}, "
             f"mostly {_doing(copies[0], with_call=False)}.",
             advice="Pin that memory, with pin_memory=True in the DataLoader or with Tensor.pin_memory(), "
             "and copy with non_blocking=True.",
+            site=copies[0].site or None,
+            place="copies",
             share=self._share(time),
         )
 
@@ -148,9 +157,9 @@ def _sum(costs: Sequence[HostCost]) -> int:
 
 
 def _doing(cost: HostCost, with_call: bool = True) -> str:
-    call, site = cost.call if with_call else "", f" at {cost.site}" if cost.site else ""
+    call, site = cost.call if with_call else "", f" at {shown(cost.site)}" if cost.site else ""
     if cost.kind == "phase":
-        return _PHASES[cost.name]
+        return "waiting for data" if cost.name == "data" else wording.in_phase(cost.name)
     if cost.kind == "op":
         return f"in {cost.name}{f' ({call})' if call else ''}{site}"
     if cost.kind == "range":
@@ -162,7 +171,7 @@ def _doing(cost: HostCost, with_call: bool = True) -> str:
 
 def _advice_on_gap(cost: HostCost, process: Process) -> str:
     if cost.kind == "phase":
-        return advice.on_data(process) if cost.name == "data" else CAUSE_ADVICE[cost.name]
+        return wording.on_data(process) if cost.name == "data" else wording.ADVICE[cost.name]
     if "Malloc" in cost.call or "Free" in cost.call:
         return _FIRST_USE + "keep tensors' sizes steady, and do not call torch.cuda.empty_cache()."
     if "Memcpy" in cost.call:
@@ -172,4 +181,4 @@ def _advice_on_gap(cost: HostCost, process: Process) -> str:
     faster = "Make that faster, or move it off this thread, so that the host stays ahead of the device."
     if "Compiled Region" in cost.name:
         return 'Much of that is the cost of calling compiled code. Compile it with mode="reduce-overhead".'
-    return faster if cost.kind == "op" or cost.site else f"{faster} {advice.to_see_lines(process)}"
+    return faster if cost.kind == "op" or cost.site else f"{faster} {wording.to_see_lines(process)}"

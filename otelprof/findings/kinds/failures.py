@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 
 from otelprof._native import format_bytes
-from otelprof.findings.ranks import step_called
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
+from otelprof.findings.sums import duration
+from otelprof.findings.wording import step_called
+from otelprof.model.finding import Found
+from otelprof.model.run import Process, Run
+from otelprof.model.site import shown
 from otelprof.model.totals import FailedAllocation, Incident
 
 _KINDS = {"error": "failed", "died": "died", "stalled": "stalled"}
@@ -23,23 +25,58 @@ _PEER_ERROR = re.compile(
     r"(gloo|nccl|by peer|timed out|timeout|broken pipe|barrier)",
     re.IGNORECASE,
 )
-_IN_COLLECTIVE = re.compile(r" in (gloo|nccl|xccl|ucc|mpi):")
 
 
-def find(processes: list[Process]) -> Iterator[Finding]:
+def find(run: Run) -> Iterator[Found]:
     """Each attempt of a run that torchrun has restarted ends for its own reason. The latest comes first."""
-    attempts = sorted({process.attempt for process in processes}, reverse=True)
+    attempts = sorted({process.attempt for process in run.processes}, reverse=True)
     for attempt in attempts[:_MAX_ATTEMPTS]:
-        for finding in _in_attempt([each for each in processes if each.attempt == attempt]):
+        processes = [each for each in run.processes if each.attempt == attempt]
+        found = [
+            (process, each) for process in processes for each in process.incidents if each.kind in _KINDS
+        ]
+        survived = [pair for pair in found if _was_survived(*pair)]
+        endings = list(_first_to_go_wrong(processes, [pair for pair in found if not _was_survived(*pair)]))
+        for finding in endings:
+            finding.ends_run_in_ns = 0
+        errors, stalls = (
+            [pair for pair in survived if pair[1].kind == kind] for kind in ("error", "stalled")
+        )
+        for finding in (
+            *endings,
+            *_failed_requests(processes, errors),
+            *_passed_stalls(run, processes, stalls),
+        ):
             if attempt != attempts[0]:
                 finding.title += f" That was attempt {attempt}, after which the job was restarted."
             yield finding
 
 
-def _in_attempt(processes: list[Process]) -> Iterator[Finding]:
-    found = [(process, each) for process in processes for each in process.incidents if each.kind in _KINDS]
-    yield from _failed_requests(processes, [pair for pair in found if _was_survived(*pair)])
-    found = [pair for pair in found if not _was_survived(*pair)]
+def _passed_stalls(
+    run: Run, processes: list[Process], stalls: list[tuple[Process, Incident]]
+) -> Iterator[Found]:
+    """They cost their time, like any slow step. One step may have stalled on many ranks."""
+    steps = {(each.step_name, each.number): 0 for _, each in stalls}
+    for each in (each for process in processes for each in process.incidents):
+        if (key := (each.step_name, each.number)) in steps:
+            steps[key] = max(steps[key], each.duration_ns - each.usual_ns)
+    worst = max(steps, key=steps.__getitem__, default=None)
+    for found in _first_to_go_wrong(
+        processes, [pair for pair in stalls if (pair[1].step_name, pair[1].number) == worst], False
+    ):
+        lost = sum(steps.values())
+        found.title += (
+            f" The job then went on. {'That' if len(steps) == 1 else f'{len(steps):,} stalls'} lost "
+            f"{duration(lost)}."
+        )
+        found.share, found.count, found.outcome = min(lost / run.time_ns, 1), len(steps), "slow"
+        found.steps = min(number for _, number in steps), max(number for _, number in steps)
+        yield found
+
+
+def _first_to_go_wrong(
+    processes: list[Process], found: list[tuple[Process, Incident]], has_ended: bool = True
+) -> Iterator[Found]:
     if not found:
         return
     many_ranks = len({process.rank for process in processes}) > 1
@@ -52,7 +89,8 @@ def _in_attempt(processes: list[Process]) -> Iterator[Finding]:
         if not _only_waited(process, each) and not (each.kind == "died" and process.rank in waiters)
     ]
     if (
-        waiting
+        has_ended
+        and waiting
         and not any(_ended_it(*pair) for pair in own)
         and (gone := _left_early(processes, waiters, min(each.number for _, each in waiting)))
     ):
@@ -62,7 +100,7 @@ def _in_attempt(processes: list[Process]) -> Iterator[Finding]:
         own or waiting or found,
         key=lambda pair: (
             not _ended_it(*pair),
-            many_ranks and "SIGTERM" in pair[1].explanation,
+            many_ranks and pair[1].signal == "SIGTERM",
             _began_at(*pair),
         ),
     )
@@ -89,16 +127,17 @@ def _error_after_stall(incident: Incident, incidents: list[Incident]) -> Inciden
 
 
 def _was_survived(process: Process, incident: Incident) -> bool:
-    return (
-        incident.kind == "error"
-        and incident.step_name not in ("train", "window")
-        and process.world_size == 1
-        and process.last_step_unix_ns > incident.end_unix_ns
-    )
+    if process.last_step_unix_ns <= incident.end_unix_ns:
+        return False
+    if incident.kind == "error":
+        return incident.step_name not in ("train", "window") and process.world_size == 1
+    ends = (each for each in process.incidents if each.kind in ("error", "died"))
+    was_last = any((each.step_name, each.number) == (incident.step_name, incident.number) for each in ends)
+    return incident.kind == "stalled" and not was_last and not _is_open(process, incident)
 
 
-def _failed_requests(processes: list[Process], failed: list[tuple[Process, Incident]]) -> Iterator[Finding]:
-    for name in {incident.step_name for _, incident in failed}:
+def _failed_requests(processes: list[Process], failed: list[tuple[Process, Incident]]) -> Iterator[Found]:
+    for name in sorted({incident.step_name for _, incident in failed}):
         own = [pair for pair in failed if pair[1].step_name == name]
         finding = _describe(*max(own, key=lambda pair: pair[1].end_unix_ns), False, False)
         totals = [process.steps[name] for process in processes if name in process.steps]
@@ -106,7 +145,6 @@ def _failed_requests(processes: list[Process], failed: list[tuple[Process, Incid
         # Only the latest incidents are stored, but a failed step is the only kind that the histogram lacks.
         count = max(steps - sum(sum(each.buckets) for each in totals), len(own))
         finding.title += f" {count:,} of {steps:,} {name} steps failed, and the process went on."
-        finding.share = count / steps
         yield finding
 
 
@@ -124,9 +162,7 @@ def _only_waited(process: Process, incident: Incident) -> bool:
     if step and step.handling:
         return bool(_PEER_ERROR.search(step.handling))
     # Any rank spends some time in collectives, so that a rank died in one says nothing.
-    return incident.kind == "stalled" and bool(
-        _IN_COLLECTIVE.search(incident.explanation) or (step and step.waits_for_ranks)
-    )
+    return incident.kind == "stalled" and (incident.waits_for_ranks or bool(step and step.waits_for_ranks))
 
 
 def _ended_it(process: Process, incident: Incident) -> bool:
@@ -138,7 +174,7 @@ def _began_at(process: Process, incident: Incident) -> int:
     return incident.end_unix_ns - (incident.duration_ns if incident.kind == "stalled" else 0)
 
 
-def _left_early(processes: list[Process], waiters: set[int], awaited: int) -> Finding | None:
+def _left_early(processes: list[Process], waiters: set[int], awaited: int) -> Found | None:
     left = [
         each
         for each in processes
@@ -147,7 +183,7 @@ def _left_early(processes: list[Process], waiters: set[int], awaited: int) -> Fi
     if not left:
         return None
     first = min(left, key=lambda process: (process.last_number, process.last_step_unix_ns))
-    return Finding(
+    return Found(
         kind="failed",
         title=f"Rank {first.rank} left its loop after step {first.last_number} with no error, "
         "as when it runs out of batches, and the others waited for it.",
@@ -157,7 +193,7 @@ def _left_early(processes: list[Process], waiters: set[int], awaited: int) -> Fi
     )
 
 
-def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited: bool) -> Finding:
+def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited: bool) -> Found:
     kind, advice = _KINDS[incident.kind], _ADVICE[incident.kind]
     step = process.open_step if _is_open(process, incident) else None
     which = step_called(incident.step_name, incident.number)
@@ -169,30 +205,32 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
             "Mend that exception. The code that cleans up after it kept it from being printed.",
         )
         then = "hung" if process.finished or process.stalled else "died"
-        title = f"{which} failed{where}: {step.handling}. It then {then} at {step.site}."
+        title = f"{which} failed{where}: {step.handling}. It then {then} at {shown(step.site)}."
     elif incident.out_of_batches and is_awaited:
         advice = _UNEVEN
         title = f"Rank {process.rank} ran out of batches after step {incident.number - 1}"
-        title += f", and went on to {incident.site}." if incident.site else "."
+        title += f", and went on to {shown(incident.site)}." if incident.site else "."
     elif incident.kind == "died":
         title = f"{f'Rank {process.rank}' if many_ranks else 'The process'} {explanation}."
-        title += f" It was last seen at {step.site}." if step and step.site else ""
+        title += f" It was last seen at {shown(step.site)}." if step and step.site else ""
     else:
-        raised = f", raised at {incident.site}" if incident.site and incident.kind == "error" else ""
+        raised = f", raised at {shown(incident.site)}" if incident.site and incident.kind == "error" else ""
         title = f"{which} {kind}{where}: {explanation}{raised}."
     if (failed := incident.memory) and failed.capacity_bytes:
         held, advice = _on_device(failed)
         title += held
-    elif incident.cause == "memory" or explanation.startswith("out of memory"):
-        title += _held(process, on_host=" on cuda" not in explanation)
+    elif incident.cause == "memory" or failed:
+        title += _held(process, on_host=not failed or failed.device == "cpu")
         advice = "Give the job more memory, or find what grows."
-    return Finding(
+    return Found(
         kind=kind,
         title=title,
         advice=advice,
         steps=(incident.number, incident.number),
         ranks=[process.rank],
         trace_id=incident.trace_id or None,
+        site=incident.site or (step and step.site) or None,
+        interval_unix_ns=incident.interval,
     )
 
 

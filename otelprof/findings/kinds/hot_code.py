@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from otelprof._native import CAUSE_ADVICE
-from otelprof.findings import advice
+from otelprof.findings import wording
 from otelprof.findings.steps import device_idle, functions, usual_of
-from otelprof.findings.sums import duration, time_after_start_up, without_pauses
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
-from otelprof.model.totals import Line, UsualSteps
+from otelprof.findings.sums import duration, without_pauses
+from otelprof.model.finding import Found
+from otelprof.model.rows import PAUSES, Line
+from otelprof.model.run import Process
+from otelprof.model.site import shown
+from otelprof.model.totals import UsualSteps
 
 _LEAST_STEPS = 5
 _LEAST_NS_A_STEP = 1_000_000
@@ -17,28 +18,19 @@ _LEAST_SAMPLED_NS = 150_000_000
 _LEAST_SHARES = {"data": 0.2, "gc": 0.1, "compile": 0.1}
 _LEAST_FUNCTION_SHARE = 0.1
 # These have a finding of their own, are the model's work, or wait for others.
-_NOT_CODE = {
-    *_LEAST_SHARES,
-    "forward",
-    "no_grad",
-    "graph",
-    "optimizer",
-    "collective",
-    "eval",
-    "checkpoint",
-    "idle",
-}
+_NOT_CODE = {*_LEAST_SHARES, *PAUSES, "forward", "no_grad", "graph", "optimizer", "collective"}
 
 
-def find(process: Process) -> Iterator[Finding]:
+def find(process: Process) -> Iterator[Found]:
     for name, totals in process.steps.items():
         usual = usual_of(totals)
         if name != "window" and usual.steps >= _LEAST_STEPS:
-            yield from _in_steps("Usual steps" if name == "train" else f"Usual {name} steps", usual, process)
+            yield from _in_steps(name, usual, process)
 
 
-def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Finding]:
-    work, run = sum(without_pauses(usual.phases_ns).values()), time_after_start_up(process)
+def _in_steps(name: str, usual: UsualSteps, process: Process) -> Iterator[Found]:
+    steps = wording.steps_called(name, usual=True)
+    work, run = sum(without_pauses(usual.phases_ns).values()), process.time_ns
     own = [line for line in usual.lines if not line.thread]
 
     idle = device_idle([usual])
@@ -52,18 +44,20 @@ def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Findi
         if time < max(least * work, _LEAST_NS_A_STEP * usual.steps):
             continue
         top = next(iter(functions((line for line in own if line.phase == phase), 1)), None)
-        site = f", mostly at {top.site}" if top and top.ns_per_step > max(time / 2, _LEAST_SAMPLED_NS) else ""
-        doing = {
-            "data": "waiting for data",
-            "gc": "in Python's garbage collector",
-            "compile": "in torch.compile",
-        }[phase]
-        yield Finding(
+        site = top.site if top and top.ns_per_step > max(time / 2, _LEAST_SAMPLED_NS) else None
+        doing = ("waiting for data" if phase == "data" else wording.in_phase(phase)) + (
+            f", mostly at {shown(site)}" if site else ""
+        )
+        yield Found(
             kind="input_bound" if phase == "data" else "hot_code",
-            title=f"{steps} spend {cost(time)} {doing}{site}.{starves}",
-            advice=advice.on_data(process) if phase == "data" else CAUSE_ADVICE[phase],
+            title=f"{steps} spend {cost(time)} {doing}.{starves}",
+            advice=wording.on_data(process) if phase == "data" else wording.ADVICE[phase],
             share=time / run,
             subject=phase,
+            site=site,
+            name=name,
+            place=phase,
+            outcome="usual",
         )
 
     outside = [line for line in own if not line.in_model and line.phase not in _NOT_CODE]
@@ -76,20 +70,21 @@ def _in_steps(steps: str, usual: UsualSteps, process: Process) -> Iterator[Findi
         ):
             break
         line = max((line for line in outside if line.site == function.site), key=lambda line: line.time_ns)
-        yield Finding(
+        yield Found(
             kind="hot_code",
             title=f"{steps} spend {cost(time)} {_place(line)}.{starves}",
             advice="Make that faster, do it less often, or move it off the step's thread."
             + (" If it loads batches, prefetch them." if usual.phases_ns.get("backward") else ""),
             share=min(time * (1 - waited) / run, 1),
             subject=function.name,
+            site=line.site,
+            name=name,
+            place=line.phase,
+            outcome="usual",
         )
 
 
 def _place(line: Line) -> str:
-    where = {"other": "outside the model", "backward": "in a hook of the backward pass"}.get(
-        line.phase, f"in {line.phase}"
-    )
-    return f"{where}, at {line.site}" + (
-        f", which calls {line.inner}" if line.inner not in ("", line.site) else ""
-    )
+    where = "in a hook of the backward pass" if line.phase == "backward" else wording.in_phase(line.phase)
+    calls = f", which calls {shown(line.inner)}" if line.inner not in ("", line.site) else ""
+    return f"{where}, at {shown(line.site)}{calls}"

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 
 from otelprof._native import format_bytes
-from otelprof.findings.past import Past
 from otelprof.findings.sums import duration
-from otelprof.model.finding import Finding
+from otelprof.model.finding import Found
+from otelprof.model.history import Past
+from otelprof.model.site import shown
 
 _LEAST_BYTES = 48 * 2**20
 _MANY_SIZES = 16
@@ -16,10 +17,8 @@ _PARTS = 6
 _YEAR_NS = 365 * 86400 * 10**9
 
 
-def find(past: Past) -> Iterator[Finding]:
-    periods = past.history.whole.periods
-    if not periods:
-        return
+def find(past: Past) -> Iterator[Found]:
+    periods = past.coarse
     # An allocator goes on growing for as long as it meets new sizes.
     sizes = {row.elements for row in past.recent}
     least = _LEAST_BYTES * (_WITH_MANY_SIZES if len(sizes) > _MANY_SIZES else 1)
@@ -28,7 +27,9 @@ def find(past: Past) -> Iterator[Finding]:
         ("Host", "resident_bytes", past.free_on_host),
         ("Device", "device_bytes", free_on_device),
     ):
-        points = [(each.last, each.end_unix_ns, size) for each in periods if (size := getattr(each, figure))]
+        points = [
+            (each.last_number, each.end_unix_ns, size) for each in periods if (size := getattr(each, figure))
+        ]
         recent = [
             (row.number, row.end_unix_ns, size) for row in past.recent[::8] if (size := getattr(row, figure))
         ]
@@ -63,22 +64,26 @@ def _steady_growth(
     return (lows[0], lows[-1]) if is_steady and is_new and sum(rises) >= least else None
 
 
-def _describe(where: str, early: _Point, late: _Point, free: int | None, past: Past) -> Finding:
+def _describe(where: str, early: _Point, late: _Point, free: int | None, past: Past) -> Found:
     steps, time, grown = (max(b - a, 1) for a, b in zip(early, late, strict=True))
-    last = past.history.whole.periods[-1]
+    last = past.coarse[-1]
     # The job may have freed it all as it ended.
     reached = max(last.resident_bytes if where == "Host" else last.device_bytes, late[2])
     title = f"{where} memory grows by {format_bytes(grown // steps)} a step"
     title += f", from {format_bytes(early[2])} at step {early[0]} to {format_bytes(reached)}"
-    if free is not None and (left := max(free, 0) * time / grown) < _YEAR_NS:
+    left = None if free is None else max(free, 1) * time / grown
+    if left and left < _YEAR_NS:
         title += f", and will be full in about {duration(left)}"
-    site = next((site for site, size in past.history.kept_bytes.items() if size > grown / steps / 3), "")
-    return Finding(
+    kept = next((row.kept_bytes for row in reversed(past.coarse) if row.kept_bytes), {})
+    site = next((site for site, size in kept.items() if size > grown / steps / 3), "")
+    return Found(
         kind="memory_growth",
-        title=title + (f": tensors from {site} are kept." if site else "."),
+        title=title + (f": tensors from {shown(site)} are kept." if site else "."),
         advice="Use detach() or item() on what outlives its step, such as a running loss, "
         "and cap any list or cache."
         + ("" if site else " If tensors are the cause, `otelprof capture PID` finds their line."),
-        steps=(early[0], last.last),
+        steps=(early[0], last.last_number),
         subject=where.lower(),
+        site=site or None,
+        ends_run_in_ns=left,
     )

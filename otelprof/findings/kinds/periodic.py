@@ -5,11 +5,12 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from otelprof.findings.past import Past
-from otelprof.findings.stretches import Growth, Stretch
+from otelprof.findings import wording
+from otelprof.findings.growth import Growth
 from otelprof.findings.sums import duration
-from otelprof.model.finding import Finding
-from otelprof.model.history import History, Period, Row
+from otelprof.model.finding import Found
+from otelprof.model.history import Past
+from otelprof.model.rows import Row, summed
 
 _LEAST_SHARE = 0.05
 _LEAST_TIMES = 4
@@ -27,9 +28,9 @@ _PAUSES = {
 }
 
 
-def find(past: Past) -> Iterator[Finding]:
+def find(past: Past) -> Iterator[Found]:
     wall = sum(sum(row.phases_ns.values()) for row in past.recent)
-    yield from _pauses(past.history)
+    yield from _pauses(past)
     if len(past.recent) < 3 * _LEAST_TIMES:
         return
     # Steps of other kinds are longer by design.
@@ -47,15 +48,12 @@ def find(past: Past) -> Iterator[Finding]:
     if cost * len(recurring) < _LEAST_SHARE * wall or not recurring:
         return
     others = [row for row in rows if _own_time(row) <= limit]
-    before, after = (
-        Stretch.of_periods([Period.of(row) for row in each[-200:]]) for each in (others, recurring)
-    )
-    growth = Growth.between(before, after)
+    growth = Growth.between(summed(others[-200:]), summed(recurring[-200:]))
     # Batches that are sorted or bucketed by size vary by design.
-    if growth.inputs > 1.1 and growth.phase in ("forward", "backward"):
+    if growth.inputs:
         return
     restarts_workers = all(row.epoch_workers for row in recurring) and growth.phase == "data"
-    yield Finding(
+    yield Found(
         kind="periodic",
         title=f"{when} takes {duration(usual + cost)} against a usual {duration(usual)}: "
         + (
@@ -63,12 +61,21 @@ def find(past: Past) -> Iterator[Finding]:
             if restarts_workers
             else f"it spends {growth.describe()}."
         ),
-        advice="Give the DataLoader persistent_workers=True."
+        advice=wording.ADVICE["new_workers"]
         if restarts_workers
         else growth.advice("Do that less often, or off the step's thread."),
-        share=cost * len(recurring) / wall,
+        # The recent steps stand for all of their name.
+        share=cost
+        * len(recurring)
+        / wall
+        * sum(sum(row.phases_ns.values()) for row in past.coarse)
+        / past.whole_ns,
         steps=(recurring[0].number, recurring[-1].number),
         subject=growth.subject,
+        site=growth.site or None,
+        name=past.name,
+        place=growth.phase,
+        count=len(recurring),
     )
 
 
@@ -111,19 +118,24 @@ def _every_interval(long: Sequence[Row], usual: int) -> tuple[str, list[Row]] | 
     return f"Every {duration(interval)}, a step", hits
 
 
-def _pauses(history: History) -> Iterator[Finding]:
-    wall = history.wall_ns
-    for phase, pauses in history.pauses.items():
-        (least, plural, advice), time = _PAUSES[phase], pauses.time_ns
+def _pauses(past: Past) -> Iterator[Found]:
+    for phase, (least, plural, advice) in _PAUSES.items():
+        rows = [row for row in past.coarse if phase in row.counts]
+        count, time = sum(row.counts[phase] for row in rows), sum(row.phases_ns[phase] for row in rows)
         # Without a loader of its own, an evaluation may be a rollout.
-        if pauses.steps >= 3 and time >= least * wall and (phase != "eval" or history.evaluated_a_loader):
-            apart = (pauses.last - pauses.first) / (pauses.steps - 1)
-            yield Finding(
+        is_needed = phase == "eval" and not any(row.evaluated_a_loader for row in past.coarse)
+        if count >= 3 and time >= least * past.whole_ns and not is_needed:
+            apart = sum(row.steps for row in past.coarse) / count
+            yield Found(
                 kind="periodic",
-                title=f"{plural} take {time / wall:.0%} of the time: {duration(time / pauses.steps)} each, "
+                title=f"{plural} take {time / past.whole_ns:.0%} of the time: {duration(time / count)} each, "
                 + (f"every {apart:.0f} steps." if apart >= 1.5 else "in every step."),
                 advice=advice,
-                share=time / wall,
-                steps=(pauses.first, pauses.last),
+                share=time / past.whole_ns,
+                steps=(rows[0].number, rows[-1].last_number),
                 subject=phase,
+                name=past.name,
+                place=phase,
+                # A pause is no part of a slow step's time.
+                outcome="usual",
             )

@@ -1,14 +1,19 @@
-"""`setting`: something that is meant for debugging has been left on, or has kept kernels out of a trace."""
+"""`setting`: something has been left on that the job does not need, or has kept kernels out of a trace."""
 
 from collections.abc import Iterator
 
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
+from otelprof.model.finding import Found
+from otelprof.model.run import Process
 
 _SETTINGS = {
     "anomaly_detection": (
         "Autograd's anomaly detection is on, which traces every op and checks every gradient.",
         "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly.",
+    ),
+    "gradients": (
+        "The model is called with gradients on, but no backward pass has run. Each call builds a graph, and "
+        "keeps its activations.",
+        "Call it under torch.no_grad() or torch.inference_mode(). Each thread has its own setting.",
     ),
     "CUDA_LAUNCH_BLOCKING": (
         "CUDA_LAUNCH_BLOCKING=1 is set, so the host waits for every kernel.",
@@ -48,7 +53,10 @@ _SETTINGS = {
 }
 
 
-def find(process: Process) -> Iterator[Finding]:
-    for name in process.costly_settings:
+def find(process: Process) -> Iterator[Found]:
+    # Steps are counted only until the job's first backward pass.
+    trains = any(each.phases_ns.get("backward") for each in process.steps.values())
+    has_graphs = not trains and any(2 * each.with_graphs > each.steps > 1 for each in process.steps.values())
+    for name in (*process.costly_settings, *["gradients"] * has_graphs):
         if name in _SETTINGS:
-            yield Finding(kind="setting", title=_SETTINGS[name][0], advice=_SETTINGS[name][1], subject=name)
+            yield Found(kind="setting", title=_SETTINGS[name][0], advice=_SETTINGS[name][1], subject=name)

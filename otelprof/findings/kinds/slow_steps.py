@@ -3,58 +3,64 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from otelprof._native import CAUSE_ADVICE
-from otelprof.findings import advice, ranks
-from otelprof.findings.sums import duration, time_after_start_up
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
+from otelprof.findings import ranks, wording
+from otelprof.findings.sums import duration
+from otelprof.model.finding import Found
+from otelprof.model.run import Process, Run
+from otelprof.model.site import function_of
 from otelprof.model.summary import RankedIncident
-from otelprof.model.totals import function_of
+
+# Where the time of each cause is. That of the others can be in any phase.
+_PLACES = {"cpu": "core", "memory": "paging"} | {
+    cause: cause for cause in ("data", "gc", "compile", "collective", "paused", "gil")
+}
 
 
-def find(processes: list[Process]) -> Iterator[Finding]:
+def find(run: Run) -> Iterator[Found]:
     groups: dict[tuple[str, str], list[RankedIncident]] = defaultdict(list)
-    for incident in ranks.incidents(processes):
+    for incident in ranks.incidents(run):
         if incident.kind == "slow":
             groups[incident.step_name, incident.cause].append(incident)
-    run = max(map(time_after_start_up, processes))
-    many_ranks = len({process.rank for process in processes}) > 1
     for (name, cause), group in groups.items():
-        worst = group[0]
-        # Only the latest incidents are stored, but all are counted.
-        having = {each.rank for each in group}
-        count = max(
-            len(group),
-            *(
-                each.steps[name].slow.get(cause, 0)
-                for each in processes
-                if name in each.steps and each.rank in having
-            ),
-            0,
-        )
-        lost = sum(each.duration_ns - each.usual_ns for each in group) * count / len(group)
-        where = f" on rank {worst.rank}" if many_ranks else ""
-        title = f"{ranks.step_called(name, worst.number)} was slow{where}: {worst.explanation.rstrip('.')}."
-        if worst.waiting_ranks:
-            title += f" Rank {worst.rank} was late, and the others waited for it."
-        if count > 1:
-            title += f" It is the worst of {count:,} with this cause, which lost {duration(lost)}."
-        own = next(each for each in processes if each.rank == worst.rank)
-        # A newer release may have stored a cause that this one does not know.
-        usual_advice = CAUSE_ADVICE.get(cause, "")
-        if cause == "data" and worst.advice in ("", usual_advice):
-            worst.advice = advice.on_data(own)
-        elif cause == "unknown" and not own.torch_version:
-            worst.advice = advice.to_see_lines(own)
-        yield Finding(
+        worst, having = group[0], sorted({each.rank for each in group})
+        # Each rank's steps that are no longer listed may be the others' too.
+        more_lost, more = max(_unlisted(run.by_rank[rank], name, cause) for rank in having)
+        count, lost = len(group) + more, sum(each.duration_ns - each.usual_ns for each in group) + more_lost
+        where = f" on rank {worst.rank}" * (len(run.by_rank) > 1)
+        title = f"{wording.step_called(name, worst.number)} was slow{where}: {worst.explanation.rstrip('.')}."
+        title += f" Rank {worst.rank} was late, and the others waited for it." * bool(worst.waiting_ranks)
+        title += f" It is the worst of {count:,} with this cause, which lost {duration(lost)}." * (count > 1)
+        yield Found(
             kind="slow_steps",
             title=title,
-            advice=worst.advice or usual_advice,
-            share=min(lost / run, 1),
+            advice=worst.advice,
+            share=min(lost / run.time_ns, 1),
             steps=(min(each.number for each in group), max(each.number for each in group)),
-            ranks=sorted(having),
+            ranks=having,
             trace_id=worst.trace_id or None,
-            subject=function_of(worst.explanation.rpartition(" at ")[2])
-            if cause in ("code", "op") and " at " in worst.explanation
-            else cause,
+            subject=function_of(worst.site) if worst.site and cause in ("code", "op") else cause,
+            site=worst.site or None,
+            interval_unix_ns=worst.interval,
+            name=name,
+            place=worst.detail if worst.detail in (*wording.WAITS, "allocator") else _PLACES.get(cause, ""),
+            outcome="slow",
+            count=count,
         )
+
+
+def _unlisted(processes: list[Process], name: str, cause: str) -> tuple[int, int]:
+    """The lost time, and the number, of the slow steps that have only been counted."""
+    lost = count = 0
+    for process in (each for each in processes if name in each.steps):
+        own = (
+            each
+            for each in process.incidents
+            if (each.kind, each.step_name, each.cause) == ("slow", name, cause)
+        )
+        listed = [each.duration_ns - each.usual_ns for each in own]
+        count += (more := max(process.steps[name].slow.get(cause, 0) - len(listed), 0))
+        # Earlier formats did not add their time up, so each is taken to be as small as any.
+        lost += process.steps[name].lost_ns.get(cause, sum(listed) + more * min(listed, default=0)) - sum(
+            listed
+        )
+    return lost, count

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterator
 
-from otelprof.findings.sums import total
-from otelprof.model.finding import Finding
-from otelprof.model.stored import Process
+from otelprof.model.finding import Found
+from otelprof.model.rows import total
+from otelprof.model.run import Process
 
 # Only kernels whose names say so count. Maxwell's kernels run on devices that have no tensor cores.
 _WITHOUT = re.compile(r"(?!maxwell).*(sgemm|scudnn|hgemm|_simt_|_ffma)")
 _LEAST_SHARE = 0.15
 
 
-def find(process: Process) -> Iterator[Finding]:
+def find(process: Process) -> Iterator[Found]:
     kernels = total(
         {
             name: kernel.gpu_ns
@@ -24,11 +24,12 @@ def find(process: Process) -> Iterator[Finding]:
     slow = {name: time for name, time in kernels.items() if _WITHOUT.match(name)}
     observed = sum(each.observed_ns for each in process.devices.values())
     if observed and slow and (share := sum(slow.values()) / sum(kernels.values())) >= _LEAST_SHARE:
-        yield Finding(
+        yield Found(
             kind="tensor_cores",
             title=f"Matrix products and convolutions that miss the tensor cores take {share:.0%} of the "
             f"GPU's compute time, most of it in {next(iter(slow))}.",
             advice="Use torch.autocast with bfloat16 or float16, and sizes that are multiples of 8. "
             'From Ampere on, torch.set_float32_matmul_precision("high") does it for float32.',
             share=min(sum(slow.values()) / observed, 1),
+            place="kernels",
         )

@@ -11,7 +11,7 @@ from otelprof.core.identity import clean
 from otelprof.core.version import __version__
 from otelprof.findings import analysis
 from otelprof.model.comparison import Comparison
-from otelprof.model.run_files import RunFiles
+from otelprof.model.run import Run
 from otelprof.model.summary import Summary
 from otelprof.views.report import series
 from otelprof.views.report.timelines import Timelines
@@ -38,14 +38,14 @@ _PAGE = """<!doctype html>
 """
 
 
-def render(run: RunFiles, comparison: Comparison | None) -> bytes:
-    summary, left_out = analysis.analyse(run.processes), list[str]()
+def render(run: Run, comparison: Comparison | None) -> bytes:
+    summary, left_out = analysis.analyse(run), list[str]()
     order = _most_telling_first(run, summary)
     timelines = Timelines()
     wanted = [each.trace_id or "" for each in summary.findings] + [
         each.trace_id for each in summary.incidents
     ]
-    timelines.read(run.files, order, wanted, left_out)
+    timelines.read(run.processes, order, wanted, left_out)
     data = {
         "version": __version__,
         "processes": [
@@ -56,7 +56,7 @@ def render(run: RunFiles, comparison: Comparison | None) -> bytes:
         if summary.torch_version
         else None,
         "device_name": run.processes[0].device_name,
-        "series": series.of_run(run.files, order, left_out),
+        "series": series.of_run(run.processes, order, left_out),
         "timelines": timelines.steps,
         "texts": list(timelines.texts),
         "details": list(timelines.details),
@@ -81,12 +81,12 @@ def render(run: RunFiles, comparison: Comparison | None) -> bytes:
     ).encode()
 
 
-def _most_telling_first(run: RunFiles, summary: Summary) -> list[int]:
+def _most_telling_first(run: Run, summary: Summary) -> list[int]:
     """The indices of the processes: those that findings single out, rank 0, and then the busiest."""
     named = [each.ranks[0] for each in summary.findings if 0 < len(each.ranks) < summary.world_size]
     place_of = {rank: place for place, rank in enumerate(dict.fromkeys([*named, 0]))}
     return sorted(
-        range(len(run.files)),
+        range(len(run.processes)),
         key=lambda at: (
             place_of.get(summary.ranks[at].rank, len(place_of)),
             -summary.ranks[at].attempt,

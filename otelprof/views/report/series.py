@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from otelprof.findings.steps import usual_of
 from otelprof.findings.sums import without_pauses
-from otelprof.model.run_files import Point, ProcessFiles
-from otelprof.model.totals import Line
+from otelprof.model.rows import Line, Row
+from otelprof.model.run import Process
+from otelprof.model.site import shown
 
 _MAX_PROCESSES = 128
 _MAX_COARSE_POINTS = 36_000
@@ -51,16 +52,14 @@ class Series(Struct):
     stretches: list[Stretch]
 
 
-def of_run(
-    files: Sequence[ProcessFiles], order: Sequence[int], left_out: list[str]
-) -> dict[str, list[Series]]:
+def of_run(files: Sequence[Process], order: Sequence[int], left_out: list[str]) -> dict[str, list[Series]]:
     """By step name. `order` has the indices of the processes, those that matter most first."""
     found: dict[str, list[Series]] = defaultdict(list)
-    fine: list[tuple[int, dict[str, list[Point]]]] = []
+    fine: list[tuple[int, dict[str, list[Row]]]] = []
     rows = coarse = 0
     for place, process in enumerate(order):
         if len(fine) < _MAX_FINE_PROCESSES and rows < _ROWS_TO_READ:
-            fine.append((process, _by_name(files[process].points())))
+            fine.append((process, _by_name(files[process].tables.steps())))
             rows += sum(map(len, fine[-1][1].values()))
             continue
         if place == _MAX_PROCESSES or coarse >= _MAX_COARSE_POINTS:
@@ -68,8 +67,8 @@ def of_run(
                 f"The charts show {place:,} of {len(order):,} processes: those in findings, and the busiest."
             )
             break
-        for name in files[process].totals.steps:
-            if points := files[process].coarse(name):
+        for name in files[process].steps:
+            if points := files[process].tables.coarse(name):
                 coarse += len(points)
                 found[name].append(
                     _series(process, points, len(points), _whole_run(files[process], name, points))
@@ -92,7 +91,7 @@ def of_run(
     return found
 
 
-def _by_name(points: Iterable[Point]) -> dict[str, list[Point]]:
+def _by_name(points: Iterable[Row]) -> dict[str, list[Row]]:
     """Start-up would dwarf the other steps."""
     grouped = defaultdict(list)
     for point in points:
@@ -101,10 +100,10 @@ def _by_name(points: Iterable[Point]) -> dict[str, list[Point]]:
     return {name: sorted(own, key=lambda point: point.number) for name, own in grouped.items()}
 
 
-def _groups(points: list[Point], most: int) -> list[list[Point]]:
+def _groups(points: list[Row], most: int) -> list[list[Row]]:
     """Points that stand for several steps already stay as they are."""
     size = math.ceil(len(points) / most)
-    groups: list[list[Point]] = []
+    groups: list[list[Row]] = []
     for point in points:
         if groups and len(groups[-1]) < size and point.steps == groups[-1][0].steps == 1:
             groups[-1].append(point)
@@ -113,7 +112,7 @@ def _groups(points: list[Point], most: int) -> list[list[Point]]:
     return groups
 
 
-def _columns(tables: Iterable[Sequence[dict[str, int]]], length: int) -> dict[str, list[int]]:
+def _columns(tables: Iterable[Sequence[dict[str, float]]], length: int) -> dict[str, list[int]]:
     columns: dict[str, list[float]] = defaultdict(lambda: [0.0] * length)
     for place, group in enumerate(tables):
         for table in group:
@@ -124,10 +123,10 @@ def _columns(tables: Iterable[Sequence[dict[str, int]]], length: int) -> dict[st
 
 
 def _series(
-    process: int, points: list[Point], most: int, stretches: list[tuple[int, int, Counter[Place]]]
+    process: int, points: list[Row], most: int, stretches: list[tuple[int, int, Counter[Place]]]
 ) -> Series:
     groups = _groups(points, most)
-    phases = _columns(([each.phases_ns for each in group] for group in groups), len(groups))
+    phases = _columns(([each.means(each.phases_ns) for each in group] for group in groups), len(groups))
     memory = {
         "resident": [max(each.resident_bytes for each in group) // 1024 for group in groups],
         "device": [max(each.device_bytes for each in group) // 1024 for group in groups],
@@ -147,41 +146,39 @@ def _series(
     ]
     return Series(
         process=process,
-        numbers=[*(group[0].number for group in groups), points[-1].number + points[-1].steps],
-        time=[sum(each.time_ns for each in group) // len(group) // 1000 for group in groups],
+        numbers=[*(group[0].number for group in groups), points[-1].last_number + 1],
+        time=[sum(each.time_ns // each.steps for each in group) // len(group) // 1000 for group in groups],
         longest=[max(each.longest_ns or each.time_ns for each in group) // 1000 for group in groups],
         phases={phase: phases[phase] for phase in without_pauses(dict.fromkeys(phases, 0))},
-        waits=_columns(([each.waits_ns for each in group] for group in groups), len(groups)),
+        waits=_columns(([each.means(each.waits_ns) for each in group] for group in groups), len(groups)),
         memory={key: column for key, column in memory.items() if any(column)},
         steps_a_point=max(sum(each.steps for each in group) for group in groups),
-        is_longest=any(each.is_longest for each in points),
+        is_longest=any(each.steps > 1 and not each.end_unix_ns for each in points),
         places=list(places),
         stretches=sampled,
     )
 
 
-def _times(lines: Iterable[tuple[Line, int]]) -> Counter[Place]:
+def _times(lines: Iterable[Line]) -> Counter[Place]:
     times: Counter[Place] = Counter()
-    for line, steps in lines:
+    for line in lines:
         # A sample cannot yet tell that undecided time will become a forward pass.
         phase = "forward" if line.in_model and line.phase == "other" else line.phase
-        times[line.thread, phase, line.site, line.inner] += line.time_ns * steps
+        times[line.thread, phase, shown(line.site), shown(line.inner)] += line.time_ns
     return times
 
 
-def _stretches(points: list[Point], most: int) -> list[tuple[int, int, Counter[Place]]]:
+def _stretches(points: list[Row], most: int) -> list[tuple[int, int, Counter[Place]]]:
     return [
         (
             group[0].number,
-            group[-1].number + group[-1].steps - 1,
-            _times((line, each.steps) for each in group for line in each.lines),
+            group[-1].last_number,
+            _times(line for each in group for line in each.lines),
         )
         for group in _groups(points, most)
     ]
 
 
-def _whole_run(
-    process: ProcessFiles, name: str, points: list[Point]
-) -> list[tuple[int, int, Counter[Place]]]:
-    lines = usual_of(process.totals.steps[name]).lines
-    return [(points[0].number, points[-1].number + points[-1].steps - 1, _times((line, 1) for line in lines))]
+def _whole_run(process: Process, name: str, points: list[Row]) -> list[tuple[int, int, Counter[Place]]]:
+    lines = usual_of(process.steps[name]).lines
+    return [(points[0].number, points[-1].last_number, _times(lines))]

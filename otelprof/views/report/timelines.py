@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from otelprof.model import traces
-from otelprof.model.run_files import ProcessFiles
-from otelprof.model.traces import Node
+from otelprof.model.run import Process
+from otelprof.store import traces
+from otelprof.store.traces import Node
 from otelprof.views import tracks
 
 _MAX_TIMELINES = 300
@@ -51,7 +51,7 @@ class Timelines:
         self._bytes = self._decoded = 0
 
     def read(
-        self, files: Sequence[ProcessFiles], order: Sequence[int], wanted: Sequence[str], left_out: list[str]
+        self, files: Sequence[Process], order: Sequence[int], wanted: Sequence[str], left_out: list[str]
     ) -> None:
         """The traces that are `wanted` come first, and then some from all parts of each process's run."""
         index, is_whole = _index(files, order)
@@ -147,11 +147,11 @@ class Timelines:
 
 
 def _index(
-    files: Sequence[ProcessFiles], order: Sequence[int]
+    files: Sequence[Process], order: Sequence[int]
 ) -> tuple[dict[tuple[int, str], list[tuple[Path, int]]], bool]:
     """By process and trace id, the lines that hold its spans. It also says whether all files were read."""
     index: dict[tuple[int, str], list[tuple[Path, int]]] = defaultdict(list)
-    owners = {file: process for process in reversed(order) for file in files[process].trace_files()}
+    owners = {file: process for process in reversed(order) for file in files[process].tables.trace_files()}
     size = 0
     for file in reversed(owners):
         if size >= _BYTES_TO_INDEX:

@@ -1,0 +1,104 @@
+"""Sets a run's findings against each other, so that no time is claimed twice, and puts them in order."""
+
+import statistics
+from collections import defaultdict
+
+from msgspec import structs
+
+from otelprof.findings import kinds, ranks
+from otelprof.findings.wording import WAITS
+from otelprof.model.finding import Found
+from otelprof.model.run import Process, Run
+from otelprof.model.site import function_of
+
+# Jobs run for about this long, so what would end one later is no emergency.
+_WEEK_NS = 7 * 86_400 * 10**9
+
+
+def of_run(run: Run) -> list[Found]:
+    alike: dict[tuple[str, str, str], list[tuple[Process, Found]]] = defaultdict(list)
+    for process in run.processes:
+        for found in [
+            *(each for find in kinds.OF_PROCESS for each in find(process)),
+            *process.history_findings,
+        ]:
+            alike[found.kind + "+" * bool(found.steps), found.name, found.subject].append((process, found))
+    loads = ranks.loads(run)
+    merged = (_merged(group, run, loads) for group in alike.values())
+    return settled([*filter(None, merged), *(each for find in kinds.OF_RUN for each in find(run))])
+
+
+def _merged(group: list[tuple[Process, Found]], run: Run, loads: dict[int, float]) -> Found | None:
+    shares: dict[int, float] = defaultdict(float)
+    for process, found in group:
+        shares[process.rank] += (found.share or 0) * process.time_ns / run.time_ns
+    process, worst = max(group, key=lambda each: (shares[each[0].rank], each[1].share or 0))
+    share = shares[process.rank]
+    # A rank that then waits for the others gains nothing. A cost that comes in bursts holds them all up.
+    if loads and worst.share and worst.place != "collective" and worst.kind != "periodic":
+        others = statistics.median(
+            load - shares.get(rank, 0) for rank, load in loads.items() if rank != process.rank
+        )
+        if (share := min(share, loads.get(process.rank, 1) - others)) < shares[process.rank] / 4:
+            return None
+    more = f", and {len(shares) - 1:,} more" if len(shares) > 1 else ""
+    where = f" That is on rank {process.rank}{more}." if len(shares) < len(run.by_rank) else ""
+    return structs.replace(
+        worst, title=worst.title + where, ranks=sorted(shares), share=worst.share and share
+    )
+
+
+def settled(found: list[Found]) -> list[Found]:
+    """The more specific of two findings keeps the time that both claim.
+
+    One that loses most of its is dropped.
+    """
+    kept: list[Found] = []
+    for each in sorted(found, key=_specificity):
+        if each.share:
+            free = 1 - sum(other.share or 0 for other in kept)
+            left = min(each.share - sum(_overlap(other, each) for other in kept), free)
+            if left < min(each.share, 1) / 2:
+                continue
+            each = structs.replace(each, share=left)
+        kept.append(each)
+    return sorted(kept, key=_urgency)
+
+
+def _specificity(found: Found) -> tuple[object, ...]:
+    # What has lasted from the start says less than what began at a known step.
+    kind = "regression" if found.kind == "host" and found.steps else found.kind
+    place = kinds.KINDS.index(kind) if kind in kinds.KINDS else len(kinds.KINDS)
+    # Waiting for other ranks is only ever a sign of something else.
+    is_sign = found.place == "collective" and found.kind != "late_rank"
+    return is_sign, place, -(found.share or 0), found.name, found.subject
+
+
+def _overlap(kept: Found, other: Found) -> float:
+    def agree(one: str | None, another: str | None) -> bool:
+        return not one or not another or one == another
+
+    is_same_place = (
+        kept.place == other.place
+        if WAITS.keys() & {kept.place, other.place}
+        else agree(kept.place, other.place)
+    )
+    is_same_place &= agree(kept.site and function_of(kept.site), other.site and function_of(other.site))
+    waits_for_it = other.place == "collective" and (kept.ranks != other.ranks or kept.kind == "late_rank")
+    are_apart = (
+        kept.steps and other.steps and (kept.steps[1] < other.steps[0] or other.steps[1] < kept.steps[0])
+    )
+    is_same_steps = not are_apart and agree(kept.name, other.name) and agree(kept.outcome, other.outcome)
+    if not (is_same_steps and (is_same_place or waits_for_it)):
+        return 0
+    # A cost that many steps have is only in small part in a few of them.
+    return (kept.share or 0) * (min(other.count / kept.count, 1) if other.count and kept.count else 1)
+
+
+def _urgency(found: Found) -> tuple[float, float]:
+    if found.ends_run_in_ns is not None and found.ends_run_in_ns < _WEEK_NS:
+        return 0, found.ends_run_in_ns
+    if found.share is None:
+        # It cannot save more than one that saves half of the run, but may save more than any other.
+        return (2, 0) if found.kind != "memory_growth" else (4, 0)
+    return 1 if found.share > 0.5 else 3, -found.share

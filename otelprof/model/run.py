@@ -1,0 +1,96 @@
+"""A run: its processes, each with its totals and its tables."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from otelprof.model.finding import Found
+from otelprof.model.rows import OpRow, Row
+from otelprof.model.totals import Totals
+
+
+class NoRun(Exception):
+    pass
+
+
+class Tables:
+    """A process's rows. These are in memory, and `store` reads them from files when they are asked for."""
+
+    def __init__(self, steps: Sequence[Row] = (), ops: Sequence[OpRow] = ()) -> None:
+        self._steps, self._ops = steps, ops
+
+    def steps(self) -> Iterator[Row]:
+        """Each step once, oldest first. Coarse rows stand in for those whose own are gone."""
+        return iter(self._steps)
+
+    def coarse(self, name: str) -> list[Row]:
+        """The timed steps of this name, in a few hundred rows."""
+        return [row for row in self._steps if row.name == name and row.outcome != "start_up"]
+
+    def ops(self) -> Iterator[OpRow]:
+        return iter(self._ops)
+
+    def trace_files(self) -> list[Path]:
+        """Oldest first."""
+        return []
+
+
+class Process(Totals, kw_only=True, dict=True):
+    """Each start of otelprof in a process is one of these."""
+
+    run_id: str
+    scheduler_id: str = ""
+    attempt: int = 0
+    service: str
+    # Empty for a trace file.
+    torch_version: str
+    rank: int
+    local_rank: int | None = None
+    world_size: int
+    host: str
+    pid: int
+    start_unix_ns: int
+    finished: bool
+    bucket_bounds_ns: list[int]
+    exported_spans: int
+    otelprof_version: str = ""
+    python_version: str = ""
+    device_name: str = ""
+    peak_flops: float = 0
+    costly_settings: tuple[str, ...] = ()
+    threads: int = 0
+    cores: float = 0
+    # Only its exporter has seen every step.
+    history_findings: list[Found] = []
+
+    tables = Tables()
+
+    def __post_init__(self) -> None:
+        if any(len(each.buckets) != len(self.bucket_bounds_ns) + 1 for each in self.steps.values()):
+            raise ValueError("its histogram does not match its bounds")
+
+    @functools.cached_property
+    def time_ns(self) -> int:
+        """After start-up. It is never 0. Windows overlap any other steps."""
+        steps = [each for name, each in self.steps.items() if name != "window"] or self.steps.values()
+        return max(sum(sum(each.phases_ns.values()) - sum(each.start_up_ns.values()) for each in steps), 1)
+
+
+class Run:
+    def __init__(self, processes: Iterable[Process], is_whole: bool = True) -> None:
+        self.processes = sorted(
+            processes, key=lambda each: (each.rank, each.start_unix_ns, each.host, each.pid)
+        )
+        self.first = self.processes[0]
+        self.world_size = max(each.world_size for each in self.processes)
+        # Otherwise it is one process's own view, and other ranks are not missing.
+        self.is_whole = is_whole
+        self.by_rank: dict[int, list[Process]] = defaultdict(list)
+        for process in self.processes:
+            self.by_rank[process.rank].append(process)
+        # What a share is a share of. Ranks run side by side, and the steps of one rank's processes add up.
+        self.time_ns = max(sum(each.time_ns for each in own) for own in self.by_rank.values())
+
+    def trace_files(self) -> list[Path]:
+        return list(dict.fromkeys(file for each in self.processes for file in each.tables.trace_files()))

@@ -1,0 +1,1 @@
+"""Opens a run, wherever it comes from, and queries it."""

@@ -1,0 +1,92 @@
+"""Reads what a `RUN` argument names: a run's folder, a folder of runs, or trace files."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from otelprof import _native
+from otelprof.core import log
+from otelprof.core.options import Options
+from otelprof.core.settings import Settings
+from otelprof.findings import kinds
+from otelprof.model import SUMMARY_SUFFIX
+from otelprof.model.history import Histories
+from otelprof.model.report import ExportCounts
+from otelprof.model.run import NoRun, Process, Run, Tables
+from otelprof.sources import files, processes
+from otelprof.store import folders
+
+_DISK_SECONDS = 60
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("OTELPROF_DIR") or "otelprof-out")
+
+
+@contextlib.contextmanager
+def as_folder(paths: Sequence[Path], max_spans: int | None = None) -> Iterator[Path]:
+    """Trace files are imported into a temporary folder. Their traces are kept if `max_spans` is given."""
+    if not (paths and are_trace_files(paths)):
+        yield paths[0] if paths else default_folder()
+        return
+    from otelprof.export.importer import Importer
+
+    with tempfile.TemporaryDirectory(prefix="otelprof-") as folder:
+        options = Options.resolve({"dir": folder, "max_spans": max_spans})
+        settings = dataclasses.replace(Settings.for_nothing(), to_files=max_spans is not None)
+        service = processes.service_named_after(paths[0])
+        importer = Importer(options, settings, options.run_id or service, service, _DISK_SECONDS)
+        log.skip_topic("outputs")
+        for profile in _profiles(paths):
+            importer.export(profile, lambda share: None)
+        yield Path(folder)
+
+
+def all_runs(folder: Path) -> list[Run]:
+    """The latest first."""
+    if not (runs := [run for own in folders.summary_files(folder) for run in folders.runs_of(own)]):
+        raise NoRun(f"{folder} holds no summary that can be read")
+    return runs
+
+
+def are_trace_files(paths: Sequence[Path]) -> bool:
+    (first, *others) = paths
+    if others or not first.is_dir():
+        return bool(others) or first.exists()
+    has_run = any(any(first.glob(f"{folder}*{SUMMARY_SUFFIX}")) for folder in ("", "*/"))
+    return not has_run and bool(files.find(paths)[0])
+
+
+def read_trace_files(paths: Sequence[Path]) -> Run:
+    """Nothing is written or sent."""
+    options, service = Options.resolve({}), processes.service_named_after(paths[0])
+    run = processes.of_run(options.run_id or "trace-files", service, options)
+    return Run(map(_as_process, processes.replay(_profiles(paths), run, options)))
+
+
+def _profiles(paths: Sequence[Path]) -> Iterator[_native.Profile]:
+    found, empty = files.find(paths)
+    for folder in empty:
+        raise NoRun(f"{folder} holds no *.json or *.gz file")
+    for path in found:
+        try:
+            profile = files.read(path)
+        except _native.Unreadable as error:
+            raise NoRun(f"{path} cannot be read: {error}") from None
+        files.warn_of_damage(path, profile)
+        yield profile
+
+
+def _as_process(replayed: processes.Replayed) -> Process:
+    histories, counts = Histories(), ExportCounts()
+    histories.add(replayed.rows)
+    counts.set_findings(
+        [each for past in histories.pasts() for find in kinds.OF_HISTORY for each in find(past)]
+    )
+    report = counts.report(replayed.identity, replayed.totals, ended_normally=True)
+    process = report.as_process(replayed.identity.service, finished=True)
+    process.tables = Tables(replayed.rows, replayed.ops)
+    return process

@@ -1,0 +1,1 @@
+"""What runs in the job: starting and stopping, its session, and the marks that users set."""

@@ -1,0 +1,216 @@
+"""The files that hold a process's tables, beside its summary.
+
+Rows are lines of JSON, and are appended to numbered files as members of a gzip stream. The coarse rows are
+few, and are rewritten.
+"""
+
+import bisect
+import glob
+import gzip
+import io
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from otelprof.core import log
+from otelprof.model import SUMMARY_SUFFIX
+from otelprof.model.history import History
+from otelprof.model.rows import PAUSES, UNTIMED, OpRow, Row
+from otelprof.model.run import Tables
+from otelprof.model.totals import StepTotals
+
+_ENCODER = msgspec.json.Encoder()
+
+
+def path_of(summary: Path, kind: str, number: int | None = None) -> Path:
+    """`kind` is `rows` or `ops`, which are numbered, or `periods`."""
+    return Path(
+        str(summary).removesuffix(SUMMARY_SUFFIX) + ("." if number is None else f".{number:04}.") + kind
+    )
+
+
+def numbered(summary: Path, kind: str) -> dict[int, Path]:
+    stem = summary.name.removesuffix(SUMMARY_SUFFIX)
+    files = summary.parent.glob(f"{glob.escape(stem)}.*.{kind}")
+    numbers = ((file.name.removeprefix(f"{stem}.").removesuffix(f".{kind}"), file) for file in files)
+    return dict(sorted((int(number), file) for number, file in numbers if number.isdecimal()))
+
+
+def all_of(summary: Path) -> list[Path]:
+    """The least needed first."""
+    return [
+        *numbered(summary, "ops").values(),
+        *numbered(summary, "rows").values(),
+        path_of(summary, "periods"),
+    ]
+
+
+def histories(summary: Path, format: int = 3) -> list[History]:
+    """Raises `OSError` or `ValueError`."""
+    text = path_of(summary, "periods").read_bytes()
+    try:
+        if format >= 3:
+            return msgspec.json.decode(text, type=list[History])
+        return [
+            msgspec.convert({"name": each["name"], "rows": list(_rows_of_periods(each))}, History)
+            for each in msgspec.json.decode(text)
+        ]
+    except (msgspec.DecodeError, KeyError, TypeError) as error:
+        raise ValueError("it is damaged") from error
+
+
+def _rows_of_periods(history: Any) -> Iterator[dict[str, Any]]:
+    for period in history["whole"]["periods"]:
+        yield period | {
+            "number": period["first"],
+            "name": history["name"],
+            "time_ns": sum(time for phase, time in period["phases_ns"].items() if phase not in PAUSES),
+            "elements": round(period["elements"]),
+            "lines": [[site, "", "", "", False, time] for site, time in period["sites_ns"].items()],
+            "counts": {"ops": period["recorded"]},
+        }
+
+
+class _Key(msgspec.Struct, gc=False):
+    name: str
+    number: int
+    end_unix_ns: int
+    outcome: str = ""
+
+
+class StoredTables(Tables):
+    def __init__(self, summary: Path, totals: dict[str, StepTotals], finished: bool, format: int) -> None:
+        self._summary, self._totals, self._finished, self._format = summary, totals, finished, format
+
+    def steps(self) -> Iterator[Row]:
+        return (row for text in self.steps_as_json() for row in _decoded(text, Row))
+
+    def ops(self) -> Iterator[OpRow]:
+        return (row for text in self.texts("ops") for row in _decoded(text, OpRow))
+
+    def trace_files(self) -> list[Path]:
+        """Every start of otelprof in one process writes to the same ones."""
+        stem = re.sub(r"\.\d+$", "", self._summary.name.removesuffix(SUMMARY_SUFFIX))
+        return sorted(self._summary.parent.glob(f"{glob.escape(stem)}-[0-9]*.jsonl"))
+
+    def coarse(self, name: str) -> list[Row]:
+        totals = self._totals[name]
+        if (
+            name != "window"
+            and totals.timeline
+            and (self._format > 1 or path_of(self._summary, "periods").exists())
+        ):
+            try:
+                if rows := [
+                    row
+                    for each in histories(self._summary, self._format)
+                    if each.name == name
+                    for row in each.coarse()
+                ]:
+                    return rows
+            except (OSError, ValueError) as error:
+                if self._finished:
+                    self._warn(path_of(self._summary, "periods"), getattr(error, "strerror", error))
+        # The summary has the longest of every few steps, which is all that format 1 kept.
+        count, longest = sum(totals.buckets), [time for _, time in totals.timeline]
+        size = 1 << max((count - 1) // max(len(longest), 1), 0).bit_length()
+        sizes = [max(min(size, count - at * size), 1) for at in range(len(longest))]
+        scale = totals.histogram_sum_ns / max(sum(a * b for a, b in zip(sizes, longest, strict=True)), 1)
+        return [
+            Row(
+                number,
+                name,
+                0,
+                round(scale * steps * time),
+                steps=steps,
+                last=number + steps - 1,
+                longest_ns=time,
+            )
+            for (number, time), steps in zip(totals.timeline, sizes, strict=True)
+        ]
+
+    def _warn(self, file: Path, why: object) -> None:
+        log.say_once(str(file), f"{file} cannot be read whole: {why}")
+
+    def texts(self, kind: str) -> Iterator[bytes]:
+        """The whole lines of each file."""
+        for file in numbered(self._summary, kind).values():
+            text = io.BytesIO()
+            try:
+                with gzip.open(file) as lines:
+                    text.writelines(iter(lambda: lines.read1(2**20), b""))
+            except (OSError, EOFError, zlib.error) as error:
+                # A job that is running may be writing the end.
+                if self._finished or not isinstance(error, EOFError):
+                    self._warn(file, getattr(error, "strerror", None) or "it is cut short or damaged")
+            yield text.getvalue()[: text.getvalue().rfind(b"\n") + 1]
+
+    def steps_as_json(self) -> list[bytes]:
+        texts = [text for text in self.texts("rows") if text]
+        for name, totals in self._totals.items():
+            for number, outcome in totals.rejudged if texts else ():
+                row = b'{"number":%d,"name":%s,' % (number, _ENCODER.encode(name))
+                texts[0] = re.sub(
+                    b'(%s[^\n]*?"outcome":")"' % re.escape(row),
+                    rb'\g<1>%s"' % outcome.encode(),
+                    texts[0],
+                    count=1,
+                )
+        steps = sum(each.steps for each in self._totals.values())
+        return (
+            texts
+            if (found := sum(each.count(b"\n") for each in texts)) >= steps
+            else self._filled(texts, steps - found)
+        )
+
+    def _filled(self, texts: list[bytes], missing: int) -> list[bytes]:
+        """A coarse row replaces the rows of its steps, unless they are all there."""
+        # The oldest files are deleted to make room.
+        if self._finished and self._format > 1 and min(numbered(self._summary, "rows"), default=0) == 0:
+            self._warn(
+                self._summary.with_suffix("").with_suffix(".*.rows"),
+                f"{missing:,} steps lack a row of their own",
+            )
+        lines = [(key, line) for text in texts for key, line in _with_keys(text)]
+        for name, totals in self._totals.items():
+            rows = self.coarse(name)
+            ends = [row.end_unix_ns or row.last_number for row in rows]
+            is_timed = bool(rows and rows[0].end_unix_ns)
+            places = [
+                bisect.bisect_left(ends, key.end_unix_ns if is_timed else key.number)
+                if key.name == name and key.outcome not in UNTIMED
+                else -1
+                for key, _ in lines
+            ]
+            counts = Counter(places)
+            used = {at: row for at, row in enumerate(rows) if counts[at] < row.steps}
+            lines = [each for each, at in zip(lines, places, strict=True) if at not in used]
+            more = list(used.values())
+            has_start_up = any(key.name == name and key.outcome == "start_up" for key, _ in lines)
+            if self._format > 1 and not has_start_up and (time := sum(totals.start_up_ns.values())):
+                more.insert(
+                    0,
+                    Row(rows[0].number - 1 if rows else 0, name, 0, time, "start_up", (), totals.start_up_ns),
+                )
+            lines = [(_Key(name, row.number, row.end_unix_ns), _ENCODER.encode(row)) for row in more] + lines
+        lines.sort(key=lambda each: each[0].end_unix_ns)
+        return [b"".join(line + b"\n" for _, line in lines)]
+
+
+def _with_keys(text: bytes) -> Iterator[tuple[_Key, bytes]]:
+    lines = text.splitlines()
+    keys = _decoded(text, _Key)
+    return zip(keys, lines, strict=True) if len(keys) == len(lines) else iter(())
+
+
+def _decoded(text: bytes, kind: Any) -> list[Any]:
+    try:
+        return msgspec.json.Decoder(kind).decode_lines(text)
+    except msgspec.DecodeError as error:
+        log.say_once("rows", f"a file of rows is left out: {error}")
+        return []

@@ -1,0 +1,81 @@
+"""The summary file that each process keeps up to date."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from otelprof.core import log
+from otelprof.model.run import Process
+
+# A new field with a default needs no new format. Any other change needs one, and a migration.
+FORMAT = 3
+# Format 1 had these beside a step's other totals. They are still written there, for scripts that read them.
+_FIRST_COUNTERS = ("flops", "captured_ns", "captured_waiting_ns")
+
+
+class _Header(msgspec.Struct):
+    format: int
+    start_unix_ns: int = 0
+
+
+def _gather_counters(stored: dict[str, Any]) -> None:
+    for step in stored["steps"].values():
+        step["counters"] = {key: step[key] for key in _FIRST_COUNTERS}
+
+
+def _take_fields_from_sentences(stored: dict[str, Any]) -> None:
+    for incident in stored["incidents"]:
+        text = incident["explanation"]
+        incident["waits_for_ranks"] = bool(re.search(r"^no activity .* in (gloo|nccl|xccl|ucc|mpi):", text))
+        if found := re.search(r" at (\S+:\d+ in \S+)$", text):
+            incident["site"] = incident.get("site") or found[1]
+        if found := re.search(r"killed by (\w+)$", text):
+            incident["signal"] = found[1]
+        if found := re.match(r"out of memory on ([\w:]*\w)", text):
+            incident["memory"] = {"device": found[1]}
+    for finding in stored.get("history_findings", ()):
+        if finding["kind"] == "memory_growth":
+            finding["ends_run_in_ns"] = 1 if "will be full" in finding["title"] else None
+        finding["place"] = "" if " in " in finding["subject"] else finding["subject"]
+
+
+# Each changes a summary of that format into one of the next.
+_MIGRATIONS = {1: _gather_counters, 2: _take_fields_from_sentences}
+
+
+def as_stored(process: Process) -> dict[str, Any]:
+    stored: dict[str, Any] = {"format": FORMAT, **msgspec.to_builtins(process)}
+    for step in stored["steps"].values():
+        step.update({key: step["counters"].get(key, 0) for key in _FIRST_COUNTERS})
+    return stored
+
+
+def started_at(file: Path) -> int | None:
+    """When the session that wrote this summary began, if it can be read."""
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=_Header).start_unix_ns
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def read(file: Path) -> tuple[Process, int] | None:
+    """With the format in which it was stored."""
+    try:
+        text = file.read_bytes()
+        format = msgspec.json.decode(text, type=_Header).format
+        if format > FORMAT:
+            raise ValueError(f"its format, {format}, needs a newer otelprof")
+        if format == FORMAT:
+            return msgspec.json.decode(text, type=Process), format
+        stored = json.loads(text)
+        for older in range(format, FORMAT):
+            _MIGRATIONS[older](stored)
+        return msgspec.convert(stored, Process), format
+    except (AttributeError, KeyError, TypeError):
+        log.say(f"{file} is left out: it is not an otelprof summary")
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        log.say(f"{file} is left out: {error}")
+    return None
