@@ -15,6 +15,7 @@ BENCHMARKS = (
     *DEFAULT,
     "sizing",
     "inference",
+    "analysis",
     "compare",
     "report",
     "scale",

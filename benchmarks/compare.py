@@ -10,10 +10,9 @@ import statistics
 from collections import Counter
 from pathlib import Path
 
-from otelprof.model.run_files import RunFiles
-
 from benchmarks import harness, pairs
 from otelprof.findings import comparison
+from otelprof.store import folders
 
 _SETS = 100
 _IN_TRACEML = {"data": "input", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
@@ -66,9 +65,7 @@ def run(effort):
     }
     counts, by_clock = Counter(), []
     for number in range(_SETS):
-        base, same, slow = (
-            RunFiles.of_latest(folder / str(number) / name) for name in ("base", "same", "slow")
-        )
+        base, same, slow = (folders.latest(folder / str(number) / name) for name in ("base", "same", "slow"))
         by_clock.append(abs(comparison.compare(base, same).measured_change))
         for tool, judge in tools.items():
             counts[tool, "false"] += judge(base, same)[0] in ("slower", "faster")

@@ -12,7 +12,7 @@ import torch
 from opentelemetry.sdk.trace import TracerProvider
 
 from benchmarks import harness
-from otelprof.model import stored
+from otelprof.store import folders
 
 SERVER = """
 import sys, time, torch
@@ -101,7 +101,7 @@ def _load(seconds):
                 memory["exporter"].append(harness.mebibytes(harness.exporter_of(job.pid), "VmRSS"))
         time.sleep(1)
         job.communicate(b"\n")
-    (process,) = stored.latest(Path(folder))
+    (process,) = folders.latest(Path(folder)).processes
     yield "load: requests a second", f"{1000 * seconds / elapsed:.0f} for {seconds} s", ""
     for name, sizes in memory.items():
         yield f"load: the {name}'s memory in the second half", f"{min(sizes):.1f} to {max(sizes):.1f} MiB", ""

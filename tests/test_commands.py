@@ -12,7 +12,7 @@ from support.models import Training
 import otelprof
 from otelprof.cli import main
 from otelprof.findings import analysis
-from otelprof.model import stored
+from otelprof.model.run import Process, Run
 
 
 def invoke(*arguments):
@@ -183,5 +183,5 @@ def test_capture_of_a_process_that_is_not_recording_fails(job):
 def test_the_verdict_says_that_recording_ended_early(record):
     with record() as run:
         Training().run(2)
-    verdict = analysis.analyse([msgspec.convert({**run.summary, "fault": "odd"}, stored.Process)]).verdict
+    verdict = analysis.analyse(Run([msgspec.convert({**run.summary, "fault": "odd"}, Process)])).verdict
     assert verdict.startswith("Recording ended early, after an internal error (odd).")

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from support.models import Training
 
 from otelprof.cli import main
-from otelprof.model import history_files
-from otelprof.model.history import Row
+from otelprof.model.rows import Row
+from otelprof.store import history
 
 DATA = Path(__file__).parent / "data/format-1"
 PHASES = {"data": 0.3e6, "forward": 30e6, "backward": 45e6, "optimizer": 22e6, "other": 2.7e6}
@@ -55,8 +55,9 @@ def made_up(tmp_path):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
         summary = folder / "rank0-node-1.summary.json"
+        template["steps"]["train"]["steps"] = steps
         summary.write_text(json.dumps({**template, "world_size": 1, "torch_version": torch_version}))
-        history_files.rows_file(summary, 0).write_bytes(
+        history.path_of(summary, "rows", 0).write_bytes(
             gzip.compress(msgspec.json.Encoder().encode_lines(rows))
         )
         return folder

@@ -17,8 +17,7 @@ import otelprof
 from otelprof.cli import main
 from otelprof.export import history
 from otelprof.findings import analysis
-from otelprof.model import history_files, stored
-from otelprof.model.history import Row
+from otelprof.store import folders
 
 pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
@@ -29,7 +28,7 @@ def invoke(*arguments):
 
 @pytest.fixture
 def summary(tmp_path, exporter_on_a_thread):
-    return lambda: analysis.analyse(stored.latest(tmp_path / "out"))
+    return lambda: analysis.analyse(folders.latest(tmp_path / "out"))
 
 
 def explanation_of(summary, number):
@@ -190,15 +189,11 @@ def test_any_step_can_be_told_of_and_old_rows_give_way(tmp_path, monkeypatch, ex
         for number in range(1200):
             with otelprof.step():
                 time.sleep({1190: 0.5}.get(number, 0.002))
-    (file,) = stored.files_of_latest(tmp_path / "out")
-    numbers = [row.number for row in history_files.rows_as(Row, file)]
-    assert numbers == list(range(numbers[0], 1200))
-    assert 0 < numbers[0] <= 800
+    rows = list(folders.latest(tmp_path / "out").first.tables.steps())
+    numbers = [row.number for row in rows if row.steps == 1]
+    assert (numbers, sum(row.steps for row in rows)) == (list(range(numbers[0], 1200)), 1200)
+    assert 0 < numbers[0] <= 808
     (slow,) = json.loads(invoke("--step", "1190", "--json").stdout)
     assert (slow["steps"], slow["outcome"]) == ([1190, 1190], "code")
     assert "so these figures are for steps 0 to 7" in invoke("--step", "1").stdout
     assert "has no step 5000" in invoke("--step", "5000").output
-
-    last = history_files.rows_file(file, history_files.row_file_numbers(file)[-1])
-    last.write_bytes(last.read_bytes()[:-20])
-    assert [row.number for row in history_files.rows_as(Row, file)][:100] == numbers[:100]

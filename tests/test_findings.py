@@ -6,13 +6,13 @@ import re
 
 import msgspec
 import pytest
-from otelprof.findings.past import Past
 from support.jobs import ROOT
 
 from otelprof.findings import analysis, kinds
-from otelprof.model import stored
-from otelprof.model.history import Histories, Row
-from otelprof.model.totals import Incident, Line, OpenStep
+from otelprof.model.history import Histories
+from otelprof.model.rows import Line, Row
+from otelprof.model.run import Process, Run
+from otelprof.model.totals import Incident, OpenStep
 
 MS, MIB = 10**6, 2**20
 
@@ -30,9 +30,11 @@ def found_in(steps, change=lambda number: {}, **known):
         now += time
         lines = [Line("train.py:9 in log", "", "", "other", False, extra["other"])]
         fields = {"resident_bytes": 500 * MIB, "elements": 100, "cpu_ns": time, **fields}
-        histories.add(Row(number, "train", now, time, phases_ns=phases, lines=lines, **fields))
-    past = Past(histories.by_name["train"], list(histories.recent["train"]), **known)
-    return [each for find in kinds.OF_HISTORY for each in find(past)]
+        histories.add(
+            [Row(number, fields.pop("name", "train"), now, time, phases_ns=phases, lines=lines, **fields)]
+        )
+    pasts = [msgspec.structs.replace(past, **known) for past in histories.pasts()]
+    return [each for past in pasts for find in kinds.OF_HISTORY for each in find(past)]
 
 
 @pytest.mark.parametrize(("steps", "onset"), [(100, 60), (1500, 1003), (40_000, 39_901)])
@@ -55,6 +57,39 @@ def test_new_work_is_found_though_the_core_slowed_too():
         300, lambda number: {"other": 7 * (number >= 200), "slowdown": 1 + 0.4 * (number > 150)}
     )
     assert (finding.steps[0], finding.subject) == (200, "train.py in log")
+
+
+def test_a_busy_host_neither_hides_a_drift_nor_is_blamed_for_it():
+    def crowded(number):
+        own = 50 * MS + number * MS // 2
+        return {"slowdown": 3, "backward": 1.5 * number, "waits_ns": {"core": 2 * own}, "cpu_ns": own}
+
+    assert [(each.kind, each.place) for each in found_in(200, crowded) if each.kind != "host"] == [
+        ("drift", "backward")
+    ]
+
+
+def test_layers_that_are_unfrozen_are_no_slower_core():
+    (finding,) = found_in(300, lambda number: {"backward": 15, "optimizer": 8} if number >= 150 else {})
+    assert (finding.steps[0], finding.place) == (150, "backward")
+
+
+def test_a_ninth_step_name_gets_findings():
+    (finding,) = found_in(
+        900, lambda number: {"name": f"n{number % 9}", "data": 30 * (number % 9 == 0 and number > 450)}
+    )
+    assert finding.title.startswith("n0 steps slowed")
+
+
+def test_the_coarse_rows_of_ranks_begin_at_the_same_steps():
+    starts = []
+    for first, failed in ((1, 77), (3, 901)):
+        histories = Histories()
+        histories.add(
+            Row(number, "train", 1, 1, "failed" * (number == failed)) for number in range(first, 1500)
+        )
+        starts.append([row.number for row in histories.pasts()[0].coarse[1:]])
+    assert starts == [list(range(8, 1500, 8))] * 2
 
 
 def test_a_change_that_the_host_explains_is_the_hosts():
@@ -119,8 +154,8 @@ def test_rare_checkpoints_that_take_most_of_the_time():
     histories = Histories()
     for number in range(1, 4001):
         phases = {"forward": 30 * MS} | ({} if number % 1000 else {"checkpoint": 60_000 * MS})
-        histories.add(Row(number, "train", number, 30 * MS, phases_ns=phases))
-    (finding,) = kinds.periodic.find(Past(histories.by_name["train"], list(histories.recent["train"])))
+        histories.add([Row(number, "train", number, 30 * MS, phases_ns=phases)])
+    (finding,) = kinds.periodic.find(*histories.pasts())
     assert finding.title == "Checkpoints take 67% of the time: 60 s each, every 1000 steps."
 
 
@@ -162,8 +197,9 @@ def rank(number, *incidents, last=29, finished=True, open_step=None):
         "incidents": list(incidents),
         "last_number": last,
         "finished": finished,
+        "last_step_unix_ns": 10**9,
     }
-    return msgspec.structs.replace(msgspec.convert(content, stored.Process), **fields, open_step=open_step)
+    return msgspec.structs.replace(msgspec.convert(content, Process), **fields, open_step=open_step)
 
 
 def incident(kind, second, explanation, **fields):
@@ -171,8 +207,12 @@ def incident(kind, second, explanation, **fields):
 
 
 LOST_PEER = incident("error", 5, "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
-WAITING = incident("stalled", 5, "no activity for 60 s in gloo:all_reduce at train.py:3 in main")
-TERMINATED = incident("died", 6, "died in step 30, in the backward phase: it was killed by SIGTERM")
+WAITING = incident(
+    "stalled", 5, "no activity for 60 s in gloo:all_reduce at train.py:3 in main", waits_for_ranks=True
+)
+TERMINATED = incident(
+    "died", 6, "died in step 30, in the backward phase: it was killed by SIGTERM", signal="SIGTERM"
+)
 KILLED = incident("died", 7, "died in step 30, in the forward phase: it was killed by SIGKILL")
 HANDLING = OpenStep(
     "train", 30, "train.py:20 in main", "ValueError: bad, raised at train.py:8 in parse", False
@@ -221,6 +261,6 @@ HANDLING = OpenStep(
     ],
 )
 def test_a_rank_that_only_waited_is_never_named(culprit, others, kind, words):
-    first = analysis.analyse([rank(0, *others), culprit, rank(2, *others)]).findings[0]
+    first = analysis.analyse(Run([rank(0, *others), culprit, rank(2, *others)])).findings[0]
     assert (first.kind, first.ranks) == (kind, [1])
     assert words in first.title

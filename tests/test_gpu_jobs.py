@@ -5,12 +5,12 @@ import re
 import textwrap
 
 import pytest
-from otelprof.model.run_files import RunFiles
 from support import doubles
 from support.jobs import ROOT, Job, torchrun
 
 from otelprof.findings import analysis, comparison
-from otelprof.model import stored
+from otelprof.model.run import Run
+from otelprof.store import folders
 
 pytestmark = pytest.mark.job
 
@@ -27,9 +27,9 @@ def kinds_in(module):
 
 
 def check(folder):
-    for process in stored.latest(folder):
+    for process in folders.latest(folder).processes:
         truth = json.loads((folder / f"own{process.rank}.json").read_text())
-        summary = analysis.analyse([process])
+        summary = analysis.analyse(Run([process]))
         steps, name = summary.steps[0], f"{folder.name} on rank {process.rank}"
         times, idle = steps.phase_ns_per_step, steps.gpu_idle_ns_per_step
         # Events cannot tell when a device idles because other tests have taken the job's core.
@@ -70,7 +70,7 @@ def test_each_kind_of_job_on_two_ranks_matches_the_simulator(prefix, job):
         waits = {
             kind: [
                 each.waiting_ns_per_step / 1e6
-                for each in analysis.analyse(stored.latest(job.folder / kind)).ranks
+                for each in analysis.analyse(folders.latest(job.folder / kind)).ranks
             ]
             for kind in ("fsdp2", "ddp_with_a_slower_rank")
         }
@@ -114,7 +114,7 @@ def test_a_slower_device_changes_no_line_or_op_of_the_host(job):
         """,
         OTELPROF=None,
     )
-    found = comparison.compare(*(RunFiles.of_latest(job.folder / name) for name in ("base", "new")))
+    found = comparison.compare(*(folders.latest(job.folder / name) for name in ("base", "new")))
     assert (found.verdict, found.phases[0].name, found.ops, found.modules) == ("slower", "backward", [], [])
     assert all(abs(each.new_ns - each.base_ns) < 10e6 for each in found.functions)
 

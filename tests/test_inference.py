@@ -16,7 +16,7 @@ from support.models import Training
 
 import otelprof
 from otelprof.findings import analysis
-from otelprof.model import stored
+from otelprof.store import folders
 
 TRACER = TracerProvider(shutdown_on_exit=False).get_tracer("application")
 
@@ -53,6 +53,7 @@ def test_an_outermost_call_without_gradients_is_a_step_under_the_current_span(re
         with TRACER.start_as_current_span("request") as request:
             infer(model).cumsum(1)
         infer(model)
+        torch.ones(1, requires_grad=True).backward()
         model(torch.ones(1, 4))
     first, second = named(run, "infer")
     assert int.from_bytes(first.proto.parent_span_id, "big") == request.get_span_context().span_id
@@ -207,10 +208,10 @@ def test_a_clients_404_is_no_failure_and_a_survived_error_is_not_fatal(record):
             infer(model)
         with pytest.raises(HTTPException), otelprof.step("lookup"):
             raise HTTPException(404)
-    (finding,) = analysis.analyse(stored.latest(run.folder)).findings
+    (finding,) = analysis.analyse(folders.latest(run.folder)).findings
     assert finding.title.startswith("infer step 0 failed: RuntimeError: mat1 and mat2")
     assert finding.title.endswith("1 of 4 infer steps failed, and the process went on.")
-    assert finding.share == 0.25
+    assert finding.share is None
 
 
 def test_one_span_takes_a_bounded_number_of_steps(record):

@@ -15,7 +15,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest import mock
 
-import otelprof.lifecycle
 import pytest
 import torch
 from support.jobs import eventually, free_port, targets
@@ -23,6 +22,7 @@ from support.models import Training
 from support.spans import steps_in
 
 import otelprof
+import otelprof.runtime.lifecycle
 from otelprof.core import log
 from otelprof.sources import probe
 
@@ -74,7 +74,12 @@ def test_starting_and_stopping_leaves_nothing_behind(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "during", ["session.Session.identify", "hooks.footprint.install", "session.Session.start_exporting"]
+    "during",
+    [
+        "runtime.session.Session.identify",
+        "hooks.footprint.install",
+        "runtime.session.Session.start_exporting",
+    ],
 )
 @pytest.mark.slow
 def test_an_interrupted_start_leaves_nothing_behind(during, record):

@@ -10,14 +10,15 @@ import pytest
 from support.jobs import ROOT, torchrun
 
 from otelprof.findings import analysis
-from otelprof.model import stored
-from otelprof.model.summary import PAUSES
+from otelprof.model.rows import PAUSES
+from otelprof.model.run import Run
+from otelprof.store import folders
 
 VARIABLES = {"OTELPROF": None, "PYTHONPATH": ROOT / "tests", "HF_HUB_OFFLINE": 1}
 
 
 def mismatches(process, own):
-    (found,) = analysis.analyse([process]).steps
+    (found,) = analysis.analyse(Run([process])).steps
     if found.count != len(own):
         return {"steps": (found.count, len(own))}
     median = statistics.median(step["wall"] - sum(step.get(pause, 0) for pause in PAUSES) for step in own[1:])
@@ -36,7 +37,9 @@ def mismatches(process, own):
 
 def check(job, loops):
     """Gives each loop's summary."""
-    runs = {file.parent.name: stored.latest(file.parent) for file in job.folder.glob("*/own0.json")}
+    runs = {
+        file.parent.name: folders.latest(file.parent).processes for file in job.folder.glob("*/own0.json")
+    }
     wrong = {}
     for name, processes in runs.items():
         for process in processes:

@@ -121,7 +121,7 @@ def test_an_exporter_that_is_slow_to_start_is_never_joined_by_a_second(job):
     compile = ["cc", "-xc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-", "-o", leaping]
     subprocess.run(compile, input=source, text=True, check=True)
     body = f"""
-        import ctypes, otelprof.lifecycle, select
+        import ctypes, otelprof.runtime.lifecycle, select
         sys.executable = {str(python)!r}
         otelprof.runtime.lifecycle.start_from_environment()
         train(until("starts"))

@@ -16,11 +16,12 @@ from torch import nn
 import otelprof
 from otelprof.cli import main
 from otelprof.findings import analysis, peaks
-from otelprof.model import stored
+from otelprof.model.run import Process, Run
+from otelprof.store import folders
 
 
 def summary_of(run):
-    return analysis.analyse(stored.latest(run))
+    return analysis.analyse(folders.latest(run))
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def test_percentiles_are_those_of_the_steps(record, steps, tolerance):
             with otelprof.step():
                 time.sleep(random.random() / 1e3)
     times = [step.duration for step in run.steps]
-    found = analysis.analyse([msgspec.convert(run.summary, stored.Process)]).steps[0].percentiles_ns
+    found = analysis.analyse(Run([msgspec.convert(run.summary, Process)])).steps[0].percentiles_ns
     assert list(found.values()) == pytest.approx(numpy.percentile(times, [50, 90, 99, 100]), rel=tolerance)
 
 
@@ -47,7 +48,7 @@ def test_start_up_and_slow_steps_stay_out_of_top_ops(out):
         time.sleep(1)
         training.run(5)
     (steps,) = summary_of(out).steps
-    (totals,) = stored.latest(out)[0].steps.values()
+    (totals,) = folders.latest(out).processes[0].steps.values()
     assert {"aten::uniform_", "aten::cumsum"} <= totals.ops.keys() - totals.usual.ops.keys()
     assert sum(op.self_ns_per_step for op in steps.ops) < sum(steps.phase_ns_per_step.values())
 
@@ -172,7 +173,7 @@ def test_each_start_keeps_its_summary(out, capsys):
     for steps in (6, 4):
         with otelprof.profile():
             training.run(steps)
-    assert [process.steps["train"].steps for process in stored.latest(out)] == [6, 4]
+    assert [process.steps["train"].steps for process in folders.latest(out).processes] == [6, 4]
     assert summary_of(out).steps[0].count == 10
     assert otelprof.summary()["steps"][0]["count"] == 4
     assert "train: 4 steps" in capsys.readouterr().out

@@ -18,7 +18,8 @@ from benchmarks import harness
 from benchmarks.catalogue import faults, healthy  # noqa: F401
 from benchmarks.catalogue.training import CASES
 from otelprof.findings import analysis
-from otelprof.model import stored
+from otelprof.model.run import NoRun, Run
+from otelprof.store import folders
 
 _CAUSES_OF_THE_HOST = ("cpu", "paused", "memory")
 _PATTERNS = ("memory_growth", "drift", "regression", "periodic")
@@ -46,15 +47,15 @@ def summarise(case):
             rank.join()
         # The exporter of a rank that was killed needs a moment.
         for _ in range(100):
-            with contextlib.suppress(stored.NoRun):
-                processes = stored.latest(Path(folder))
+            with contextlib.suppress(NoRun):
+                processes = folders.latest(Path(folder)).processes
                 if len(processes) == case.ranks and all(
                     each.finished or any(incident.kind == "died" for incident in each.incidents)
                     for each in processes
                 ):
                     break
             time.sleep(0.1)
-        return analysis.analyse(processes)
+        return analysis.analyse(Run(processes))
 
 
 def run(effort):

@@ -109,7 +109,8 @@ class Assembler {
   void pass_to_forward_passes(const Stamp& stamp, const T& event) {
     Step* own = step_of(stamp.thread);
     // A training step's phases are the same, whether or not a marked step runs within it.
-    for (Step* step : {own, own != automatic_ && trains_ ? automatic_ : nullptr}) {
+    for (Step* step :
+         {own, own != automatic_ && (trains_ || (own && own->begin.tentative)) ? automatic_ : nullptr}) {
       if (step != nullptr && step->begin.origin != Origin::Window && step->root().thread == stamp.thread) {
         note_activity(step, stamp.time);
         forward_passes_.on(*step, stamp.time, event);
@@ -122,7 +123,7 @@ class Assembler {
   Ranges::Place place_of_detail(const Stamp& stamp, uint64_t token = 0);
   Step* only_possible_step();
   void note_stray_op(ThreadId thread);
-  void note_marked_step(const Stamp& stamp);
+  void note_marked_step(const Stamp& stamp, const StepBegin& begin);
   void note_phase(Step& step, Phase phase, ThreadId thread);
   void count_collective(const Stamp& stamp, const RangeBegin& range);
   void note_activity(Step* step, Nanos time);
@@ -134,6 +135,7 @@ class Assembler {
   // The job has shown that it trains. Gives what there was of its first step.
   std::unique_ptr<Step> merge_tentative(std::unique_ptr<Step> last);
   void drop_tentative_calls();
+  void give_to_start_up(Step& call);
   void release_tentative();
   void pass_on(std::unique_ptr<Step> step);
   [[nodiscard]] Nanos oldest_unheld() const;

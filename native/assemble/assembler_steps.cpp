@@ -1,5 +1,6 @@
 // The part of the assembler that opens, closes, merges and passes on steps.
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "assemble/assembler.h"
@@ -57,7 +58,7 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   }
   if (begin.origin == Origin::Marked) {
     marked_.begin(step);
-    note_marked_step(stamp);
+    note_marked_step(stamp, begin);
     infers_ = infers_ || (begin.found && (!begin.tentative || trusts_tentative_));
     note_activity(&step, stamp.time);
   } else {
@@ -65,18 +66,21 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   }
 }
 
-void Assembler::note_marked_step(const Stamp& stamp) {
+void Assembler::note_marked_step(const Stamp& stamp, const StepBegin& begin) {
   if (automatic_ != nullptr && trains_) {
     automatic_->progress.last_marked_step = stamp.time;
     // The marked step takes the ops of its thread.
     Recording& recording = automatic_->recording;
-    recording.has_gaps =
-        recording.has_gaps || (recording.records_ops && automatic_->root().thread == stamp.thread);
+    recording.has_gaps = recording.has_gaps || (recording.records_ops && !begin.tentative &&
+                                                automatic_->root().thread == stamp.thread);
   }
 }
 
 void Assembler::switch_automatic(Step& next) {
   const Nanos time = next.root().start;
+  if (next.begin.follows_optimizer != 0) {
+    drop_tentative_calls();
+  }
   Step* last = std::exchange(automatic_, &next);
   if (last == nullptr) {
     return;
@@ -146,9 +150,9 @@ void Assembler::on(const Stamp& stamp, const StepEnd& end) {
     ranges_.release_nodes(*ended);
   } else {
     note_activity(nullptr, stamp.time);
-    note_marked_step(stamp);
+    note_marked_step(stamp, step->begin);
     if (end.is_dropped || (step->begin.tentative && has_run_backward_ && !trusts_tentative_)) {
-      ranges_.release_nodes(*ended);
+      give_to_start_up(*ended);
     } else if (step->begin.tentative) {
       hold_tentative(std::move(ended));
     } else {
@@ -177,13 +181,36 @@ void Assembler::release_tentative() {
 void Assembler::drop_tentative_calls() {
   if (!std::exchange(has_run_backward_, true)) {
     for (const std::unique_ptr<Step>& step : std::exchange(tentative_, {})) {
-      ranges_.release_nodes(*step);
+      give_to_start_up(*step);
     }
   }
 }
 
+void Assembler::give_to_start_up(Step& call) {
+  if (automatic_ == nullptr || !call.begin.tentative || !automatic_->recording.records_ops) {
+    ranges_.release_nodes(call);
+    return;
+  }
+  // Start-up has counted these itself.
+  call.counts.no_grad_passes = call.counts.graphs = 0;
+  automatic_->memory.live += call.memory.live;
+  std::vector<Node>& nodes = automatic_->tree.nodes;
+  const auto own = static_cast<NodeIndex>(nodes.size());
+  NodeIndex around = own - 1;
+  const auto holds_call = [&](const Node& node) {
+    return node.thread == call.root().thread && !node.async && node.start <= call.root().start &&
+           (node.end == 0 || node.end >= call.root().end);
+  };
+  while (around != kRoot && !holds_call(nodes[around])) {
+    --around;
+  }
+  automatic_->adopt(call);
+  for (Node& node : std::span(nodes).subspan(own)) {
+    node.parent = node.parent != kRoot ? node.parent : around;
+  }
+}
+
 std::unique_ptr<Step> Assembler::merge_tentative(std::unique_ptr<Step> last) {
-  drop_tentative_calls();
   tentative_.push_back(std::move(last));
   std::unique_ptr<Step> first = std::move(tentative_.front());
   for (size_t at = 1; at < tentative_.size(); ++at) {

@@ -9,7 +9,7 @@ namespace {
 
 // These bind every member of the tail by name, so a new member does not compile until it is merged here.
 void merge(Tree& tree, Tree& tail) {
-  auto& [nodes, details, detail_bytes, only_while_open, only_while_recording, only_at_export] = tail;
+  auto& [nodes, details, detail_bytes, only_while_open, forward_ops, only_at_export] = tail;
   const auto node_offset = static_cast<NodeIndex>(tree.nodes.size()) - 1;
   const auto detail_offset = static_cast<uint32_t>(tree.details.size());
   for (auto node = nodes.begin() + 1; node != nodes.end(); ++node) {
@@ -19,9 +19,12 @@ void merge(Tree& tree, Tree& tail) {
   }
   for (DetailLink& link : details) {
     if (auto* facts = std::get_if<OpFacts>(&link.detail)) {
-      facts->forward = kRoot;
+      facts->forward += facts->forward != kRoot ? node_offset : 0;
     }
     tree.details.push_back({std::move(link.detail), link.older != 0 ? link.older + detail_offset : 0});
+  }
+  for (const auto& [key, node] : forward_ops) {
+    tree.forward_ops[key] = node + node_offset;
   }
   tree.detail_bytes += detail_bytes;
   tree.nodes[kRoot].end = nodes[kRoot].end;
@@ -106,11 +109,15 @@ void Step::add_device_time(NodeIndex op, Nanos time) {
 }
 
 void Step::append(Step& tail) {
-  merge(tree, tail.tree);
-  merge(counts, tail.counts);
   evidence.append(tail.evidence);
   merge(gpu, tail.gpu);
   phases.append(tail.phases);
+  adopt(tail);
+}
+
+void Step::adopt(Step& tail) {
+  merge(tree, tail.tree);
+  merge(counts, tail.counts);
   memory.append(tail.memory);
   for (const auto& [op, total] : tail.ops) {
     ops[op] += total;

@@ -177,6 +177,9 @@ struct Step {
   // Merges in the step that followed this one, when a second optimizer shows that both were one iteration.
   void append(Step& tail);
 
+  // Takes only the ranges and ops of a step that ran inside this one.
+  void adopt(Step& tail);
+
   StepBegin begin;
   Name name;
   Tree tree;

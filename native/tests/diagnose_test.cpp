@@ -48,7 +48,7 @@ TEST_CASE("each fault in 400 steps gets its cause at every level") {
 TEST_CASE("the explanation has the figures") {
   Job job;
   CHECK_EQ(slow_step(job, [&] { job.range(Kind::Annotation, Job::kLoader, 342_ms); }).explanation,
-           "412 ms against a usual 70 ms; waited 344 ms for the DataLoader");
+           "412 ms against a usual 70 ms; waited 344 ms for the DataLoader, at train.py:1 in main");
 }
 
 TEST_CASE("a recorded op is named") {
@@ -98,6 +98,61 @@ TEST_CASE("a wait for the gpu is known by its call and not by a name") {
       job.emit(DeviceWait{calls_cuda ? 300_ms : 0, false});
     };
     CHECK_EQ(slow_step(job, wait).cause, std::string(calls_cuda ? "gpu" : "code"));
+  }
+}
+
+TEST_CASE("a long step among the first is not usual, and is slow unless it only warms up") {
+  for (const int number : {1, 5}) {
+    Job job;
+    job.steps(number);
+    job.step([&] { job.spend(4000_ms, "train.py:2"); });
+    job.steps(4);
+    const StepTotals& totals = job.finish();
+    CHECK(std::reduce(totals.usual.phases.begin(), totals.usual.phases.end()) == 70_ms * (number + 3));
+    REQUIRE(totals.rejudged.size() == 1);
+    CHECK(totals.rejudged[0].outcome == std::string(number == 1 ? "warm_up" : "code"));
+    CHECK(job.incidents.size() == (number == 1 ? 0 : 1));
+  }
+}
+
+TEST_CASE("the worst slow step outlives many lesser ones, and all their time is added up") {
+  Job job;
+  job.steps(20);
+  job.step([&] { job.spend(10'000_ms); });
+  for (int each = 0; each < 150; ++each) {
+    job.steps(19);
+    job.step([&] { job.spend(100_ms); });
+  }
+  CHECK(static_cast<double>(job.finish().lost.at("code")) == doctest::Approx(25'000_ms).epsilon(0.01));
+  CHECK(job.converter.totals().incidents.front().number == 20);
+}
+
+TEST_CASE("time in a gradient hook is its line's, and not its autograd node's") {
+  Job job({.level = Level::Ops});
+  const auto backward = [&](Nanos hook) {
+    job.range(Kind::Phase, "backward", [&] {
+      job.range(Kind::Op, "autograd::engine::evaluate_function: AddmmBackward0",
+                [&] { job.spend(hook, "train.py:4", true); });
+    });
+  };
+  job.steps(30, [&] { backward(0); });
+  job.step([&] { backward(300_ms); });
+  job.finish();
+  const Incident& incident = job.incidents.at(0);
+  CHECK(incident.cause == "code");
+  CHECK(incident.site == "train.py:4 in main");
+}
+
+TEST_CASE("a retry of the allocator explains only its own time") {
+  for (const Nanos retry : {2_ms, 290_ms}) {
+    Job job;
+    job.emit(DeviceMemory{.device = {"cuda", 0}});
+    const Incident incident = slow_step(job, [&] {
+      job.spend(300_ms, "train.py:4");
+      job.emit(DeviceWait{retry, true});
+      job.emit(DeviceMemory{.device = {"cuda", 0}, .retries = 1});
+    });
+    CHECK(incident.cause == std::string(retry > 100_ms ? "memory" : "code"));
   }
 }
 

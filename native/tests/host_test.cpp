@@ -22,6 +22,7 @@ TEST_CASE("each kind of wait is told from the others, and sleep is none of them"
   CHECK_EQ(use_until({.cpu = 20_ms, .slices = 90, .major_faults = 90})[HostWait::Paging], 80_ms);
   CHECK_EQ(use_until({.cpu = 5_ms, .slices = 9, .waits_for_gil = true})[HostWait::Gil], 95_ms);
   CHECK_EQ(use_until({.cpu = 25_ms, .slices = 1, .paused = 80_ms})[HostWait::Paused], 75_ms);
+  CHECK_EQ(use_until({.cpu = 90_ms, .slices = 3, .helper_queued = 60_ms})[HostWait::Core], 60_ms);
   const HostUse throttled = use_until({.cpu = 20_ms, .run_queue = 80_ms, .slices = 1, .throttled = 70_ms});
   CHECK_EQ(throttled[HostWait::Quota], 70_ms);
   CHECK_EQ(throttled.waited(), 80_ms);

@@ -47,6 +47,10 @@ class PhaseSpans {
         nodes_[kRoot].self -= node.parent == kRoot && !node.async ? node.duration() : 0;
       }
     }
+    // Those that start-up has adopted come last.
+    for (auto& [parent, children] : children_) {
+      std::ranges::stable_sort(children, {}, [&](NodeIndex node) { return nodes_[node].start; });
+    }
   }
 
   // An optimizer that wraps another is one phase, and batches fetched in evaluation are evaluation.

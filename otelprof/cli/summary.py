@@ -56,7 +56,7 @@ def summary(paths: tuple[Path, ...], as_json: bool, step: int | None, watch: boo
 
 
 def _list_other_runs(folder: Path) -> None:
-    if runs := [files[0].parent for files in folders.summary_files(folder)[1:]]:
+    if runs := [files[0].parent for files in folders.summary_files(folder)[1:] if files[0].exists()]:
         others = [run.name for run in runs]
         more = f" and {len(others) - _LISTED_RUNS:,} more" if len(others) > _LISTED_RUNS else ""
         log.say(

@@ -85,8 +85,11 @@ def _overlap(kept: Found, other: Found) -> float:
     )
     is_same_place &= agree(kept.site and function_of(kept.site), other.site and function_of(other.site))
     waits_for_it = other.place == "collective" and (kept.ranks != other.ranks or kept.kind == "late_rank")
+    # A rank that is ahead waits in its next step.
     are_apart = (
-        kept.steps and other.steps and (kept.steps[1] < other.steps[0] or other.steps[1] < kept.steps[0])
+        kept.steps
+        and other.steps
+        and max(kept.steps[0] - other.steps[1], other.steps[0] - kept.steps[1]) > waits_for_it
     )
     is_same_steps = not are_apart and agree(kept.name, other.name) and agree(kept.outcome, other.outcome)
     if not (is_same_steps and (is_same_place or waits_for_it)):

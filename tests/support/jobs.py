@@ -18,7 +18,7 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from otelprof.findings import analysis
-from otelprof.model import stored
+from otelprof.store import folders
 from support.spans import processes_in, steps_in
 
 ROOT = Path(__file__).parents[2]
@@ -182,7 +182,7 @@ class Job:
 
     @property
     def summary(self):
-        return msgspec.to_builtins(analysis.analyse(stored.latest(self.out)))
+        return msgspec.to_builtins(analysis.analyse(folders.latest(self.out)))
 
     @property
     def steps(self):

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import otelprof
-from otelprof.model import stored
+from otelprof.store import folders, summaries
 
 
 def value_of(value):
@@ -111,7 +111,7 @@ def steps_in(folder):
 
 def processes_in(folder):
     """The latest run's summaries, as they are stored."""
-    return [json.loads(json.dumps(stored.as_stored(each))) for each in stored.latest(folder)]
+    return [json.loads(json.dumps(summaries.as_stored(each))) for each in folders.latest(folder).processes]
 
 
 class Recording:

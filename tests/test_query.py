@@ -1,0 +1,137 @@
+"""SQL over a run's tables."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import duckdb
+import pytest
+import torch
+from click.testing import CliRunner
+from support.jobs import ROOT
+from support.models import Training
+
+import otelprof
+from otelprof.cli import main
+
+DATA = ROOT / "tests/data"
+EXAMPLES = re.search(r"```sql\n(.*?)```", (ROOT / "docs/queries.md").read_text(), re.DOTALL)[1].split("\n\n")
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def query(run, sql, *flags):
+    return json.loads(command("query", run, sql, "--json", *flags).stdout)
+
+
+@pytest.fixture
+def runs(tmp_path, exporter_on_a_thread):
+    """One with deep steps, and one of two ranks."""
+    with otelprof.profile(run_id="deep", level="deep"):
+        Training().run(12)
+    shutil.copytree(DATA / "format-2/two-ranks", tmp_path / "out/two-ranks")
+    return tmp_path / "out"
+
+
+@pytest.mark.slow
+def test_each_example_of_the_manual_has_an_answer(runs):
+    loaded = otelprof.load(runs)
+    assert [bool(loaded.sql(each).fetchall()) for each in EXAMPLES] == [True] * 10
+    assert loaded.sql("SELECT DISTINCT run_id FROM steps ORDER BY 1").fetchall() == [
+        ("deep",),
+        ("two-ranks",),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deep", "two-ranks"])
+def test_queries_give_the_figures_of_the_summary(runs, name):
+    run = otelprof.load(runs / name)
+    (steps,) = run.summary["steps"]
+    assert run.summary == json.loads(command("summary", runs / name, "--json").stdout)
+    assert run.sql("SELECT sum(steps) FROM steps WHERE rank = 0").fetchall() == [(steps["count"],)]
+    timed = "SELECT median(time_ns), max(time_ns), avg(time_ns) FROM steps WHERE outcome <> 'start_up'"
+    expected = [steps["percentiles_ns"]["p50"], steps["percentiles_ns"]["max"], steps["mean_ns"]]
+    assert run.sql(timed).fetchall()[0] == pytest.approx(expected, abs=1)
+    usual = "(SELECT sum(steps) FROM steps WHERE outcome = '')"
+    phases = run.sql(f"SELECT phase, sum(time_ns) / {usual} FROM phases WHERE outcome = '' GROUP BY 1")
+    assert dict(phases.fetchall()) == pytest.approx(steps["phase_ns_per_step"])
+    assert [title for (title,) in run.sql("SELECT title FROM findings").fetchall()] == [
+        each["title"] for each in run.summary["findings"]
+    ]
+
+
+def test_ops_have_their_shapes_modules_and_forward_lines(runs):
+    rows = query(runs / "deep", "SELECT * FROM ops WHERE number = 5 AND op IN ('aten::addmm', 'aten::mm')")
+    forward = {(each["module"], each["site"]) for each in rows if each["phase"] == "forward"}
+    assert {(each["module"], each["site"]) for each in rows if each["phase"] == "backward"} == forward
+    assert all(re.fullmatch(r"models.py:\d+ in Training.loss", site) for _, site in forward)
+    assert all(
+        each["flops"] and each["shapes"].startswith("[[") and "float" in each["dtypes"] for each in rows
+    )
+
+
+def test_a_trace_file_is_covered_whole(tmp_path):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        for size in range(1, 1500):
+            torch.ones(size, 2) @ torch.ones(2, 3)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    (row,) = query(
+        tmp_path / "trace.json",
+        "SELECT count(DISTINCT shapes) n, sum(flops) f FROM ops WHERE op = 'aten::mm'",
+    )
+    assert row == {"n": 1499, "f": 12 * sum(range(1500))}
+
+
+@pytest.mark.parametrize(
+    ("sql", "words"),
+    [
+        ("SELEC 1", "syntax error"),
+        ("SELECT nothing FROM steps", "nothing"),
+        ("", "one SELECT"),
+        ("DELETE FROM steps", "cannot write"),
+        ("COPY steps TO 'stolen.csv'", "cannot write"),
+        ("CREATE TABLE own AS SELECT 1; SELECT 1", "cannot write"),
+        ("SET enable_external_access = true", "cannot write"),
+        ("SELECT * FROM read_text('own.txt')", "disabled"),
+        ("FROM glob('*')", "disabled"),
+    ],
+)
+def test_a_mistake_or_a_write_gets_a_clear_error(sql, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.txt").write_text("secret")
+    result = command("query", DATA / "format-2/two-ranks", sql)
+    assert (result.exit_code, words in result.stderr, result.stdout) == (2, True, "")
+    assert [each.name for each in tmp_path.iterdir()] == ["own.txt"]
+
+
+def test_output_is_capped_says_so_and_stays_text(capfd):
+    run = DATA / "format-2/two-ranks"
+    assert len(query(run, "FROM range(1000000000)", "--limit", 7)) == 7
+    assert "cut to its first 7 rows" in capfd.readouterr().err
+    assert command("query", run, "SELECT chr(27) || '[2J' AS a").stdout == "a\n\\x1b[2J\n"
+    assert query(run, "SELECT 'nan'::DOUBLE a, 1.5 b, [1] c") == [{"a": None, "b": 1.5, "c": [1]}]
+    assert "wait_ns BIGINT" in " ".join(command("query", run).stdout.split())
+
+
+@pytest.mark.slow
+def test_parquet_has_the_same_tables_and_load_needs_no_torch(tmp_path):
+    command("export", DATA / "format-1/two-ranks", "--format", "parquet", "-o", tmp_path / "tables")
+    counts = {
+        file.stem: duckdb.sql(f"SELECT count(*) FROM '{file}'").fetchall()[0][0]
+        for file in tmp_path.glob("tables/*")
+    }
+    assert counts == {
+        name: query(DATA / "format-1/two-ranks", f"SELECT count(*) n FROM {name}")[0]["n"] for name in counts
+    }
+    assert len(counts) == 8
+    code = (
+        f"import gc, sys, otelprof; found = otelprof.load({str(DATA / 'format-2')!r}).sql('FROM steps'); "
+        f"gc.collect(); "
+        "assert len(found.fetchall()) == 180 and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
