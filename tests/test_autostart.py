@@ -16,9 +16,10 @@ def test_without_torch_little_is_imported(job):
     loaded = [name for name in job.stdout.split() if name.startswith(("otelprof", "opentelemetry", "torch"))]
     assert sorted(loaded) == [
         "otelprof",
-        "otelprof.runtime.autostart",
         "otelprof.core",
         "otelprof.core.imports",
+        "otelprof.runtime",
+        "otelprof.runtime.autostart",
     ]
 
 
@@ -98,7 +99,7 @@ def test_loader_workers_stay_silent(job, method):
     assert len(job.said) == 1
     (process,) = job.processes
     assert process["steps"]["train"]["steps"] == 4
-    assert len(list(job.out.rglob("*.*"))) == 4
+    assert len(list(job.out.rglob("*.*"))) == 5
 
 
 def test_each_rank_under_torchrun_has_its_own_port(job):

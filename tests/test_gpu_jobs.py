@@ -27,13 +27,15 @@ def kinds_in(module):
 
 
 def check(folder):
-    for process in folders.latest(folder).processes:
+    processes = folders.latest(folder).processes
+    for process in processes:
         truth = json.loads((folder / f"own{process.rank}.json").read_text())
         summary = analysis.analyse(Run([process]))
         steps, name = summary.steps[0], f"{folder.name} on rank {process.rank}"
         times, idle = steps.phase_ns_per_step, steps.gpu_idle_ns_per_step
         # Events cannot tell when a device idles because other tests have taken the job's core.
-        near = {"abs": 0.05 * truth["wall"] + 2 * process.host_waits_ns["core"] / steps.count}
+        taken = sum(each.host_waits_ns["core"] for each in processes)
+        near = {"abs": 0.05 * truth["wall"] + 2 * taken / steps.count}
         assert (steps.count, steps.timed_devices) == (truth["steps"], [truth["device"]]), name
         assert steps.mean_ns == pytest.approx(truth["wall"], **near), name
         busy = {phase: times.get(phase, 0) - idle.get(phase, 0) for phase in truth["busy"]}

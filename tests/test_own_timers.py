@@ -48,7 +48,7 @@ def check(job, loops):
             wrong |= {(name, process.rank, what): pair for what, pair in mismatches(process, own).items()}
     assert not wrong
     assert len(runs) == loops
-    return {name: analysis.analyse(processes) for name, processes in runs.items()}
+    return {name: analysis.analyse(Run(processes)) for name, processes in runs.items()}
 
 
 @pytest.mark.parametrize("level", ["steps", "auto"])

@@ -93,4 +93,4 @@ def test_a_slow_request_leads_to_its_line(code, command, job):
         "code",
         service,
     )
-    assert step.get("otelprof.step.explanation").endswith(f"of forward at app.py:{line} in forward")
+    assert step.get("otelprof.step.explanation").endswith(f"of forward at app.py:{line} in Model.forward")

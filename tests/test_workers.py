@@ -121,7 +121,9 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     # Another worker would wait for good, and hold the job's pipes.
     type(pool)._repopulate_pool_static = staticmethod(lambda *_: None)
     worker.terminate()
-    worker.join()
+    # The pool's own thread may be the one that reaps it.
+    while worker.exitcode is None:
+        time.sleep(0.01)
     print(worker.exitcode, flush=True)
     # The worker has taken a lock of the pool's with it.
     os._exit(0)

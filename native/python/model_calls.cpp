@@ -68,7 +68,7 @@ void follow_greenlet() noexcept {
   if (current == nullptr || current == running_greenlet) {
     return;
   }
-  static auto& waiting = *new std::map<const void*, Running>;
+  static auto& waiting = *new std::map<const void*, Running>;  // NOLINT(bugprone-unhandled-exception-at-new)
   const void* last = std::exchange(running_greenlet, current);
   if (last == nullptr) {
     return;

@@ -49,7 +49,7 @@ class PhaseSpans {
     }
     // Those that start-up has adopted come last.
     for (auto& [parent, children] : children_) {
-      std::ranges::stable_sort(children, {}, [&](NodeIndex node) { return nodes_[node].start; });
+      std::ranges::sort(children, {}, [&](NodeIndex node) { return std::pair(nodes_[node].start, node); });
     }
   }
 

@@ -96,8 +96,11 @@ class HistoryKeeper:
         if histories.by_name and (last or time.monotonic() >= self._periods_due):
             self._periods_due = time.monotonic() + _PERIODS_SECONDS
             draft = summary.with_name(f".{summary.name}.periods.tmp")
-            draft.write_bytes(msgspec.json.encode([each.folded() for each in histories.by_name.values()]))
-            draft.replace(files.path_of(summary, "periods"))
+            try:
+                draft.write_bytes(msgspec.json.encode([each.folded() for each in histories.by_name.values()]))
+                draft.replace(files.path_of(summary, "periods"))
+            finally:
+                draft.unlink(missing_ok=True)
 
     def _resume(self, summary: Path, report: Report) -> Histories:
         """An exporter that died has left a history. An import replaces an earlier one of the same files."""

@@ -16,7 +16,11 @@ _MAX_CHAIN = 8
 _MAX_FRAMES = 64
 
 
-def record(step_id: int, error: BaseException | None) -> bool:
+# What tells the last exception again. To hold it would keep its frames and their tensors.
+_last: list[tuple[int, str]] = []
+
+
+def record(step_id: int, error: BaseException | None, unless_known: bool = False) -> bool:
     """False if there is no exception, or it is a way of leaving on purpose."""
     # `torch.multiprocessing.spawn` reports a child's exception and then calls `sys.exit(1)`.
     if isinstance(error, SystemExit) and error.code is not None:
@@ -26,7 +30,10 @@ def record(step_id: int, error: BaseException | None) -> bool:
     if _is_clients_fault(error):
         return False
     with log.contained("reporting this failure"):
-        _native.fail_step(step_id, _type_of(error), _message_of(error), _format(error))
+        message = _message_of(error)
+        if not (unless_known and _last == [(id(error), message)]):
+            _last[:] = [(id(error), message)]
+            _native.fail_step(step_id, _type_of(error), message, _format(error))
     return True
 
 

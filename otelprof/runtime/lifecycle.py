@@ -88,7 +88,7 @@ class Lifecycle:
                 with log.contained("the final flush"):
                     normally = False
                     try:
-                        normally = not failures.record(_native.automatic_step(), error)
+                        normally = not failures.record(_native.automatic_step(), error, unless_known=True)
                     finally:
                         session.stop(normally, self._has_children)
                     self.last_recorded = session.recorded()

@@ -8,6 +8,7 @@ import bisect
 import glob
 import gzip
 import io
+import math
 import re
 import zlib
 from collections import Counter
@@ -162,21 +163,22 @@ class StoredTables(Tables):
                     count=1,
                 )
         steps = sum(each.steps for each in self._totals.values())
-        return (
-            texts
-            if (found := sum(each.count(b"\n") for each in texts)) >= steps
-            else self._filled(texts, steps - found)
-        )
+        if (found := sum(each.count(b"\n") for each in texts)) >= steps:
+            return texts
+        # The oldest files are deleted to make room, and then only the first that is left needs filling.
+        if min(numbered(self._summary, "rows"), default=0) > 0 and len(texts) > 1:
+            first, added = self._filled(texts[:1], is_all=False)
+            if found + added >= steps:
+                return [first, *texts[1:]]
+        elif self._finished and self._format > 1 and 0 in (numbered(self._summary, "rows") or [0]):
+            rows = self._summary.with_suffix("").with_suffix(".*.rows")
+            self._warn(rows, f"{steps - found:,} steps lack a row of their own")
+        return [self._filled(texts, is_all=True)[0]]
 
-    def _filled(self, texts: list[bytes], missing: int) -> list[bytes]:
-        """A coarse row replaces the rows of its steps, unless they are all there."""
-        # The oldest files are deleted to make room.
-        if self._finished and self._format > 1 and min(numbered(self._summary, "rows"), default=0) == 0:
-            self._warn(
-                self._summary.with_suffix("").with_suffix(".*.rows"),
-                f"{missing:,} steps lack a row of their own",
-            )
+    def _filled(self, texts: list[bytes], is_all: bool) -> tuple[bytes, int]:
+        """A coarse row replaces the rows of its steps, unless they are all there. Also the steps gained."""
         lines = [(key, line) for text in texts for key, line in _with_keys(text)]
+        until, added = math.inf if is_all or not lines else lines[-1][0].end_unix_ns, -len(lines)
         for name, totals in self._totals.items():
             rows = self.coarse(name)
             ends = [row.end_unix_ns or row.last_number for row in rows]
@@ -188,7 +190,9 @@ class StoredTables(Tables):
                 for key, _ in lines
             ]
             counts = Counter(places)
-            used = {at: row for at, row in enumerate(rows) if counts[at] < row.steps}
+            used = {
+                at: row for at, row in enumerate(rows) if counts[at] < row.steps and row.end_unix_ns <= until
+            }
             lines = [each for each, at in zip(lines, places, strict=True) if at not in used]
             more = list(used.values())
             has_start_up = any(key.name == name and key.outcome == "start_up" for key, _ in lines)
@@ -198,8 +202,9 @@ class StoredTables(Tables):
                     Row(rows[0].number - 1 if rows else 0, name, 0, time, "start_up", (), totals.start_up_ns),
                 )
             lines = [(_Key(name, row.number, row.end_unix_ns), _ENCODER.encode(row)) for row in more] + lines
+            added += sum(row.steps - 1 for row in more)
         lines.sort(key=lambda each: each[0].end_unix_ns)
-        return [b"".join(line + b"\n" for _, line in lines)]
+        return b"".join(line + b"\n" for _, line in lines), added + len(lines)
 
 
 def _with_keys(text: bytes) -> Iterator[tuple[_Key, bytes]]:

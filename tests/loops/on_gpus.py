@@ -1,6 +1,7 @@
 """Kinds of job on two ranks, each with a simulated GPU."""
 
 import sys
+from unittest import mock
 
 import gpu
 import torch
@@ -50,7 +51,9 @@ def zero(truth, stage):
         "gradient_accumulation_steps": 2,
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e5, "allgather_bucket_size": 1e5},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)
+    # DeepSpeed formats its parameters, which needs the result of a kernel. The simulator computes none.
+    with mock.patch.object(nn.Parameter, "__repr__", object.__repr__):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)
     truth.device = engine.device.index
     gpu.set_times(10, 15_000)
     gpu.set_transfer(10)
