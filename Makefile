@@ -10,7 +10,7 @@ NATIVE := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.h')
 # Compilers differ in their warnings, so only CI fails on them.
 WERROR := $(if $(CI),ON,OFF)
 
-.PHONY: demo test test-quick test-native test-gpu test-installs test-clusters test-engines sanitize lint format page dashboards bench soak
+.PHONY: demo test test-quick test-native test-gpu test-installs test-clusters test-stack test-engines sanitize lint format page dashboards bench soak
 
 demo: $(VENV)/.installed
 	otelprof run -- python examples/train_gpt.py
@@ -35,6 +35,18 @@ test-installs: $(VENV)/.dev
 test-clusters: $(VENV)/.dev
 	pip install --quiet 'ray[train]==2.61.0'
 	unshare --net sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && pytest -v tests/clusters'
+
+# Needs Go, Prometheus and Alertmanager. Building the other two takes about ten minutes, once.
+test-stack: $(VENV)/.dev .tools/bin/otelcol .tools/bin/jaeger
+	CI=true pytest -v -s tests/stack
+
+.tools/bin/otelcol: tests/stack/builder.yml
+	$(call go_tool,go.opentelemetry.io/collector/cmd/builder@v0.165.0) && go tool builder --config $(abspath $<)
+	install -D build/go/otelcol/collector/otelcol $@
+
+# This is Jaeger 2.12, whose Go module keeps the numbers of Jaeger 1.
+.tools/bin/jaeger:
+	$(call go_tool,github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0) && go build -o $(abspath $@) github.com/jaegertracing/jaeger/cmd/jaeger
 
 # Downloads the latest vLLM and SGLang, without their dependencies.
 test-engines: $(VENV)/.dev
@@ -99,6 +111,8 @@ $(VENV)/.installed: $(VENV)/.torch pyproject.toml CMakeLists.txt $(filter-out na
 $(VENV)/.dev: requirements-dev.txt | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
+
+go_tool = rm -rf build/go/$(@F) && mkdir -p build/go/$(@F) && cd build/go/$(@F) && go mod init tools && go get -tool $(1)
 
 comma := ,
 # Newer kernels place memory where older ThreadSanitizers do not expect it, hence setarch.

@@ -76,7 +76,10 @@ def test_attributes():
         elif re.fullmatch(r"\.\w+", name):
             listed.add(prefix + name)
     written = source(
-        "native/trace/fields.cpp", "native/sources/kineto/metadata.cpp", "otelprof/export/envelope.py"
+        "native/trace/fields.cpp",
+        "native/sources/kineto/metadata.cpp",
+        "otelprof/export/envelope.py",
+        "otelprof/export/findings.py",
     )
     assert listed - {"otelprof.start", "otelprof.step", "otelprof.work.UNIT"} | {"otelprof.work."} == set(
         re.findall(r'"((?:otelprof|pytorch|code|thread|error)\.[\w.]+)"', written)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -112,3 +113,19 @@ def test_each_request_to_two_workers_holds_its_own_ops(job):
         assert step.get("gen_ai.usage.output_tokens") == int(step.proto.trace_id.hex(), 16)
         assert step.get("gen_ai.request.model") == "distilbert/distilgpt2"
     assert len(job.processes) == 2
+
+
+def test_the_tutorial_s_blocks_work_when_pasted_whole(job):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    pasted = "".join(each for each in blocks if "curl" in each or "otelprof capture" in each)
+    port = free_port()
+    pasted = pasted.replace("9464", str(port)).replace("examples/", f"{ROOT}/examples/")
+    job.run("bash", "-ec", pasted + "kill $!", OTELPROF=None, OTEL_EXPORTER_PROMETHEUS_PORT=port)
+    assert "otelprof_phase_seconds_total{" in job.stdout
+    assert "will keep its next 3 steps" in job.stdout
+
+
+def test_capture_waits_for_a_job_that_is_starting(job):
+    process = job.start("python", job.script("time.sleep(1); train(until('never'))"))
+    assert "will keep" in job.run("otelprof", "capture", str(process.pid), OTELPROF=None).stdout
+    assert "is starting" in job.stderr

@@ -103,6 +103,8 @@ def test_from_an_alert_to_the_trace_of_the_slow_step(job):
             for target in panel["targets"]:
                 found = stack.ask("query", query=filled_in(target["expr"]))["result"]
                 assert any(each["value"][1] != "NaN" for each in found), (panel["title"], target["expr"])
+        for board in DASHBOARDS.values():
+            assert stack.ask("query", query=filled_in(board["annotations"]["list"][0]["expr"]))["result"]
         for variable in DASHBOARDS["overview.json"]["templating"]["list"][1:]:
             source, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
             assert stack.ask(f"label/{label}/values", **{"match[]": filled_in(source)})
@@ -124,6 +126,20 @@ def test_each_alert_has_a_case_that_fires_a_near_one_and_a_runbook_entry():
     ]
 
 
+def test_alerts_link_to_dashboards_that_exist_and_to_their_own_entries():
+    runbook = json.loads((DEPLOY / "runbook/runbook.json").read_text())
+    generator = runpy.run_path(str(DEPLOY / "generate.py"))
+    assert json.loads(generator["encoded"](generator["runbook"]())) == runbook, "run `make dashboards`"
+    titles = {panel["id"]: panel["title"] for panel in runbook["panels"]}
+    for alert in ALERTS:
+        links = alert["annotations"]
+        uid, panel = re.search(r"/d/([\w-]+)\?viewPanel=(\d+)", links["runbook_url"]).groups()
+        assert (uid, titles[int(panel)]) == (runbook["uid"], alert["alert"])
+        assert re.search(r"/d/([\w-]+)", links["dashboard_url"])[1] in {
+            each["uid"] for each in DASHBOARDS.values()
+        }
+
+
 def test_the_dashboards_are_generated_and_fit_grafanas_model():
     models = pytest.importorskip("grafana_foundation_sdk.models.dashboard")
     from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -139,6 +155,7 @@ def test_the_dashboards_are_generated_and_fit_grafanas_model():
 
 def test_traceql_parses():
     links = [link["url"] for panel in PANELS for link in panel["fieldConfig"]["defaults"].get("links", [])]
+    links = [link for link in links if link.startswith("/explore")]
     searches = [json.loads(parse_qs(urlsplit(link).query)["panes"][0])["a"]["queries"][0] for link in links]
     queries = [search["query"] for search in searches if search["queryType"] == "traceql"]
     queries += re.findall(r"```traceql\n(.*?)\n```", (ROOT / "docs/deployment.md").read_text())

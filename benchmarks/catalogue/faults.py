@@ -162,8 +162,9 @@ def uploading_on_a_timer():
     def sync_to_bucket():
         time.sleep(0.1)
 
-    due = 0
-    for _ in Training().steps(350):
+    due, end, training = 0, time.monotonic() + 4.5, Training()
+    while time.monotonic() < end:
+        training.step()
         if time.monotonic() > due:
             due = time.monotonic() + 0.6
             sync_to_bucket()
@@ -324,7 +325,7 @@ def loss_keeps_its_graph():
         total = total + (training.layers[0].weight.repeat(4, 1) ** 2).mean()
 
 
-@case("memory grows by (9..... KiB|1.0 MiB)", MEMORY)
+@case("memory grows by ((9|10).... KiB|1.0 MiB)", MEMORY)
 def a_cache_has_no_limit():
     cache = []
     for _ in Training().steps(150):

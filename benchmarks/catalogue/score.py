@@ -55,6 +55,8 @@ def summarise(case):
                 ):
                     break
             time.sleep(0.1)
+        else:
+            print(Path(folder, "log0").read_text()[-2000:])
         return analysis.analyse(Run(processes))
 
 

@@ -21,6 +21,9 @@ exporters:
     # The names have their units and `_total` already.
     translation_strategy: UnderscoreEscapingWithoutSuffixes
 
+  # The stack has no log store, so findings go to the Collector's own log.
+  debug: {verbosity: normal}
+
 service:
   telemetry:
     metrics: {level: none}
@@ -30,3 +33,4 @@ service:
       processors: [memory_limiter]
       exporters: ["otlp_grpc/${env:OTELPROF_TRACES:-jaeger}"]
     metrics: {receivers: [otlp], processors: [memory_limiter], exporters: [prometheus_remote_write]}
+    logs: {receivers: [otlp], processors: [memory_limiter], exporters: [debug]}

@@ -89,6 +89,7 @@ services:
       - ./datasources/${OTELPROF_TRACES:-jaeger}.yml:/etc/grafana/provisioning/datasources/traces.yml:ro
       - ./dashboards.yml:/etc/grafana/provisioning/dashboards/otelprof.yml:ro
       - ./dashboards:/etc/grafana/dashboards:ro
+      - ./runbook:/etc/grafana/runbook:ro
       - grafana:/var/lib/grafana
 
 volumes:

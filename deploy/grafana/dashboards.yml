@@ -4,3 +4,7 @@ providers:
     folder: otelprof
     type: file
     options: {path: /etc/grafana/dashboards}
+  - name: otelprof-runbook
+    folder: otelprof
+    type: file
+    options: {path: /etc/grafana/runbook}

@@ -1,11 +1,21 @@
 """Writes the dashboards' JSON: `make dashboards`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from grafana_foundation_sdk.builders import common, dashboard, heatmap, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.builders import (
+    common,
+    dashboard,
+    heatmap,
+    prometheus,
+    stat,
+    table,
+    text,
+    timeseries,
+)
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as models
@@ -17,6 +27,8 @@ TRACES_UID = "otelprof-traces"
 # Runs of one script share a job, and only `otelprof_info` tells them apart.
 RUN = 'otelprof_info{job="$job", run_id=~"$run"}'
 STEP = 'step_name="$step"'
+OF_RUN = 'job="$job", run_id=~"$run", rank=~"$rank"'
+HERE = Path(__file__).parent
 
 
 def gauge(name: str, *matchers: str) -> str:
@@ -96,8 +108,19 @@ def variable(name: str, label: str, source: str, many: bool) -> dashboard.QueryV
     return built
 
 
-def board(name: str, title: str, *panels: Any) -> tuple[str, dashboard.Dashboard]:
+def board(name: str, title: str, *panels: Any, of_one_job: bool = True) -> tuple[str, dashboard.Dashboard]:
     others = dashboard.DashboardLink("otelprof").type(models.DashboardLinkType.DASHBOARDS).tags(["otelprof"])
+    scope = ', job="$job", run_id=~"$run"' * of_one_job
+    alerts = (
+        dashboard.AnnotationQuery()
+        .name("Alerts")
+        .datasource(METRICS)
+        .icon_color("red")
+        .expr(f'ALERTS{{alertname=~"Otelprof.*", alertstate="firing"{scope}}}')
+        .title_format("{{alertname}}")
+        .text_format("{{job}}, run {{run_id}}")
+        .tag_keys("severity,rank,host")
+    )
     built = (
         dashboard.Dashboard(f"otelprof: {title}")
         .uid(f"otelprof-{name}")
@@ -106,17 +129,100 @@ def board(name: str, title: str, *panels: Any) -> tuple[str, dashboard.Dashboard
         .refresh("30s")
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .link(others.include_vars(True).keep_time(True))
+        .annotation(alerts)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        .with_variable(variable("job", "job", "otelprof_info", many=False))
-        .with_variable(variable("run", "run_id", 'otelprof_info{job="$job"}', many=True))
-        .with_variable(variable("rank", "rank", 'otelprof_info{job="$job", run_id=~"$run"}', many=True))
-        .with_variable(
-            variable("step", "step_name", 'otelprof_step_duration_seconds_count{job="$job"}', many=False)
-        )
     )
+    for each in (
+        variable("job", "job", "otelprof_info", many=False),
+        variable("run", "run_id", 'otelprof_info{job="$job"}', many=True),
+        variable("rank", "rank", 'otelprof_info{job="$job", run_id=~"$run"}', many=True),
+        variable("step", "step_name", 'otelprof_step_duration_seconds_count{job="$job"}', many=False),
+    ) * of_one_job:
+        built.with_variable(each)
     for number, panel in enumerate(panels, 1):
         built.with_panel(panel.id(number))
     return name, built
+
+
+def findings(scope: str) -> table.Panel:
+    search = {"queryType": "search", "service": "${__data.fields.job}", "tags": "otelprof.kind=finding"}
+    return (
+        ranking(
+            "Findings and their sites",
+            "The share of a rank's time that mending each would save, or 0 if that has no measure. "
+            "Its span in the trace store has the figures and the advice.",
+            "percentunit",
+            f"topk(20, topk by (job, run_id, kind, subject) (1, otelprof:rank:finding_share{{{scope}}}))",
+        )
+        .span(24)
+        .no_value("No process has a finding.")
+        .data_links([explore("Findings in Jaeger", search)])
+    )
+
+
+def stalled_and_gone(scope: str) -> tuple[table.Panel, table.Panel]:
+    of_run = f"* on (job, instance, rank) group_left (run_id, host) otelprof:process:run{{{scope}}}"
+    reporting = f"otelprof:rank:silent_seconds{{{scope}}} unless otelprof:process:finished == 1"
+    return (
+        ranking(
+            "Stalled ranks",
+            "The time since the last op, of ranks with an open step that is stalled. It is 0 for the others.",
+            "s",
+            f"topk(15, (time() - otelprof_last_activity_timestamp_seconds) * otelprof_stalled {of_run})",
+        ),
+        ranking(
+            "Dead and silent ranks",
+            "The time since the last report, of ranks that have not finished. `how` says how one has ended.",
+            "s",
+            f"topk(15, otelprof:rank:gone_seconds{{{scope}}} or on (job, run_id, rank) ({reporting}))",
+        ),
+    )
+
+
+def fleet() -> tuple[str, dashboard.Dashboard]:
+    lost = "otelprof:run:lost:ratio * count by (job, run_id) (otelprof_info)"
+    run = "var-job=${__data.fields.job:percentencode}&var-run=${__data.fields.run_id:percentencode}"
+    to_run = [dashboard.DashboardLink("Overview of this run").url(f"/d/otelprof-overview?{run}")]
+    memory = (
+        "process_resident_memory_bytes * on (job, instance, rank) group_left (run_id, host) otelprof_info"
+    )
+    return board(
+        "fleet",
+        "Fleet",
+        ranking(
+            "Runs by time lost",
+            "How many ranks' worth of time each is losing: its ranks, times the share that its worst "
+            "rank loses.",
+            "short",
+            f"topk(25, {lost})",
+        ).data_links(to_run),
+        graph(
+            "Share of time lost",
+            "By its findings and stalls, for the ten runs that lose most.",
+            "percentunit",
+            query(f"otelprof:run:lost:ratio and topk(10, {lost})", "{{job}} {{run_id}}"),
+        ).height(10),
+        findings(""),
+        *(each.data_links(to_run) for each in stalled_and_gone("")),
+        ranking(
+            "Host memory",
+            "Resident, on each run's largest rank.",
+            "bytes",
+            f"topk(15, topk by (job, run_id) (1, {memory}))",
+        ).data_links(to_run),
+        of_one_job=False,
+    )
+
+
+def runbook() -> dashboard.Dashboard:
+    """Alerts link to its panels, which are numbered as the alerts are."""
+    page = (HERE.parents[1] / "docs/runbook.md").read_text()
+    # The manual's other pages are not in Grafana.
+    page = re.sub(r"\[([^]]*)\]\(([\w.]+)[^)]*\)", r"\1 (`docs/\2`)", page)
+    built = dashboard.Dashboard("otelprof: Runbook").uid("otelprof-runbook").tags(["otelprof"])
+    for number, (alert, entry) in enumerate(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S), 1):
+        built.with_panel(text.Panel().id(number).title(alert).content(entry.strip()).span(24).height(8))
+    return built
 
 
 def overview() -> tuple[str, dashboard.Dashboard]:
@@ -152,6 +258,9 @@ def overview() -> tuple[str, dashboard.Dashboard]:
             *(
                 query(f"histogram_quantile({p / 100}, {buckets})", f"p{p}").exemplar(p == 99)
                 for p in (99, 90, 50)
+            ),
+            query(
+                f"max({rate('step_duration_seconds_sum', STEP)} / ({steps} > 0))", "mean of the slowest rank"
             ),
         ),
         described(
@@ -194,7 +303,23 @@ def overview() -> tuple[str, dashboard.Dashboard]:
                 ),
             ]
         ),
-        graph("Steps a second", "On the average rank.", "ops", query(f"avg{steps}", "steps")),
+        graph(
+            "Phases on the worst rank",
+            "The most that any rank spends in each phase of a step.",
+            "s",
+            query(
+                f"max by (phase) ({rate('phase_seconds_total', STEP)} / ignoring (phase) group_left () "
+                f"({steps} > 0)) > 0",
+                "{{phase}}",
+            ),
+        ),
+        graph(
+            "Steps a second",
+            "Over the ranks.",
+            "ops",
+            query(f"avg{steps}", "average rank"),
+            query(f"min{steps}", "slowest rank"),
+        ),
         graph(
             "Throughput",
             "What the job or its trainer counts, a second, over all ranks.",
@@ -203,7 +328,7 @@ def overview() -> tuple[str, dashboard.Dashboard]:
         ),
         graph(
             "Findings",
-            "How many ranks have each. `otelprof summary` and the job's log give the details.",
+            "How many ranks have each.",
             "none",
             query(f"sum by (kind) {gauge('finding')} > 0", "{{kind}}"),
         ),
@@ -215,12 +340,15 @@ def overview() -> tuple[str, dashboard.Dashboard]:
         ),
         graph(
             "Functions",
-            "Where a step's time goes in the job's own code, from stack samples, on the average rank.",
+            "Where a step's time goes in the job's own code, from stack samples, on each function's "
+            "worst rank.",
             "s",
             query(
-                f"topk(8, sum by (function) {functions} / {steps_beside(functions, steps)})", "{{function}}"
+                f"topk(8, max by (function) ({functions} / ignoring (function) group_left () ({steps} > 0)))",
+                "{{function}}",
             ),
         ),
+        findings(OF_RUN),
     )
 
 
@@ -290,6 +418,7 @@ def ranks() -> tuple[str, dashboard.Dashboard]:
             "s",
             query(f"topk(5, time() - {gauge('last_activity_timestamp_seconds')})", "rank {{rank}}"),
         ),
+        *stalled_and_gone(OF_RUN),
     )
 
 
@@ -342,9 +471,13 @@ def ops() -> tuple[str, dashboard.Dashboard]:
         ),
         graph(
             "What holds the GPU back",
-            "The share of time in which it ran out of work, and in which the worst rank's was throttled.",
+            "The share of time in which it ran out of work, and in which it was throttled, on the "
+            "worst rank.",
             "percentunit",
-            query(f"sum{rate('gpu_host_bound_seconds_total', STEP)} / sum{on_device}", "host-bound"),
+            query(
+                f"max({rate('gpu_host_bound_seconds_total', STEP)} / (sum without (phase) {on_device} > 0))",
+                "host-bound",
+            ),
             query(f"max by (reason) {rate('gpu_throttled_seconds_total')}", "throttled: {{reason}}"),
         ),
         graph(
@@ -356,7 +489,21 @@ def ops() -> tuple[str, dashboard.Dashboard]:
                 f" / ({summed('gpu_observed_seconds_total', 'device')} > 0)",
                 "{{device}}",
             ),
+            query(
+                f"min({summed('gpu_busy_seconds_total', 'rank')} / "
+                f"({summed('gpu_observed_seconds_total', 'rank')} > 0))",
+                "least busy rank",
+            ),
         ).max(1),
+        graph(
+            "Host memory",
+            "Resident, on the five largest ranks.",
+            "bytes",
+            query(
+                f'topk(5, process_resident_memory_bytes{{rank=~"$rank"}} and on (job, instance, rank) {RUN})',
+                "rank {{rank}}",
+            ),
+        ),
         graph(
             "Device memory",
             "On the fullest device.",
@@ -446,14 +593,17 @@ def serving() -> tuple[str, dashboard.Dashboard]:
     )
 
 
+def encoded(built: dashboard.Dashboard) -> str:
+    return JSONEncoder(sort_keys=True, indent=1).encode(built.build()) + "\n"
+
+
 def files() -> dict[str, str]:
-    encoder = JSONEncoder(sort_keys=True, indent=1)
     return {
-        f"{name}.json": encoder.encode(built.build()) + "\n"
-        for name, built in (overview(), ranks(), ops(), serving())
+        f"{name}.json": encoded(built) for name, built in (fleet(), overview(), ranks(), ops(), serving())
     }
 
 
 if __name__ == "__main__":
-    for file, text in files().items():
-        Path(__file__).with_name("dashboards").joinpath(file).write_text(text)
+    for file, content in files().items():
+        (HERE / "dashboards" / file).write_text(content)
+    (HERE / "runbook/runbook.json").write_text(encoded(runbook()))

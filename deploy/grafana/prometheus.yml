@@ -3,6 +3,7 @@
 global:
   scrape_interval: 15s
 
+# Alerts link to Grafana on this host. For another address, add `external_labels: {grafana: URL}` above.
 rule_files: [rules/*.yml]
 
 alerting:

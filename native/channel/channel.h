@@ -51,6 +51,8 @@ class Channel {
     std::atomic<bool> closed;
     // Steps that `otelprof capture` has asked for.
     std::atomic<int64_t> capture;
+    // A finding lacks a step that shows it.
+    std::atomic<bool> wants_evidence;
     Position position;
   };
 

@@ -116,6 +116,13 @@ struct ModuleFacts {
   std::shared_ptr<const Site> site;
 };
 
+// The line at which a span's stack samples were most often. See `StackSample`.
+struct SampledCode {
+  std::string site;
+  std::string inner;
+  double share = 0;
+};
+
 using TensorId = uint64_t;
 
 // A node's own, without its children's.
@@ -128,7 +135,7 @@ struct MemoryUse {
 // Kept outside `Node`, because few nodes have any. `fields.cpp` says which span fields each alternative
 // gives.
 using Detail = std::variant<Attribute, Note, OpFacts, CollectiveFacts, ModuleFacts, MemoryUse, DeviceWork,
-                            DeviceTime, Metadata>;
+                            DeviceTime, Metadata, SampledCode>;
 
 struct DetailLink {
   Detail detail;

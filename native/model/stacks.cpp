@@ -1,6 +1,7 @@
 #include "model/stacks.h"
 
 #include <algorithm>
+#include <charconv>
 #include <ranges>
 
 namespace otelprof {
@@ -27,6 +28,18 @@ std::string shown(std::string_view site) {
   const size_t nested = function.rfind(kNested);
   return std::string(place.substr(place.rfind('/') + 1))
       .append(function.substr(nested != std::string_view::npos ? nested + kNested.size() : 0));
+}
+
+SiteParts parts_of(std::string_view site) {
+  constexpr std::string_view kIn = " in ";
+  const size_t in = site.rfind(kIn);
+  const size_t colon = site.rfind(':', in);
+  if (in == std::string_view::npos || colon == std::string_view::npos) {
+    return {};
+  }
+  SiteParts parts{.file = site.substr(0, colon), .function = site.substr(in + kIn.size())};
+  std::from_chars(&site[colon + 1], &site[in], parts.line);
+  return parts;
 }
 
 std::string site_of(const PythonFrame& frame) {

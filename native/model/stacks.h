@@ -52,6 +52,12 @@ using ReadStacks = std::function<std::vector<ThreadStack>(uint64_t thread, bool 
 // A site is a file's whole path, a line and a qualified function, as in `/job/model.py:12 in Block.forward`.
 // It is shown without the folders, and without the functions around a nested one.
 std::string shown(std::string_view site);
+struct SiteParts {
+  std::string_view file;
+  uint32_t line = 0;
+  std::string_view function;
+};
+SiteParts parts_of(std::string_view site);
 // The innermost line of the user's own code.
 std::string site_of(const ThreadStack& stack);
 std::string site_of(const PythonFrame& frame);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <list>
 #include <map>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -54,8 +54,8 @@ struct Tree {
   NodeIndex open_backward = kRoot;
   // By thread and autograd sequence number, the op that made each backward node.
   std::map<std::pair<uint64_t, int64_t>, NodeIndex> forward_ops;
-  // Owns the name of the span that `add_sample_span` adds.
-  std::optional<Name> sample_name;
+  // Owns the names of the spans that `add_sampled_spans` adds.
+  std::list<Name> sampled_names;
 };
 
 inline std::string_view path_of(const Node& module) {

@@ -71,6 +71,7 @@ void bind_channel(py::module_& module) {
            [](Channel& channel, std::string_view json) { channel.set(Channel::Slot::ExportCounts, json); })
       .def("position", position)
       .def("request_capture", [](Channel& channel, int64_t steps) { channel.control().capture = steps; })
+      .def("request_evidence", [](Channel& channel) { channel.control().wants_evidence = true; })
       .def("take_capture", [](Channel& channel) { return channel.control().capture.exchange(0); })
       .def_property(
           "stage", [](Channel& channel) { return channel.control().exporter.load(); },

@@ -72,10 +72,12 @@ enum class Keep : uint8_t {
   Requested,
   Parent,
   All,
-  OutOfMemory
+  OutOfMemory,
+  Finding
 };
-inline constexpr std::array kKeepLabels{"",        "early",     "periodic", "slow", "after_slow",   "error",
-                                        "stalled", "requested", "parent",   "all",  "out_of_memory"};
+inline constexpr std::array kKeepLabels{"",           "early", "periodic",      "slow",
+                                        "after_slow", "error", "stalled",       "requested",
+                                        "parent",     "all",   "out_of_memory", "finding"};
 
 // What delimits a step: the optimizer, a timer, or the start and end of a call. The user marks such a call,
 // or otelprof finds it.

@@ -41,6 +41,13 @@ Keep Planner::keep_for(StepStats& stats, Origin origin, int64_t ordinal, int64_t
     --requested_;
     return Keep::Requested;
   }
+  // Ranks that ask at about the same time start on the same step, and so wait for each other only once.
+  const bool may_begin = balance_ >= 0 && number % std::max<int64_t>(stats.keep_stride / 16, 1) == 0;
+  if (origin != Origin::Window && stats.evidence_left > 0 &&
+      (may_begin || stats.evidence_left < kEvidenceSteps)) {
+    --stats.evidence_left;
+    return Keep::Finding;
+  }
   if (std::exchange(stats.after_slow, false)) {
     return Keep::AfterSlow;
   }
@@ -65,7 +72,7 @@ Level Planner::level_for(const StepStats& stats, Origin origin, Keep keep, int64
   if (origin == Origin::Window) {
     return balance_ >= 0 ? Level::Ops : Level::Steps;
   }
-  if (keep != Keep::No && balance_ > -static_cast<double>(kMaxDebt)) {
+  if (keep == Keep::Finding || (keep != Keep::No && balance_ > -static_cast<double>(kMaxDebt))) {
     return Level::Deep;
   }
   // A hash of the number cannot line up with the job's periodic work, as a stride could. It also makes all
@@ -124,6 +131,13 @@ void Planner::follow_slow_step(std::string_view name) {
 void Planner::request_deep_steps(int64_t steps) {
   const std::scoped_lock lock(mutex_);
   requested_ = std::max(requested_, steps);
+}
+
+void Planner::request_evidence() {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [name, stats] : stats_) {
+    stats.evidence_left = kEvidenceSteps;
+  }
 }
 
 Nanos Planner::allowance(std::string_view name, Nanos elapsed) {

@@ -37,6 +37,7 @@ struct StepCost {
 class Planner {
  public:
   static constexpr int64_t kEarlySteps = 3;
+  static constexpr int kEvidenceSteps = 2;
   static constexpr Nanos kKeepPeriod = 30 * kSecond;
 
   explicit Planner(ScheduleOptions options) : options_(options) {}
@@ -51,6 +52,8 @@ class Planner {
 
   void follow_slow_step(std::string_view name);
   void request_deep_steps(int64_t steps);
+  // Two deep steps in a row of each name, once the budget allows. The second shows what the first has kept.
+  void request_evidence();
 
   // What a step that has run this long may still spend on ops.
   Nanos allowance(std::string_view name, Nanos elapsed);
@@ -67,6 +70,7 @@ class Planner {
     int64_t keep_stride = 0;
     double op_share = 0;
     bool after_slow = false;
+    int evidence_left = 0;
   };
 
   Keep keep_for(StepStats& stats, Origin origin, int64_t ordinal, int64_t number);

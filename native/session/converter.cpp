@@ -61,6 +61,7 @@ Converter::Converter(const ConvertOptions& options, Planner& planner, double cal
       costs_(calibrated_nanos_per_op),
       detector_(options.slow_factor),
       writer_(options.limits),
+      span_budget_(options.max_spans),
       random_(seeded_generator()),
       traces_(options.queue_bytes),
       notices_(kMaxNotices),
@@ -261,6 +262,28 @@ void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
   notify(incident);
 }
 
+std::vector<NodeIndex> Converter::choose_spans(Step& step, Keep keep, const Timing& timing) {
+  add_phase_spans(step);
+  add_sampled_spans(step);
+  // Whoever opens a step that was kept only for being slow should see the cause without scrolling.
+  const bool for_its_cause = keep == Keep::Slow && planned_keep(step) == Keep::No;
+  const Nanos negligible = for_its_cause ? step.root().duration() / kNegligibleShare : 0;
+  const ScheduleOptions& schedule = planner_.options();
+  const bool was_asked_for =
+      schedule.level || schedule.keep_all || step.begin.plan.keep == Keep::Requested || timing.recorded;
+  if (was_asked_for || options_.max_spans == 0) {
+    return fold(step, options_.max_spans, negligible);
+  }
+  const size_t wanted = std::min(step.tree.nodes.size(), options_.max_spans);
+  const size_t allowed = span_budget_.allowed(wanted, keep, step.root().end);
+  std::vector<NodeIndex> kept = fold(step, allowed, negligible);
+  span_budget_.spend(kept.size());
+  if (allowed < wanted && kept.size() == allowed) {
+    losses_.add("trace_details", "rate_limited");
+  }
+  return kept;
+}
+
 TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar,
                                 const Timing& timing) {
   const bool has_parent = static_cast<bool>(step.begin.parent.trace);
@@ -270,18 +293,13 @@ TraceId Converter::export_trace(Step& step, Keep keep, std::optional<Exemplar> e
       .keep = keep,
       .unix_offset = timing.unix_offset,
       .launcher = options_.launcher};
-  add_phase_spans(step);
-  if (keep == Keep::Slow) {
-    add_sample_span(step);
-  }
-  // Whoever opens a step that was kept only for being slow should see the cause without scrolling.
-  const bool for_its_cause = keep == Keep::Slow && planned_keep(step) == Keep::No;
-  const Nanos negligible = for_its_cause ? step.root().duration() / kNegligibleShare : 0;
   Trace trace{.id = context.trace,
+              .span = context.span_id(kRoot),
               .name = step.name.text,
+              .number = step.begin.number,
               .has_parent = has_parent,
               .recorded = timing.recorded,
-              .chunks = encode_spans(step, fold(step, options_.max_spans, negligible), context, writer_),
+              .chunks = encode_spans(step, choose_spans(step, keep, timing), context, writer_),
               .exemplar = std::move(exemplar)};
   size_t bytes = sizeof trace;
   for (const Chunk& chunk : trace.chunks) {

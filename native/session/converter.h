@@ -17,6 +17,7 @@
 #include "session/early_steps.h"
 #include "totals/totals.h"
 #include "trace/fields.h"
+#include "trace/span_budget.h"
 
 namespace otelprof {
 
@@ -46,7 +47,10 @@ struct Exemplar {
 
 struct Trace {
   TraceId id;
+  // The step's own span.
+  uint64_t span = 0;
   std::string name;
+  int64_t number = 0;
   bool has_parent = false;
   // It is from a recorded profile, which gives all its steps at once.
   bool recorded = false;
@@ -128,6 +132,7 @@ class Converter {
   void add_op_rows(const Step& step, const Timing& timing);
   void add_row(const Step& step, const Timing& timing);
   TraceId export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar, const Timing& timing);
+  std::vector<NodeIndex> choose_spans(Step& step, Keep keep, const Timing& timing);
 
   ConvertOptions options_;
   Planner& planner_;
@@ -137,6 +142,7 @@ class Converter {
   SlowStepDetector detector_;
   Totals totals_;
   SpanWriter writer_;
+  SpanBudget span_budget_;
   std::array<RateLimit, kKeepLabels.size()> limits_;
   // Not a shared generator, which would change the job's random numbers.
   std::mt19937_64 random_;

@@ -116,6 +116,9 @@ void Engine::work(bool last) {
   if (counting_ != Counting::SamplesOnly) {
     planner_->request_deep_steps(publisher_.channel()->control().capture.exchange(0));
   }
+  if (publisher_.channel()->control().wants_evidence.exchange(false)) {
+    planner_->request_evidence();
+  }
   if (alarm_ && now >= alarm_time_) {
     std::exchange(alarm_, nullptr)();
   }

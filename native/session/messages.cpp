@@ -228,9 +228,12 @@ std::string to_json(const Notice& notice) {
 std::string to_json(const Trace& trace, size_t chunk) {
   // A step becomes an exemplar once all its spans have been exported.
   const bool last = chunk + 1 == trace.chunks.size();
-  return json_object("trace_id", trace.id, "name", trace.name, "has_parent", trace.has_parent, "recorded",
-                     trace.recorded, "first", chunk == 0, "spans", trace.chunks[chunk].count, "exemplar",
-                     last ? trace.exemplar : std::nullopt);
+  const uint64_t span = __builtin_bswap64(trace.span);
+  std::string span_id;
+  append_hex(span_id, {reinterpret_cast<const char*>(&span), sizeof span});
+  return json_object("trace_id", trace.id, "span_id", span_id, "number", trace.number, "name", trace.name,
+                     "has_parent", trace.has_parent, "recorded", trace.recorded, "first", chunk == 0, "spans",
+                     trace.chunks[chunk].count, "exemplar", last ? trace.exemplar : std::nullopt);
 }
 
 }  // namespace otelprof

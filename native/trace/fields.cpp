@@ -4,8 +4,8 @@
 #include <numeric>
 #include <utility>
 
-#include "base/hash.h"
 #include "model/inputs.h"
+#include "model/stacks.h"
 
 namespace otelprof {
 namespace {
@@ -99,6 +99,12 @@ class Fields {
     site_attributes(facts.site.get());
   }
 
+  void operator()(const SampledCode& code) const {
+    site_attributes(parts_of(code.site));
+    out_.attribute("otelprof.sampled.share", code.share);
+    given_attribute("otelprof.sampled.calls", code.inner != code.site ? shown(code.inner) : "");
+  }
+
   void operator()(const MemoryUse& use) const {
     out_.attribute("pytorch.memory.allocated_bytes", use.allocated);
     out_.attribute("pytorch.memory.freed_bytes", use.freed);
@@ -169,11 +175,16 @@ class Fields {
   }
 
   void site_attributes(const Site* site) const {
-    if (site != nullptr && site->line != 0) {
-      out_.attribute("code.function.name",
-                     std::string_view(site->function).substr(site->function.rfind('.') + 1));
-      out_.attribute("code.file.path", site->file);
-      out_.attribute("code.line.number", site->line);
+    if (site != nullptr) {
+      site_attributes(SiteParts{site->file, site->line, site->function});
+    }
+  }
+
+  void site_attributes(const SiteParts& site) const {
+    if (site.line != 0) {
+      out_.attribute("code.function.name", site.function.substr(site.function.rfind('.') + 1));
+      out_.attribute("code.file.path", site.file);
+      out_.attribute("code.line.number", site.line);
     }
   }
 
@@ -218,10 +229,7 @@ class Fields {
     });
   }
 
-  // Distinct for distinct nodes, and never 0, because `scramble` is one to one and fixes 0.
-  [[nodiscard]] uint64_t span_id(NodeIndex index) const {
-    return scramble((context_.span_seed >> 1U) + index + 1);
-  }
+  [[nodiscard]] uint64_t span_id(NodeIndex index) const { return context_.span_id(index); }
 
   void step_attributes() {
     out_.attribute("otelprof.step.number", step_.begin.number);
@@ -235,6 +243,10 @@ class Fields {
       out_.attribute("otelprof.work." + unit, amount);
     }
     inference_attributes(step_.inference);
+    if (const InputSize& input = step_.evidence.input; input.elements != 0) {
+      out_.attribute("otelprof.step.input_shape", input.shape());
+      out_.attribute("otelprof.step.input_elements", input.elements);
+    }
     if (step_.concurrency.most > 1) {
       out_.attribute("otelprof.step.in_flight", int64_t{step_.concurrency.most});
     }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/hash.h"
 #include "model/step.h"
 #include "otlp/span_writer.h"
 
@@ -16,6 +17,9 @@ struct Chunk {
 };
 
 struct TraceContext {
+  // Distinct for distinct nodes, and never 0, because `scramble` is one to one and fixes 0.
+  [[nodiscard]] uint64_t span_id(NodeIndex index) const { return scramble((span_seed >> 1U) + index + 1); }
+
   TraceId trace;
   // Any random number; the spans' ids follow from it.
   uint64_t span_seed = 0;

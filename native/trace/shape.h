@@ -11,8 +11,8 @@ namespace otelprof {
 // Gives a span to each phase that has none, and moves under it what ran during it.
 void add_phase_spans(Step& step);
 
-// Gives a span to the line at which a slow step's thread was seen for much of its time.
-void add_sample_span(Step& step);
+// Fills the time that no other span covers with the lines at which the step's thread was sampled.
+void add_sampled_spans(Step& step);
 
 // The nodes that get a span, parents first. The others are counted in their nearest kept ancestor's
 // `folded`. The costliest stay, and a node is as costly as any of its descendants. Under a limit, those

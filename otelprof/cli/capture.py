@@ -1,11 +1,14 @@
 import contextlib
 import os
+import time
 from collections import defaultdict
 
 import click
 
-from otelprof.core import control
+from otelprof.core import control, log
 from otelprof.core.processes import process_status
+
+_START_SECONDS = 60
 
 
 @click.command()
@@ -19,13 +22,29 @@ def capture(pid: int, steps: int) -> None:
         raise click.ClickException(f"there is no process {pid} on this host") from None
     if os.getuid() not in (0, owner):
         raise click.ClickException(f"process {pid} belongs to another user; run this as that user")
-    reached = [member for member in _family(pid) if control.request_capture(member, steps)]
+    deadline = time.monotonic() + _START_SECONDS
+    while not (reached := [each for each in _family(pid) if control.request_capture(each, steps)]):
+        if not any(map(_is_switched_on, _family(pid))):
+            break
+        if time.monotonic() > deadline:
+            raise click.ClickException(
+                f"process {pid} has OTELPROF=1, but has not ended a step in {_START_SECONDS} s. Try "
+                f"again later"
+            )
+        log.say_once("starting", f"process {pid} is starting. Waiting for its first step")
+        time.sleep(0.2)
     if not reached:
         raise click.ClickException(
             f"neither process {pid} nor its children are recording. Was the job started with OTELPROF=1?"
         )
     for member in reached:
         click.echo(f"process {member} will keep its next {steps} step{'s' * (steps > 1)}")
+
+
+def _is_switched_on(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:
+        return b"OTELPROF=1" in variables.read().split(b"\0")
+    return False
 
 
 def _family(pid: int) -> list[int]:

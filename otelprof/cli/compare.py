@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 
 import click
 import msgspec
@@ -24,8 +23,8 @@ def _share(context: object, option: object, text: str | None) -> float | None:
 
 
 @click.command()
-@click.argument("base", type=Path)
-@click.argument("new", type=Path)
+@click.argument("base")
+@click.argument("new")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option(
     "--fail-above",
@@ -34,11 +33,11 @@ def _share(context: object, option: object, text: str | None) -> float | None:
     help="Exit with status 1 if steps are surely more than this much slower, such as 5%.",
 )
 @click.option("--step-name", metavar="NAME", help="Default: the steps that take most time in both runs.")
-def compare(base: Path, new: Path, as_json: bool, fail_above: float | None, step_name: str | None) -> None:
+def compare(base: str, new: str, as_json: bool, fail_above: float | None, step_name: str | None) -> None:
     """Say how the steps of NEW differ from those of BASE. The status is 2 on an error.
 
     Each is a run's folder, a folder of runs (the latest is taken), a torch.profiler trace file, or a folder
-    of those.
+    of those. It may be a URL.
     """
     with runs.opened([base]) as before, runs.opened([new]) as after:
         found = comparison.compare(before, after, step_name)

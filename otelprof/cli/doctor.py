@@ -11,7 +11,7 @@ import click
 
 from otelprof import _native
 from otelprof.cli.build import build_and_load
-from otelprof.core import log
+from otelprof.core import log, urls
 from otelprof.core.errors import OptionError, ProbeError
 from otelprof.core.options import Options
 from otelprof.core.settings import Endpoint, Settings
@@ -36,6 +36,7 @@ def doctor() -> None:
         "autostart": _autostart,
         "options": _options,
         "folder": _folder,
+        "upload": _upload,
         "traces": _traces,
         "metrics": _metrics,
     }
@@ -113,6 +114,21 @@ def _folder() -> str:
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise _Broken(f"{folder} cannot be written. Set OTELPROF_DIR to a folder that can")
     return str(folder)
+
+
+def _upload() -> str:
+    from otelprof.store.remote import Store, StoreError
+
+    if not (url := Options.resolve({}).upload):
+        return "off. Set OTELPROF_UPLOAD to copy runs to an object store"
+    name = f".doctor-{os.getpid()}"
+    try:
+        store = Store(url)
+        store.put(name, b"")
+        store.delete(name)
+    except StoreError as error:
+        raise _Broken(f"{urls.shown(url)} cannot be written ({error})") from None
+    return f"{urls.shown(url)} can be written"
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from otelprof.views import perfetto, table
 
 
 @click.command()
-@click.argument("paths", metavar="[RUN]...", type=Path, nargs=-1)
+@click.argument("paths", metavar="[RUN]...", nargs=-1)
 @click.option("--format", "kind", type=click.Choice(["csv", "parquet", "perfetto", "otlp"]), required=True)
 @click.option(
     "-o", "--output", type=Path, metavar="FILE", help="A folder for parquet. Default: standard output."
@@ -24,11 +24,12 @@ from otelprof.views import perfetto, table
     metavar="SECONDS",
     help="How long to wait for a collector that is away or busy. Default: 60.",
 )
-def export(paths: tuple[Path, ...], kind: str, output: Path | None, wait: float) -> None:
+def export(paths: tuple[str, ...], kind: str, output: Path | None, wait: float) -> None:
     """Write a run's steps as CSV, its tables as Parquet or its kept traces for Perfetto, or send those traces
     to a collector.
 
-    RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files.
+    RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files. It may be a
+    URL.
     """
     if kind == "otlp" and output:
         raise click.UsageError("--format otlp sends to OTEL_EXPORTER_OTLP_ENDPOINT, and writes no file")
@@ -53,7 +54,7 @@ def export(paths: tuple[Path, ...], kind: str, output: Path | None, wait: float)
                 text.detach()
 
 
-def _write_parquet(paths: tuple[Path, ...], folder: Path | None) -> None:
+def _write_parquet(paths: tuple[str, ...], folder: Path | None) -> None:
     import duckdb
 
     from otelprof.reading.query import LoadedRun

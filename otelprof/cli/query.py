@@ -1,7 +1,6 @@
 import decimal
 import json
 import math
-from pathlib import Path
 
 import click
 
@@ -16,7 +15,7 @@ _COLUMNS = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHER
 
 
 @click.command()
-@click.argument("path", metavar="RUN", type=Path)
+@click.argument("path", metavar="RUN")
 @click.argument("sql", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 @click.option(
@@ -27,10 +26,10 @@ _COLUMNS = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHER
     metavar="N",
     help="The most rows.",
 )
-def query(path: Path, sql: str | None, as_json: bool, limit: int) -> None:
+def query(path: str, sql: str | None, as_json: bool, limit: int) -> None:
     """Run one read-only query of a run's tables. With no SQL, describe them.
 
-    RUN is a run's folder, a folder of runs (all are taken), or a torch.profiler trace file.
+    RUN is a run's folder, a folder of runs (all are taken), or a torch.profiler trace file. It may be a URL.
     """
     import duckdb
 

@@ -12,13 +12,14 @@ _MAX_SPANS = 20_000
 
 
 @click.command()
-@click.argument("paths", metavar="[RUN]...", type=Path, nargs=-1)
+@click.argument("paths", metavar="[RUN]...", nargs=-1)
 @click.option("-o", "--output", type=Path, metavar="FILE", default="otelprof-report.html", show_default=True)
-@click.option("--base", type=Path, metavar="RUN", help="Also compare the run with this one.")
-def report(paths: tuple[Path, ...], output: Path, base: Path | None) -> None:
+@click.option("--base", metavar="RUN", help="Also compare the run with this one.")
+def report(paths: tuple[str, ...], output: Path, base: str | None) -> None:
     """Write one HTML file that shows a run, and needs no network.
 
-    RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files.
+    RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files. It may be a
+    URL.
     """
     from otelprof.findings import comparison
     from otelprof.views.report import page

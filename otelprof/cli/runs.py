@@ -19,8 +19,8 @@ class Unusable(click.ClickException):
     exit_code = 2
 
 
-def refuse_to_overwrite(output: Path | None, paths: Sequence[Path]) -> None:
-    if output is not None and output.resolve() in map(Path.resolve, paths):
+def refuse_to_overwrite(output: Path | None, names: Sequence[str]) -> None:
+    if output is not None and output.resolve() in (Path(name).resolve() for name in names):
         raise click.UsageError(log.printable(f"{output} is an input. Give -o another file"))
 
 
@@ -35,6 +35,8 @@ def explained() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(paths: Sequence[Path], max_spans: int | None = None) -> Iterator[Run]:
-    with explained(), opening.as_folder(paths, max_spans) as folder:
-        yield folders.latest(folder)
+def opened(names: Sequence[str], max_spans: int | None = None) -> Iterator[Run]:
+    with explained(), opening.Source(names) as source:
+        source.refresh()
+        with opening.as_folder(source.paths, max_spans) as folder:
+            yield folders.latest(folder, fetch=source.fetch)

@@ -18,41 +18,49 @@ from otelprof.views import screen
 from otelprof.views.terminal import Terminal
 
 _WATCH_SECONDS = 1
+_REMOTE_WATCH_SECONDS = 5
 _LISTED_RUNS = 8
 
 
 @click.command()
-@click.argument("paths", metavar="[RUN]...", type=Path, nargs=-1)
+@click.argument("paths", metavar="[RUN]...", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option("--step", type=click.IntRange(min=0), metavar="N", help="Tell of this one step, on each rank.")
 @click.option("--watch", is_flag=True, help="Redraw until the job has ended.")
-def summary(paths: tuple[Path, ...], as_json: bool, step: int | None, watch: bool) -> None:
+def summary(paths: tuple[str, ...], as_json: bool, step: int | None, watch: bool) -> None:
     """Summarise a run, which may still be running.
 
-    RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files.
+    RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files. It may be a
+    URL.
     """
-    folder = paths[0] if paths else opening.default_folder()
     if watch and step is not None:
         raise click.UsageError("--watch follows a whole run, so it cannot be given with --step")
     try:
-        if paths and opening.are_trace_files(paths):
-            if watch or step is not None:
-                raise click.UsageError("--step and --watch need a run's folder. `otelprof import` makes one")
-            whole = analysis.analyse(opening.read_trace_files(paths))
-            _print_json(whole) if as_json else screen.show(whole)
-        elif step is not None:
-            found = one_step.on_each_rank(folders.latest(folder), step)
-            _print_json(found) if as_json else step_view.show(step, found)
-        elif watch:
-            with contextlib.suppress(KeyboardInterrupt):
-                _watch(folder, as_json)
-        else:
-            _show(folder, as_json)
-            _list_other_runs(folder)
+        with opening.Source(paths) as source:
+            _summarise(source, as_json, step, watch)
     except OptionError as error:
         raise click.UsageError(log.printable(str(error))) from None
     except NoRun as error:
         raise click.ClickException(log.printable(str(error))) from None
+
+
+def _summarise(source: opening.Source, as_json: bool, step: int | None, watch: bool) -> None:
+    if not watch:
+        source.refresh()
+    if source.paths and opening.are_trace_files(source.paths):
+        if watch or step is not None:
+            raise click.UsageError("--step and --watch need a run's folder. `otelprof import` makes one")
+        whole = analysis.analyse(opening.read_trace_files(source.paths))
+        _print_json(whole) if as_json else screen.show(whole)
+    elif step is not None:
+        found = one_step.on_each_rank(folders.latest(source.folder, fetch=source.fetch), step)
+        _print_json(found) if as_json else step_view.show(step, found)
+    elif watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(source, as_json)
+    else:
+        _show(source, as_json)
+        _list_other_runs(source.folder)
 
 
 def _list_other_runs(folder: Path) -> None:
@@ -69,12 +77,12 @@ def _print_json(found: object) -> None:
     click.echo(json.dumps(msgspec.to_builtins(found), indent=2))
 
 
-def _show(folder: Path, as_json: bool, redraws: bool = False) -> bool:
+def _show(source: opening.Source, as_json: bool, redraws: bool = False) -> bool:
     """Says whether every process has ended."""
     # Thousands of ranks make millions of objects, none of which is garbage.
     gc.disable()
     try:
-        run = folders.latest(folder)
+        run = folders.latest(source.folder, fetch=source.fetch)
         found = analysis.analyse(run)
     finally:
         gc.enable()
@@ -86,14 +94,16 @@ def _show(folder: Path, as_json: bool, redraws: bool = False) -> bool:
     )
 
 
-def _watch(folder: Path, as_json: bool) -> None:
+def _watch(source: opening.Source, as_json: bool) -> None:
     shown: object = None
     while True:
         try:
-            written = {file: file.stat().st_mtime_ns for file in folders.summary_files(folder)[0]}
-            if written != shown and _show(folder, as_json, redraws=True):
+            source.refresh()
+            written = {file: file.stat().st_mtime_ns for file in folders.summary_files(source.folder)[0]}
+            if written != shown and _show(source, as_json, redraws=True):
                 return
             shown = written
-        except (NoRun, FileNotFoundError):
-            log.say_once("watch", f"waiting for a job to write to {folder}")
-        time.sleep(_WATCH_SECONDS)
+        except (NoRun, FileNotFoundError) as error:
+            why = f": {error}" if source.is_remote else f" to write to {source.folder}"
+            log.say_once("watch", f"waiting for a job{why}")
+        time.sleep(_REMOTE_WATCH_SECONDS if source.is_remote else _WATCH_SECONDS)

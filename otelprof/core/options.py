@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from otelprof import _native
+from otelprof.core import urls
 from otelprof.core.errors import OptionError
 
 
@@ -19,6 +20,7 @@ class Option:
     help: str
     allowed: str
     parse: Callable[[str], object]
+    may_hold_secret: bool = False
 
     @property
     def variable(self) -> str:
@@ -34,7 +36,8 @@ class Option:
                 raise ValueError
             return self.parse(str(value))
         except ValueError:
-            raise OptionError.of(given_as, value, self.allowed) from None
+            shown = urls.shown(str(value)) if self.may_hold_secret else value
+            raise OptionError.of(given_as, shown, self.allowed) from None
 
 
 def _choice(name: str, help: str, *choices: str) -> Option:
@@ -68,6 +71,12 @@ def _folder(text: str) -> Path:
         raise ValueError
     # Absolute, because jobs change their working directory.
     return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _url(text: str) -> str:
+    if text and not urls.is_url(text.strip()):
+        raise ValueError
+    return text.strip()
 
 
 def _pattern(text: str) -> str:
@@ -134,6 +143,14 @@ OPTIONS = (
         "exporter", "Where the exporter runs. CRIU can save a job only with thread.", "process", "thread"
     ),
     Option("dir", "otelprof-out", "Folder for local output.", "the path of a folder", _folder),
+    Option(
+        "upload",
+        "",
+        "Where the run's files are copied as they grow.",
+        "a URL such as s3://bucket/runs",
+        _url,
+        may_hold_secret=True,
+    ),
     Option("run_id", "", "Ties the ranks of a run together.", "any text", str),
 )
 
@@ -151,6 +168,7 @@ class Options:
     peak_flops: float
     exporter: str
     dir: Path
+    upload: str
     run_id: str
 
     @classmethod

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from otelprof.core import context
+from otelprof.core import context, log, urls
 from otelprof.core.errors import OptionError
 
-Signal = Literal["traces", "metrics"]
+Signal = Literal["traces", "metrics", "logs"]
 _PROTOCOLS = {"otlp_proto_http": "http/protobuf", "otlp_proto_grpc": "grpc"}
 
 
@@ -56,6 +56,7 @@ class Settings:
     launcher: context.SpanContext | None
     # The variables as they were when these were read.
     environment: dict[str, str]
+    otlp_logs: Endpoint | None = None
 
     @property
     def exports_traces(self) -> bool:
@@ -94,7 +95,28 @@ class Settings:
             ),
             launcher=context.from_traceparent(_text("TRACEPARENT")),
             environment=dict(os.environ),
+            otlp_logs=_logs(traces_protocol) if span_exporter is None else None,
         )
+
+
+def _logs(traces_protocol: str) -> Endpoint | None:
+    """The application may have set these for its own logs, so a value that otelprof cannot use is no
+    error.
+    """
+    names = _names("OTEL_LOGS_EXPORTER", "otlp" if _text(_otlp_variable("logs", "ENDPOINT")) else "")
+    protocol = _take_protocol(names)
+    # One address speaks one protocol.
+    if not (protocol or _text("OTEL_EXPORTER_OTLP_LOGS_PROTOCOL") or _has_own_endpoint("logs", "traces")):
+        protocol = traces_protocol or _text(_otlp_variable("traces", "PROTOCOL")).lower()
+    try:
+        return _endpoint("logs", protocol * (protocol in _PROTOCOLS.values())) if "otlp" in names else None
+    except OptionError as error:
+        log.say_once("logs", f"findings are not sent as log records: {error}")
+        return None
+
+
+def _has_own_endpoint(*signals: Signal) -> bool:
+    return any(_text(f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT") for signal in signals)
 
 
 def _text(variable: str) -> str:
@@ -152,7 +174,7 @@ def _endpoint(signal: Signal, protocol: str) -> Endpoint:
     protocol = protocol or choice("PROTOCOL", "http/protobuf", "grpc")
     variable = _otlp_variable(signal, "ENDPOINT")
     url = _text(variable) or f"http://localhost:{4317 if protocol == 'grpc' else 4318}"
-    shown = url if "@" not in url else url.partition("//")[0] + "//" + url.rpartition("@")[2]
+    shown = urls.shown(url)
     try:
         parts = urlsplit(url if "//" in url or protocol != "grpc" else f"//{url}")
         valid = parts.port != 0 and (

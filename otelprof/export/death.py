@@ -112,6 +112,8 @@ def describe(position: Position, was_idle: bool, code: int | None, lacked_memory
         position["step_name"],
         position["number"],
         time.time_ns(),
+        position["idle_ns"],
+        phase=position["phase"] if position["in_step"] else "",
         cause=cause,
         explanation=f"died {where}{how}",
         signal=_name(-code) if code is not None and code < 0 else "",

@@ -30,8 +30,11 @@ class Request:
 class Destination:
     """`changed` guards the requests. Whoever removes one calls its `finish`, outside the lock."""
 
-    def __init__(self, name: str, sink: Sink, retry_seconds: float, changed: threading.Condition) -> None:
+    def __init__(
+        self, name: str, sink: Sink, retry_seconds: float, changed: threading.Condition, items: str = "spans"
+    ) -> None:
         self._name = name
+        self._items = items
         self._sink = sink
         self._retry_seconds = retry_seconds
         self._changed = changed
@@ -95,14 +98,14 @@ class Destination:
             request.finish(request.spans, self._last_failure or "shutdown")
         if unsent and not self._last_failure:
             spans = sum(request.spans for request in unsent)
-            log.say(f"{spans:,} spans are lost: {self._name} did not take them in time for the stop")
+            log.say(f"{spans:,} {self._items} are lost: {self._name} did not take them in time for the stop")
 
     def _take_oldest(self) -> Request:
         self._backlog_bytes -= self._backlog[0].weight
         return self._backlog.popleft()
 
     def _run(self) -> None:
-        with log.contained("exporting traces"), out_of_traces():
+        with log.contained(f"exporting {self._items}"), out_of_traces():
             try:
                 while (request := self._next()) and (outcome := self._deliver(request)):
                     with self._changed:
@@ -161,7 +164,9 @@ class Destination:
             raise Undelivered("refused", type(error).__name__) from None
         self._last_failure = ""
         if rejected:
-            log.say_once("rejected", f"{self._name} rejected some spans; otelprof_dropped_total counts them")
+            log.say_once(
+                "rejected", f"{self._name} rejected some {self._items}; otelprof_dropped_total counts them"
+            )
         return rejected
 
 

@@ -1,5 +1,7 @@
 """The resource and scope that go around the engine's encoded spans."""
 
+from collections.abc import Mapping
+
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, InstrumentationScope, KeyValue
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
@@ -9,13 +11,14 @@ from otelprof.core.identity import Identity, clean
 from otelprof.core.version import __version__
 
 SCOPE = InstrumentationScope(name="otelprof", version=__version__)
+# Every root span of the other scope is a step.
+FINDINGS_SCOPE = InstrumentationScope(name="otelprof.findings", version=__version__)
 
 
 class Envelope:
     def __init__(self, identity: Identity) -> None:
         self._defaults = Resource.create()
         self._users = OTELResourceDetector().detect()
-        self._scope_field = ScopeSpans(scope=SCOPE).SerializeToString()
         self.identify(identity)
 
     def identify(self, identity: Identity) -> None:
@@ -39,18 +42,22 @@ class Envelope:
         if instance := self._users.attributes.get("service.instance.id"):
             merged["service.instance.id"] = f"{instance}:{identity.pid}"
         self.service = clean(str(merged["service.name"]))
-        attributes = [KeyValue(key=clean(key), value=_encoded(value)) for key, value in merged.items()]
-        resource = resource_pb2.Resource(attributes=attributes)
-        self._resource_field = ResourceSpans(resource=resource).SerializeToString()
+        attributes = encoded_attributes(merged)
+        self.resource = resource_pb2.Resource(attributes=attributes)
+        self._resource_field = ResourceSpans(resource=self.resource).SerializeToString()
         # Prometheus would put the namespace into `job`, which rules and links take for the service's name.
         self.metrics_resource = resource_pb2.Resource(
             attributes=[each for each in attributes if each.key != "service.namespace"]
         )
 
-    def request(self, spans: list[bytes]) -> bytes:
+    def request(self, spans: list[bytes], scope: InstrumentationScope = SCOPE) -> bytes:
         """An `ExportTraceServiceRequest`, put together without parsing the spans."""
-        scope_spans = _field(2, [self._scope_field, *spans])
+        scope_spans = _field(2, [ScopeSpans(scope=scope).SerializeToString(), *spans])
         return b"".join(_field(1, [self._resource_field, *scope_spans]))
+
+
+def encoded_attributes(attributes: Mapping[str, object]) -> list[KeyValue]:
+    return [KeyValue(key=clean(key), value=_encoded(value)) for key, value in attributes.items()]
 
 
 def _encoded(value: object) -> AnyValue:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import json
+import math
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,15 +14,19 @@ from otelprof.core import control, log
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
 from otelprof.export import clocks, transport
+from otelprof.export.findings import FindingSender, ending_of
 from otelprof.export.outputs import Outputs
+from otelprof.findings import claims
 from otelprof.model.job import Job
-from otelprof.model.report import ExportCounts, Report
+from otelprof.model.report import Ending, ExportCounts, Report
 from otelprof.model.totals import Incident
 
 POLL_SECONDS = 0.1
 # The job waits 5 s from the start of its stop. The rest of that is for the summary.
 _FLUSH_SECONDS = 4
 _LEAST_FLUSH_SECONDS = 2
+_FINDINGS_SECONDS = 10
+_URGENT_FINDINGS_SECONDS = 1
 _LOG_BURST = 10
 _LOG_PERIOD_SECONDS = 30
 
@@ -40,15 +44,16 @@ class Exporter:
         self._counts = ExportCounts(channel.export_counts())
         self._counts.drop_pending()
         self._death: Incident | None = None
+        self._ending: Ending | None = None
         self._log_used_until = self._host_is_busy_until = 0.0
         # Whichever thread takes this starts to watch the clocks.
         self._clocks_watched = threading.Lock()
         self._closed = threading.Event()
         if not self._needs_port():
             settings = dataclasses.replace(settings, prometheus=None)
-        self.outputs = Outputs(
-            Path(self.job["dir"]), settings, self._counts, self._identity, self.report, retry_seconds
-        )
+        self.outputs = Outputs(self.job, settings, self._counts, self._identity, self.report, retry_seconds)
+        self._findings = FindingSender(self.outputs, settings.limits, channel.request_evidence)
+        self._findings_due = time.monotonic() + _FINDINGS_SECONDS
         self._listener = self._listen() if self._is_live else None
         channel.stage = _native.Stage.SERVING
 
@@ -75,7 +80,7 @@ class Exporter:
             clocks.watch(device, self._counts, self._closed)
         if self._death:
             report.totals.incidents.append(self._death)
-        return report
+        return dataclasses.replace(report, ending=self._ending)
 
     def poll(self) -> None:
         """Takes what the job has written since the last call."""
@@ -85,10 +90,24 @@ class Exporter:
             self._identity = Identity(**{**self.job["identity"], "run_id": self._identity.run_id})
             self.outputs.identify(self._identity)
         self._take_all(self._channel)
+        has_news = self._counts.take_new_findings()
+        if self._is_live and (
+            time.monotonic() >= self._findings_due or (has_news and self._findings_due < math.inf)
+        ):
+            self._send_findings(is_last=False)
         self.outputs.send_what_is_due()
         for steps in self._listener.captures() if self._listener else ():
             self._channel.request_capture(steps)
         self._save_counts()
+
+    def _send_findings(self, is_last: bool) -> None:
+        self._findings_due = math.inf
+        with log.contained("sending findings"):
+            report = self.report()
+            found = claims.of_report(report)
+            self._findings.send(found, is_last)
+            self._ending = ending_of(report, found) if is_last else None
+            self._findings_due = time.monotonic() + _FINDINGS_SECONDS
 
     def _save_counts(self) -> None:
         if self._counts.has_changed:
@@ -108,6 +127,7 @@ class Exporter:
         elif "warning" in header:
             log.say(header["warning"])
         else:
+            self._findings.note_trace(header)
             self.outputs.add(header, payload)
 
     def _log(self, incident: Incident) -> None:
@@ -116,6 +136,7 @@ class Exporter:
         if incident.kind != "slow":
             # The job, and this process with it, may be killed next.
             self.outputs.write_urgent_summary()
+            self._findings_due = min(self._findings_due, time.monotonic() + _URGENT_FINDINGS_SECONDS)
         now = time.monotonic()
         # A busy host slows many steps in a row, and that is one episode.
         if incident.cause == "cpu":
@@ -151,7 +172,7 @@ class Exporter:
         With no `death`, the job was idle and has finished.
         """
         self.poll()
-        self._death = death
+        self._death = death and self._findings.send_death(death, self.report().totals)
         self.job["ended_normally"] = death is None
         if death:
             self._say(f"the process {death.explanation}")
@@ -161,6 +182,9 @@ class Exporter:
         self.poll()
         if self._listener:
             self._listener.close()
+        self.outputs.begin_close(finished=self._death is None)
+        if self._is_live:
+            self._send_findings(is_last=True)
         self.outputs.close(deadline, finished=self._death is None, persist=persist)
         self._closed.set()
         self._save_counts()
@@ -180,7 +204,7 @@ class ExporterThread(threading.Thread):
         self._settings = settings
         self._exporter: Exporter | None = None
         self._stopped = threading.Event()
-        for endpoint in filter(None, (settings.otlp_traces, settings.otlp_metrics)):
+        for endpoint in filter(None, (settings.otlp_traces, settings.otlp_metrics, settings.otlp_logs)):
             transport.load(endpoint)
 
     def run(self) -> None:

@@ -10,6 +10,7 @@ import os
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from otelprof.export.envelope import Envelope
 from otelprof.export.history import HistoryKeeper
 from otelprof.export.transport import Undelivered
 from otelprof.model import SUMMARY_SUFFIX
-from otelprof.model.report import ExportCounts, Report
+from otelprof.model.report import Ending, ExportCounts, Report
 from otelprof.store import history, summaries
 from otelprof.store.folders import file_name
 
@@ -107,7 +108,13 @@ class RunFolder:
             each for each in paths if not os.path.exists(each) or summaries.started_at(each) == start_unix_ns
         )
 
-    def list_target(self, address: str, service: str) -> None:
+    def own_files(self) -> list[Path]:
+        """The most needed first."""
+        tables = reversed(history.all_of(self._summary)) if self._summary else ()
+        return [*filter(None, [self._summary]), *tables, *reversed(self.trace_files())]
+
+    def list_target(self, address: str, service: str, ending: Ending | None = None) -> None:
+        """Nothing can scrape a process that has gone, so its target's labels say how it ended."""
         # A process that was killed could not take its own entry away.
         for entry in self._target.parent.glob("rank*.json"):
             listed = re.fullmatch(rf"rank\d+-{re.escape(self._host)}-(\d+)", entry.stem)
@@ -120,7 +127,8 @@ class RunFolder:
                 if not folder.exists():
                     folder.mkdir(parents=True, exist_ok=True)
                     folder.chmod(folder.stat().st_mode | 0o055)
-        self._replace(self._target, [{"targets": [address], "labels": {"job": service}}], is_public=True)
+        labels = {"job": service, **(ending._asdict() if ending else {})}
+        self._replace(self._target, [{"targets": [address], "labels": labels}], is_public=True)
 
     def unlist_target(self) -> None:
         with contextlib.suppress(OSError):
@@ -175,6 +183,7 @@ class SummaryWriter:
         self._closing = self._is_urgent = False
         self._asked = threading.Event()
         self._listed = threading.Event()
+        self._flushes: deque[threading.Event] = deque()
         # The context says whose stderr the thread writes to.
         run = contextvars.copy_context().run
         self._thread = threading.Thread(
@@ -183,9 +192,16 @@ class SummaryWriter:
         self._thread.start()
         self._listed.wait(_FIRST_WRITE_SECONDS)
 
-    def write_soon(self, finished: bool = False) -> None:
-        self._finished, self._is_urgent = finished, True
+    def write_soon(self) -> None:
+        self._is_urgent = True
         self._asked.set()
+
+    def flush(self, finished: bool, seconds: float) -> None:
+        """After the last step. Waits so long for the last findings, and for the files to be whole."""
+        self._finished = finished
+        self._flushes.append(done := threading.Event())
+        self.write_soon()
+        done.wait(seconds)
 
     def close(self, deadline: float) -> None:
         self._closing = True
@@ -209,18 +225,22 @@ class SummaryWriter:
             if listed is None:
                 self._folder.link_scheduler_id()
             last, is_urgent, self._is_urgent = self._closing, self._is_urgent, False
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             with log.contained("this write of the history"):
-                self._update_history(last)
+                self._update_history(last or bool(flushes))
             with log.contained("this write of the summary"):
                 self._folder.write_summary(self._report, service, self._finished, is_urgent or last)
             if last or listed is None:
                 self._folder.hold_reserve(not last)
-            self._listed.set()
+            for done in (self._listed, *flushes):
+                done.set()
             if last:
                 break
             self._asked.wait(_SUMMARY_SECONDS)
         # The target of a job that died stays listed, so that Prometheus sees it go down.
-        if self._finished:
+        if address and (ending := self._report().ending):
+            self._folder.list_target(address, service, ending)
+        elif self._finished:
             self._folder.unlist_target()
 
 

@@ -78,6 +78,7 @@ class HistoryKeeper:
         self.ops = _Appended("ops", "op_rows", counts, is_live)
         self._histories: Histories | None = None
         self._periods_due = self._findings_due = 0.0
+        self._has_new_rows = True
         self._logged: set[str] = set()
 
     def update(self, summary: Path, report: Report, last: bool) -> None:
@@ -85,10 +86,12 @@ class HistoryKeeper:
         histories = self._histories = self._histories or self._resume(summary, report)
         rows = self.steps.take()
         histories.add(msgspec.json.Decoder(Row).decode_lines(rows))
+        self._has_new_rows |= bool(rows)
         try:
             self.steps.append(summary, rows)
         finally:
-            if last or (rows and time.monotonic() >= self._findings_due):
+            if self._has_new_rows and (last or time.monotonic() >= self._findings_due):
+                self._has_new_rows = False
                 began = time.thread_time()
                 self._find(histories, report)
                 self._findings_due = time.monotonic() + (time.thread_time() - began) / _CPU_SHARE

@@ -71,6 +71,7 @@ class Importer:
         job: Job = {
             "identity": dataclasses.asdict(recorded.with_settings_of(profile, who)),
             "dir": str(self._options.dir),
+            "upload": "",
             "library_path": [],
             "oom_kills": 0,
             "ended_normally": True,

@@ -1,5 +1,6 @@
 """Each metric is defined once, for Prometheus and OTLP alike."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,13 +11,15 @@ from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
 from otelprof.core.version import __version__
 from otelprof.findings import claims
 from otelprof.findings.kinds import KINDS
+from otelprof.model.finding import Found
 from otelprof.model.report import Exemplar, Report
-from otelprof.model.run import Run
+from otelprof.model.site import shown
 from otelprof.model.totals import Clocks, StepTotals, TokenTimes, Totals
 
 BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
 
 _MAX_STEP_LABELS = 7
+_MAX_FINDINGS = 8
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
@@ -135,12 +138,22 @@ def _step_counter(key: str, name: str, help: str) -> Metric:
     return _by(name + "{step_name}", help, values)
 
 
+@functools.lru_cache(maxsize=1)
+def _current_findings(report: Report) -> list[Found]:
+    return [each for each in claims.of_report(report) if each.kind != "stalled" or report.totals.stalled]
+
+
 def _findings(report: Report) -> Samples:
-    process = report.as_process(report.identity.service, report.ended_normally)
-    found = {each.kind for each in claims.of_run(Run([process]))}
-    # Only the ranks together show a late one. The gauge is for what still holds.
-    found -= set() if report.totals.stalled else {"stalled"}
+    found = {each.kind for each in _current_findings(report)}
+    # Only the ranks together show a late one.
     return [((kind,), int(kind in found)) for kind in KINDS if kind != "late_rank"]
+
+
+def _finding_shares(report: Report) -> Samples:
+    shares: dict[tuple[str, ...], float] = defaultdict(float)
+    for each in _current_findings(report)[:_MAX_FINDINGS]:
+        shares[each.kind, shown(each.subject), shown(each.site or "")] += each.share or 0
+    return shares.items()
 
 
 def _phases(step: StepTotals) -> dict[str, float]:
@@ -162,11 +175,21 @@ def _in_flight(totals: Totals) -> dict[str, float]:
 def _info(report: Report) -> Samples:
     own = report.identity
     labels = (own.run_id, own.scheduler_id, own.attempt, __version__, own.torch_version, own.world_size)
-    return [(tuple(map(str, labels)), 1)]
+    return [((*map(str, labels), own.host), 1)]
 
 
 METRICS = (
     _metric("otelprof_finding{kind}", "1 while this process has that finding.", _findings),
+    _metric(
+        "otelprof_finding_share{kind,subject,site}",
+        "The share of this process's time that mending a finding would save, or 0 if that has no measure.",
+        _finding_shares,
+    ),
+    _metric(
+        "otelprof_ended{how,phase,site}",
+        "1 in the last push of a process that died or failed.",
+        lambda report: [(report.ending, 1)] if report.ending else [],
+    ),
     _by(
         "otelprof_host_wait_seconds_total{reason}",
         "Time for which steps had work to do, and were kept from it.",
@@ -307,7 +330,7 @@ METRICS = (
         lambda r: {("spans", "queue_full"): 0, **r.dropped}.items(),
     ),
     _metric(
-        "otelprof_info{run_id,scheduler_id,attempt,version,torch_version,world_size}",
+        "otelprof_info{run_id,scheduler_id,attempt,version,torch_version,world_size,host}",
         "The run that this process belongs to.",
         _info,
     ),

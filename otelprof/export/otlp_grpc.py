@@ -8,11 +8,19 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 from otelprof.core.settings import Endpoint
-from otelprof.export.transport import Undelivered, headers_of, provided_credentials, rejected_in, with_reason
+from otelprof.export.transport import (
+    Undelivered,
+    Unsupported,
+    headers_of,
+    provided_credentials,
+    rejected_in,
+    with_reason,
+)
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
     "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+    "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
 }
 _COMPRESSIONS = {
     "none": grpc.Compression.NoCompression,
@@ -48,7 +56,7 @@ class Transport:
                 raise Undelivered("throttled", detail, delay) from None
             if code in _RETRYABLE:
                 raise Undelivered("unreachable", detail, 0) from None
-            raise Undelivered("refused", detail) from None
+            raise (Unsupported if code == "UNIMPLEMENTED" else Undelivered)("refused", detail) from None
         except ValueError:
             raise Undelivered("refused", "a header is not valid in gRPC") from None
 

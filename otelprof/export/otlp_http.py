@@ -12,9 +12,17 @@ from google.rpc.status_pb2 import Status
 
 from otelprof.core.settings import Endpoint
 from otelprof.core.version import __version__
-from otelprof.export.transport import Undelivered, headers_of, provided_credentials, rejected_in, with_reason
+from otelprof.export.transport import (
+    Undelivered,
+    Unsupported,
+    headers_of,
+    provided_credentials,
+    rejected_in,
+    with_reason,
+)
 
 _RETRYABLE = (429, 502, 503, 504)
+_UNSUPPORTED = (404, 405, 501)
 _COMPRESSORS = {"none": bytes, "gzip": lambda body: gzip.compress(body, 6), "deflate": zlib.compress}
 
 
@@ -52,7 +60,7 @@ class Transport:
         detail = with_reason(f"HTTP {status}", _reason_in(response), self._endpoint)
         if status in _RETRYABLE:
             raise Undelivered("throttled", detail, _seconds(response.headers.get("Retry-After", "")))
-        raise Undelivered("refused", detail)
+        raise (Unsupported if status in _UNSUPPORTED else Undelivered)("refused", detail)
 
     def close(self) -> None:
         self._session.close()

@@ -9,19 +9,21 @@ from pathlib import Path
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
-from otelprof.core import log
+from otelprof.core import log, urls
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
 from otelprof.export import transport
 from otelprof.export.envelope import Envelope
 from otelprof.export.files import FileSink, RunFolder, SummaryWriter
 from otelprof.export.history import HistoryKeeper
+from otelprof.export.logs import LogSender
 from otelprof.export.prometheus import MetricsCollector
 from otelprof.export.push import Pusher
 from otelprof.export.scrape import ScrapeServer
 from otelprof.export.sdk import SdkSink
 from otelprof.export.sender import Sender
-from otelprof.model.job import Chunk
+from otelprof.export.upload import Uploader
+from otelprof.model.job import Chunk, Job
 from otelprof.model.report import ExportCounts, Report
 
 # The last push counts the last spans, so it comes after them and needs time of its own.
@@ -32,7 +34,7 @@ _SUMMARY_SECONDS = 0.7
 class Outputs:
     def __init__(
         self,
-        root: Path,
+        job: Job,
         settings: Settings,
         counts: ExportCounts,
         identity: Identity,
@@ -41,7 +43,7 @@ class Outputs:
     ) -> None:
         self._settings = settings
         self._report = report
-        self._folder = RunFolder(root, identity, counts, keeps_earlier=retry_seconds is None)
+        self._folder = RunFolder(Path(job["dir"]), identity, counts, keeps_earlier=retry_seconds is None)
         self._envelope = Envelope(identity)
         self._sampler = TracerProvider(resource=Resource({}), shutdown_on_exit=False).sampler
         self._is_sampled = True
@@ -61,11 +63,14 @@ class Outputs:
         traces = f"to {' and '.join(sinks)}" if sinks else "off"
         # Each live process says where its own outputs are. A command says so once for all its files.
         say = log.say if retry_seconds is None else functools.partial(log.say_once, "outputs")
-        say(f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}")
+        copied = f"; files to {urls.shown(job['upload'])}" if job["upload"] else ""
+        say(f"{rank}traces {traces}; metrics {' and '.join(metrics) or 'off'}{copied}")
         self.sender = Sender(sinks, self._envelope, counts, retry_seconds)
         address = self._server.address if self._server else None
         self.history = HistoryKeeper(counts, is_live=retry_seconds is None)
         self._summary = SummaryWriter(self._folder, self.history, report, self._envelope, address)
+        self.logs = LogSender(settings.otlp_logs, self._envelope, counts)
+        self._uploader = Uploader(job["upload"], self._folder, counts) if job["upload"] else None
 
     def _open_sinks(self, counts: ExportCounts) -> dict[str, transport.Sink]:
         settings = self._settings
@@ -116,17 +121,29 @@ class Outputs:
 
     def write_urgent_summary(self) -> None:
         self._summary.write_soon()
+        if self._uploader:
+            self._uploader.hurry()
 
-    def close(self, deadline: float, finished: bool, persist: bool) -> None:
-        """With `persist`, whatever fails is tried again until the deadline."""
+    def begin_close(self, finished: bool) -> None:
+        """After this, the findings cover the last step."""
         # The job may be started again at once, and want the same port.
         if self._server:
             self._server.close()
-        self._summary.write_soon(finished)
+        self._summary.flush(finished, _SUMMARY_SECONDS)
+        if self._uploader:
+            self._uploader.hurry()
+
+    def close(self, deadline: float, finished: bool, persist: bool) -> None:
+        """With `persist`, whatever fails is tried again until the deadline."""
         kept_back = _LAST_PUSH_SHARE * (deadline - time.monotonic()) if self._pusher else 0
+        self.logs.begin_close(deadline - kept_back, persist)
         self.sender.close(deadline - kept_back, persist)
+        self.logs.close()
         if self._pusher:
             self._pusher.close(deadline, persist)
+        if self._uploader:
+            self._summary.flush(finished, min(deadline - time.monotonic(), _SUMMARY_SECONDS))
+            self._uploader.close(deadline)
         self._summary.close(max(deadline, time.monotonic()) + _SUMMARY_SECONDS)
 
     def abandon(self) -> None:

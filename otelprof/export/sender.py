@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span
+
 from otelprof.export.destination import Destination, Request
-from otelprof.export.envelope import Envelope
+from otelprof.export.envelope import SCOPE, Envelope
 from otelprof.export.metrics import HISTOGRAMS
 from otelprof.export.transport import Sink
 from otelprof.model.job import Chunk
@@ -98,6 +101,15 @@ class Sender:
                 if value is not None
             ]
 
+    def add_own(self, spans: list[Span], scope: InstrumentationScope) -> None:
+        """Spans that the exporter has made."""
+        if self._destinations and spans:
+            self._dispatch()
+            encoded = ScopeSpans(spans=spans).SerializeToString()
+            self._counts.add_pending(len(spans))
+            self._batch = _Batch([encoded], len(encoded), len(encoded), len(spans))
+            self._dispatch(scope)
+
     def send_what_is_due(self) -> None:
         if time.monotonic() >= self._batch.send_at:
             self._dispatch()
@@ -126,12 +138,12 @@ class Sender:
         for each in self._destinations:
             each.close()
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, scope: InstrumentationScope = SCOPE) -> None:
         batch, self._batch = self._batch, _Batch()
         if batch.chunks:
             delivery = _Delivery(batch, len(self._destinations), self._counts)
             request = Request(
-                self._envelope.request(batch.chunks), batch.weight, batch.spans, delivery.finish
+                self._envelope.request(batch.chunks, scope), batch.weight, batch.spans, delivery.finish
             )
             for each in self._destinations:
                 each.add(request)

@@ -37,6 +37,10 @@ class Undelivered(Exception):
         self.retry_after = retry_after
 
 
+class Unsupported(Undelivered):
+    """The server does not take this signal."""
+
+
 def load(endpoint: Endpoint) -> ModuleType:
     """Each protocol's library is large, so only the chosen one is imported."""
     return importlib.import_module(_MODULES[endpoint.protocol])
@@ -82,7 +86,7 @@ def provided_credentials(endpoint: Endpoint) -> Any:
 
 
 def rejected_in(response: bytes) -> int:
-    """The responses for traces and for metrics have one layout."""
+    """The responses for all signals have one layout."""
     try:
         return max(ExportTraceServiceResponse.FromString(response).partial_success.rejected_spans, 0)
     except DecodeError:

@@ -8,6 +8,7 @@ from msgspec import structs
 from otelprof.findings import kinds, ranks
 from otelprof.findings.wording import WAITS
 from otelprof.model.finding import Found
+from otelprof.model.report import Report
 from otelprof.model.run import Process, Run
 from otelprof.model.site import function_of
 
@@ -26,6 +27,12 @@ def of_run(run: Run) -> list[Found]:
     loads = ranks.loads(run)
     merged = (_merged(group, run, loads) for group in alike.values())
     return settled([*filter(None, merged), *(each for find in kinds.OF_RUN for each in find(run))])
+
+
+def of_report(report: Report) -> list[Found]:
+    """What one process knows by itself."""
+    process = report.as_process(report.identity.service, report.ended_normally)
+    return of_run(Run([process], is_whole=False))
 
 
 def _merged(group: list[tuple[Process, Found]], run: Run, loads: dict[int, float]) -> Found | None:

@@ -12,6 +12,8 @@ class Job(TypedDict):
     # The fields of an `Identity`.
     identity: dict[str, Any]
     dir: str
+    # It may hold a password.
+    upload: str
     library_path: list[str]
     # Of its control group, when it started.
     oom_kills: int
@@ -39,6 +41,9 @@ class Chunk(TypedDict):
     """Some of a trace's encoded spans."""
 
     trace_id: str
+    # These three are the step's.
+    span_id: str
+    number: int
     name: str
     has_parent: bool
     # It is from a recorded profile.

@@ -6,6 +6,7 @@ import platform
 import threading
 from collections import Counter
 from dataclasses import asdict, astuple, dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -29,7 +30,16 @@ class Exemplar:
     slow: bool
 
 
-@dataclass(frozen=True)
+class Ending(NamedTuple):
+    """Of a process that did not finish."""
+
+    # `died`, `failed`, `lost_peer` or `terminated`. The last two are what becomes of the other ranks.
+    how: str
+    phase: str
+    site: str
+
+
+@dataclass(frozen=True, eq=False)
 class Report:
     identity: Identity
     totals: Totals
@@ -40,6 +50,7 @@ class Report:
     ended_normally: bool
     # Those that need the history, which only the exporter has.
     findings: list[Found]
+    ending: Ending | None = None
 
     def as_process(self, service: str, finished: bool) -> Process:
         fields = msgspec.structs.asdict(self.totals) | asdict(self.identity)
@@ -72,7 +83,7 @@ class ExportCounts:
         self._exemplars = {(name, label, bucket): Exemplar(*each) for name, label, bucket, each in exemplars}
         self._findings = msgspec.convert(findings, list[Found])
         self.clocks = msgspec.convert(clocks, Clocks) if clocks else None
-        self.has_changed = False
+        self.has_changed = self._has_new_findings = False
 
     def save(self) -> str:
         """For `collector()` in the job, and for the exporter that takes over if this one dies."""
@@ -93,8 +104,17 @@ class ExportCounts:
 
     def set_findings(self, findings: list[Found]) -> None:
         with self._lock:
+            self._has_new_findings |= not {each.kind for each in findings} <= {
+                each.kind for each in self._findings
+            }
             self._findings = findings
             self.has_changed = True
+
+    def take_new_findings(self) -> bool:
+        """Whether one of a new kind has been set since the last call."""
+        with self._lock:
+            has_new, self._has_new_findings = self._has_new_findings, False
+            return has_new
 
     def set_clocks(self, clocks: Clocks) -> None:
         with self._lock:

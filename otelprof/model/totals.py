@@ -245,6 +245,8 @@ class Incident(Struct):
     error_type: str = ""
     signal: str = ""
     waits_for_ranks: bool = False
+    # In which the process died.
+    phase: str = ""
 
     @property
     def interval(self) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from otelprof import _native
-from otelprof.core import log
+from otelprof.core import log, urls
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.findings import kinds
@@ -18,12 +18,40 @@ from otelprof.model.report import ExportCounts
 from otelprof.model.run import NoRun, Process, Run, Tables
 from otelprof.sources import files, processes
 from otelprof.store import folders
+from otelprof.store.history import Fetch
+from otelprof.store.remote import Copy
 
 _DISK_SECONDS = 60
 
 
 def default_folder() -> Path:
     return Path(os.environ.get("OTELPROF_DIR") or "otelprof-out")
+
+
+class Source(contextlib.ExitStack):
+    """The local paths for some `RUN` arguments. Those of URLs hold copies, from `refresh` until the exit."""
+
+    def __init__(self, names: Sequence[str | os.PathLike[str]], every_run: bool = False) -> None:
+        super().__init__()
+        self._copies: list[Copy] = []
+        self.paths = [self._path_of(os.fspath(name), every_run) for name in names]
+        self.folder = self.paths[0] if self.paths else default_folder()
+        self.is_remote = bool(self._copies)
+
+    def _path_of(self, name: str, every_run: bool) -> Path:
+        if not urls.is_url(name):
+            return Path(name)
+        scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="otelprof-"))
+        self._copies.append(Copy(name, Path(scratch), every_run))
+        return self._copies[-1].path
+
+    def refresh(self) -> None:
+        for each in self._copies:
+            each.refresh()
+
+    def fetch(self, start: Path, suffix: str) -> None:
+        for each in self._copies:
+            each.fetch(start, suffix)
 
 
 @contextlib.contextmanager
@@ -45,9 +73,11 @@ def as_folder(paths: Sequence[Path], max_spans: int | None = None) -> Iterator[P
         yield Path(folder)
 
 
-def all_runs(folder: Path) -> list[Run]:
+def all_runs(folder: Path, fetch: Fetch) -> list[Run]:
     """The latest first."""
-    if not (runs := [run for own in folders.summary_files(folder) for run in folders.runs_of(own)]):
+    if not (
+        runs := [run for own in folders.summary_files(folder) for run in folders.runs_of(own, fetch=fetch)]
+    ):
         raise NoRun(f"{folder} holds no summary that can be read")
     return runs
 

@@ -1,6 +1,5 @@
 """`otelprof.load`, and SQL over a run's tables."""
 
-import contextlib
 import functools
 import json
 import os
@@ -34,13 +33,13 @@ _LOCKED = (
 class LoadedRun:
     """A run, or all the runs in a folder."""
 
-    def __init__(self, paths: Sequence[Path], with_spans: bool = True) -> None:
-        self._paths = paths
-        self._opened = contextlib.ExitStack()
-        weakref.finalize(self, self._opened.close)
-        self._runs: list[Run] = opening.all_runs(
-            self._opened.enter_context(opening.as_folder(paths, 0 if with_spans else None))
-        )
+    def __init__(self, names: Sequence[str | os.PathLike[str]], with_spans: bool = True) -> None:
+        self._opened = source = opening.Source(names, every_run=True)
+        weakref.finalize(self, source.close)
+        source.refresh()
+        self._paths = source.paths
+        folder = source.enter_context(opening.as_folder(source.paths, 0 if with_spans else None))
+        self._runs: list[Run] = opening.all_runs(folder, source.fetch)
         scratch = self._opened.enter_context(tempfile.TemporaryDirectory(prefix="otelprof-"))
         self._loader = Loader(self._runs, Path(scratch))
         self._connections: dict[frozenset[str], duckdb.DuckDBPyConnection] = {}
@@ -84,9 +83,9 @@ class LoadedRun:
 
 
 def load(path: str | os.PathLike[str]) -> LoadedRun:
-    """Opens a run's folder, a folder of runs, or trace files. It needs no torch.
+    """Opens a run's folder, a folder of runs, or trace files. Each may be a URL. It needs no torch.
 
     run = otelprof.load("otelprof-out")
     run.sql("SELECT rank, sum(time_ns) / sum(steps) FROM steps GROUP BY rank").df()
     """
-    return LoadedRun([Path(path)])
+    return LoadedRun([path])

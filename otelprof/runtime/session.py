@@ -66,6 +66,7 @@ class Session:
         self._job: Job = {
             "identity": {},
             "dir": str(options.dir),
+            "upload": options.upload,
             "library_path": launch.library_path(),
             "oom_kills": cgroup.oom_kills(),
             "ended_normally": False,

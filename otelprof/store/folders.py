@@ -11,7 +11,7 @@ from otelprof.core import log
 from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.run import NoRun, Process, Run
 from otelprof.store import summaries
-from otelprof.store.history import StoredTables
+from otelprof.store.history import Fetch, StoredTables, no_fetch
 
 
 def file_name(text: str) -> str:
@@ -45,21 +45,21 @@ def _written_at(file: Path) -> int:
     return file.stat().st_mtime_ns if file.exists() else 0
 
 
-def runs_of(files: Iterable[Path], since_unix_ns: int = 0) -> list[Run]:
+def runs_of(files: Iterable[Path], since_unix_ns: int = 0, fetch: Fetch = no_fetch) -> list[Run]:
     """The one that began last comes first."""
     by_id: dict[str, list[Process]] = defaultdict(list)
     for file in files:
         if (found := summaries.read(file)) and found[0].start_unix_ns >= since_unix_ns:
             process, format = found
-            process.tables = StoredTables(file, process.steps, process.finished, format)
+            process.tables = StoredTables(file, process.steps, process.finished, format, fetch)
             by_id[process.run_id].append(process)
     return sorted(map(Run, by_id.values()), key=lambda run: (-run.first.start_unix_ns, run.first.run_id))
 
 
-def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0) -> Run:
+def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0, fetch: Fetch = no_fetch) -> Run:
     """The run that `folder` is, or the one in it that was written last."""
     files = summary_files(folder, run_id)[0]
-    if not (runs := runs_of(files, since_unix_ns)):
+    if not (runs := runs_of(files, since_unix_ns, fetch)):
         raise NoRun(f"{files[0].parent} holds no summary that can be read")
     if others := ", ".join(each.first.run_id for each in runs[1:]):
         log.say_once(

@@ -12,7 +12,7 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,12 @@ from otelprof.model.run import Tables
 from otelprof.model.totals import StepTotals
 
 _ENCODER = msgspec.json.Encoder()
+# Makes sure that the files whose paths begin and end so are there.
+Fetch = Callable[[Path, str], None]
+
+
+def no_fetch(start: Path, suffix: str) -> None:
+    """For a local folder."""
 
 
 def path_of(summary: Path, kind: str, number: int | None = None) -> Path:
@@ -85,8 +91,11 @@ class _Key(msgspec.Struct, gc=False):
 
 
 class StoredTables(Tables):
-    def __init__(self, summary: Path, totals: dict[str, StepTotals], finished: bool, format: int) -> None:
+    def __init__(
+        self, summary: Path, totals: dict[str, StepTotals], finished: bool, format: int, fetch: Fetch
+    ) -> None:
         self._summary, self._totals, self._finished, self._format = summary, totals, finished, format
+        self._fetch = fetch
 
     def steps(self) -> Iterator[Row]:
         return (row for text in self.steps_as_json() for row in _decoded(text, Row))
@@ -97,10 +106,12 @@ class StoredTables(Tables):
     def trace_files(self) -> list[Path]:
         """Every start of otelprof in one process writes to the same ones."""
         stem = re.sub(r"\.\d+$", "", self._summary.name.removesuffix(SUMMARY_SUFFIX))
+        self._fetch(self._summary.with_name(f"{stem}-"), ".jsonl")
         return sorted(self._summary.parent.glob(f"{glob.escape(stem)}-[0-9]*.jsonl"))
 
     def coarse(self, name: str) -> list[Row]:
         totals = self._totals[name]
+        self._fetch(path_of(self._summary, ""), ".periods")
         if (
             name != "window"
             and totals.timeline
@@ -140,6 +151,7 @@ class StoredTables(Tables):
 
     def texts(self, kind: str) -> Iterator[bytes]:
         """The whole lines of each file."""
+        self._fetch(path_of(self._summary, ""), f".{kind}")
         for file in numbered(self._summary, kind).values():
             text = io.BytesIO()
             try:

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
 
-from support.spans import steps_of
+from support.spans import findings_of, steps_of
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Receiver:
         self.headers = {}
         self.traces = []
         self.metrics = []
+        self.logs = []
+        self.takes_logs = True
+        self.log_attempts = 0
         self._closing = threading.Event()
 
     @property
@@ -54,9 +58,18 @@ class Receiver:
 
     @property
     def span_count(self):
-        return sum(len(list(step.walk())) for step in self.steps)
+        return sum(len(list(step.walk())) for step in self.steps) + len(self.findings)
+
+    @property
+    def findings(self):
+        return findings_of(list(self.traces))
 
     def _take(self, path, body, headers):
+        if "logs" in path:
+            self.log_attempts += 1
+            for each in ExportLogsServiceRequest.FromString(body).resource_logs[: self.takes_logs]:
+                self.logs += each.scope_logs[0].log_records
+            return Reply(200 if self.takes_logs else 404), b""
         self.attempts += 1
         self.headers = {name.lower(): value for name, value in headers}
         reply = self.replies.popleft() if self.replies else self.usual
@@ -145,7 +158,12 @@ class GrpcReceiver(Receiver):
             status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": reply.retry_after}))
             context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
         if reply.status != 200:
-            codes = {413: "RESOURCE_EXHAUSTED", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
+            codes = {
+                404: "UNIMPLEMENTED",
+                413: "RESOURCE_EXHAUSTED",
+                429: "RESOURCE_EXHAUSTED",
+                503: "UNAVAILABLE",
+            }
             context.abort(grpc.StatusCode[codes.get(reply.status, "INVALID_ARGUMENT")], "as told")
         return response
 

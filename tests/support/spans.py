@@ -93,6 +93,17 @@ def steps_of(requests):
     return [span for span in ordered if span.kind == "step"]
 
 
+def findings_of(requests):
+    return [
+        Span(proto, attributes_of(each.resource.attributes), attributes_of(proto.attributes))
+        for request in requests
+        for each in request.resource_spans
+        for scope in each.scope_spans
+        for proto in scope.spans
+        if scope.scope.name == "otelprof.findings"
+    ]
+
+
 def _ids_to_base64(message):
     for key in message.keys() & {"traceId", "spanId", "parentSpanId"}:
         message[key] = base64.b64encode(bytes.fromhex(message[key])).decode()

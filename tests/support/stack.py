@@ -1,4 +1,4 @@
-"""Real Prometheus, Alertmanager and Jaeger on loopback, with the shipped rules on a faster clock."""
+"""Real backends on loopback, from the shipped files. Only addresses, folders and time windows differ."""
 
 import contextlib
 import json
@@ -6,15 +6,16 @@ import re
 import shutil
 import subprocess
 import threading
+import urllib.error
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
 import yaml
 
 from support.jobs import ROOT, eventually, fetch, free_port, program
 
 DEPLOY = ROOT / "deploy/grafana"
-SPEED_UP = 120
 _JAEGER_PORTS = (
     "admin.http.host-port collector.grpc-server.host-port collector.http-server.host-port "
     "http-server.host-port processor.jaeger-binary.server-host-port "
@@ -23,22 +24,24 @@ _JAEGER_PORTS = (
 )
 
 
-def _sped_up(text):
+def _sped_up(text, by):
     """Durations such as `5m`. Names such as `mean5m` stay."""
     milliseconds = {"s": 1000, "m": 60_000, "h": 3_600_000}
-    return re.sub(
-        r"(?<=[ \[])(\d+)([smh])\b", lambda m: f"{int(m[1]) * milliseconds[m[2]] // SPEED_UP}ms", text
-    )
+    return re.sub(r"(?<=[ \[])(\d+)([smh])\b", lambda m: f"{int(m[1]) * milliseconds[m[2]] // by}ms", text)
 
 
 def _answers(url):
     with contextlib.suppress(OSError):
-        return fetch(url) is not None
+        try:
+            return fetch(url) is not None
+        except urllib.error.HTTPError as error:
+            return error.code < 500
 
 
 class Stack(contextlib.ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, speed_up=120):
         super().__init__()
+        self._speed_up = speed_up
         self.folder = folder
         self.alerts = []
         self.out = folder / "otelprof-out"
@@ -74,6 +77,91 @@ class Stack(contextlib.ExitStack):
             "OTEL_EXPORTER_ZIPKIN_ENDPOINT": f"http://127.0.0.1:{first + 1}/api/v2/spans",
         }
 
+    def _configured(self, name, changes):
+        text = (DEPLOY / name).read_text()
+        for old, new in changes.items():
+            assert old in text
+            text = text.replace(old, str(new))
+        (self.folder / name).write_text(text)
+        return f"--config={name}"
+
+    def start_jaeger_2(self):
+        port = free_port(4)
+        self.jaeger, self._jaeger_otlp = f"http://127.0.0.1:{port}", f"127.0.0.1:{port + 1}"
+        changes = {
+            "0.0.0.0:16686": f"127.0.0.1:{port}",
+            "0.0.0.0:4317": self._jaeger_otlp,
+            "/tmp/badger": self.folder / "badger",
+        }
+        self._serve(
+            f"{self.jaeger}/api/services",
+            program("jaeger"),
+            self._configured("jaeger.yml", changes),
+            # These two would listen on ports of their own choice.
+            f"--set=extensions.jaeger_query.grpc.endpoint=127.0.0.1:{port + 2}",
+            "--set=service.telemetry.metrics.level=none",
+        )
+
+    def start_collector(self):
+        port = free_port(2)
+        changes = {
+            "127.0.0.1:4317": f"127.0.0.1:{port + 1}",
+            "127.0.0.1:4318": f"127.0.0.1:{port}",
+            "127.0.0.1:14317": self._jaeger_otlp,
+            "http://127.0.0.1:9090": self.prometheus,
+        }
+        self._serve(
+            f"http://127.0.0.1:{port}", program("otelcol"), self._configured("collector.yml", changes)
+        )
+        self.variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_METRICS_EXPORTER": "otlp",
+            "OTEL_METRIC_EXPORT_INTERVAL": 30_000 // self._speed_up,
+        }
+
+    def start_s3(self, key, secret):
+        """Gives the variables with which s3fs reaches it. It has the bucket `bucket`."""
+        port = free_port(8)
+        user = {"name": "job", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        (self.folder / "weed").mkdir()
+        parts = [
+            f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        flags = (
+            "-ip=127.0.0.1 -ip.bind=127.0.0.1 -s3.ip.bind=127.0.0.1 -master.telemetry=false "
+            "-s3.port.iceberg=0"
+        )
+        flags += (
+            " -dir=weed -s3 -s3.config=s3.json -master.volumeSizeLimitMB=64 -volume.max=16 "
+            "-master.raftHashicorp"
+        )
+        url = f"http://127.0.0.1:{port}"
+        self._serve(
+            url,
+            program("weed"),
+            "server",
+            *flags.split(),
+            *(f"-{each}={port + n}" for n, each in enumerate(parts)),
+        )
+        variables = {
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_ENDPOINT_URL": url,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        s3fs = pytest.importorskip("s3fs")
+        self.s3 = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=url, use_listings_cache=False)
+        self.s3.mkdir("bucket")
+        # The first object of some size waits for a volume to be made.
+        self.s3.pipe_file("bucket/ready", bytes(2**16))
+        return variables
+
+    def search(self, service, tags):
+        query = urllib.parse.urlencode({"service": service, "tags": json.dumps(tags), "limit": 100})
+        traces = json.loads(fetch(f"{self.jaeger}/api/traces?{query}"))["data"] or []
+        return [span for trace in traces for span in trace["spans"]]
+
     def _start_webhook(self):
         alerts = self.alerts
 
@@ -90,7 +178,7 @@ class Stack(contextlib.ExitStack):
 
     def _start_alertmanager(self):
         config, hook = (
-            yaml.safe_load(_sped_up((DEPLOY / "alertmanager.yml").read_text())),
+            yaml.safe_load(_sped_up((DEPLOY / "alertmanager.yml").read_text(), self._speed_up)),
             self._start_webhook(),
         )
         for receiver in config["receivers"]:
@@ -113,7 +201,9 @@ class Stack(contextlib.ExitStack):
             config.replace("scrape_interval: 15s", "scrape_interval: 500ms")
         )
         for rules in shutil.copytree(DEPLOY / "rules", self.folder / "rules").iterdir():
-            text = _sped_up(rules.read_text()).replace("time() - 1800", f"time() - {1800 // SPEED_UP}")
+            text = _sped_up(rules.read_text(), self._speed_up).replace(
+                "time() - 1800", f"time() - {1800 // self._speed_up}"
+            )
             ages = r"(?:(?<=> )|(?<=time\(\) - ))(120|180|300)\b"
             rules.write_text(re.sub(ages, lambda m: str(int(m[1]) // 30), text) if shortens_ages else text)
         address = f"127.0.0.1:{free_port()}"
@@ -122,6 +212,7 @@ class Stack(contextlib.ExitStack):
             "--config.file=prometheus.yml",
             f"--web.listen-address={address}",
             "--enable-feature=exemplar-storage",
+            "--web.enable-remote-write-receiver",
             "--storage.tsdb.path=data",
         ]
         self._serve(f"{self.prometheus}/-/ready", program("prometheus"), *flags)

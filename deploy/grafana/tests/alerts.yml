@@ -2,6 +2,7 @@
 # In each test, the runs share one job. Run `bad` must fire, and the others come near and must not.
 rule_files: [../rules/*.yml]
 evaluation_interval: 1m
+group_eval_order: [otelprof.objectives, otelprof.recording, otelprof.alerts]
 
 tests:
   - name: step time regressed
@@ -41,7 +42,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, step_name: train, severity: warning}
             exp_annotations:
               summary: "j: train steps take 1.5 times as long as earlier in run bad."
-              runbook: docs/runbook.md#otelprofsteptimeregressed
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-overview?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=1#otelprofsteptimeregressed"
+              runbook: "docs/runbook.md#otelprofsteptimeregressed"
 
   - name: step time over the objective
     interval: 1m
@@ -66,7 +70,10 @@ tests:
           - exp_labels: {job: train_gpt, run_id: bad, step_name: train, severity: critical}
             exp_annotations:
               summary: "train_gpt: train steps take 600ms in run bad, which is over the objective."
-              runbook: docs/runbook.md#otelprofsteptimeoverobjective
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-overview?var-job=train_gpt&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=2#otelprofsteptimeoverobjective"
+              runbook: "docs/runbook.md#otelprofsteptimeoverobjective"
 
   - name: job stalled
     interval: 1m
@@ -137,7 +144,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, severity: critical}
             exp_annotations:
               summary: "j: no rank of run bad has run an op for 10m 0s."
-              runbook: docs/runbook.md#otelprofjobstalled
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=4#otelprofjobstalled"
+              runbook: "docs/runbook.md#otelprofjobstalled"
 
   - name: rank gone, scraped
     interval: 1m
@@ -177,11 +187,17 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "0", severity: critical}
             exp_annotations:
               summary: "j: rank 0 of run bad has not reported for 11m 0s, and did not finish."
-              runbook: docs/runbook.md#otelprofrankgone
+              description: "No rank has reported losing a peer."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
+              runbook: "docs/runbook.md#otelprofrankgone"
           - exp_labels: {job: j, run_id: bad_too, rank: "1", severity: critical}
             exp_annotations:
               summary: "j: rank 1 of run bad_too has not reported for 11m 0s, and did not finish."
-              runbook: docs/runbook.md#otelprofrankgone
+              description: "No rank has reported losing a peer."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad_too"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
+              runbook: "docs/runbook.md#otelprofrankgone"
 
   - name: rank gone, pushed
     interval: 1m
@@ -202,7 +218,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "0", severity: critical}
             exp_annotations:
               summary: "j: rank 0 of run bad has not reported for 11m 0s, and did not finish."
-              runbook: docs/runbook.md#otelprofrankgone
+              description: "No rank has reported losing a peer."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
+              runbook: "docs/runbook.md#otelprofrankgone"
       - {alertname: OtelprofRankGone, eval_time: 50m, exp_alerts: []}
 
   - name: straggler
@@ -252,7 +271,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "1", severity: warning}
             exp_annotations:
               summary: "j: the other ranks of run bad spend 30% of their time waiting for rank 1."
-              runbook: docs/runbook.md#otelprofstraggler
+              description: "No finding names a place."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=6#otelprofstraggler"
+              runbook: "docs/runbook.md#otelprofstraggler"
 
   - name: straggler, seen only on the device
     interval: 1m
@@ -285,7 +307,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "1", severity: warning}
             exp_annotations:
               summary: "j: the other ranks of run bad spend 30% of their time waiting for rank 1."
-              runbook: docs/runbook.md#otelprofstraggler
+              description: "No finding names a place."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=6#otelprofstraggler"
+              runbook: "docs/runbook.md#otelprofstraggler"
 
   - name: starved for data
     interval: 1m
@@ -315,8 +340,11 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, run_id: bad, severity: warning}
             exp_annotations:
-              summary: "j: run bad spends 50% of its time waiting for the DataLoader."
-              runbook: docs/runbook.md#otelprofstarvedfordata
+              summary: "j: in run bad, rank 0 spends 50% of its time waiting for the DataLoader."
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-overview?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=7#otelprofstarvedfordata"
+              runbook: "docs/runbook.md#otelprofstarvedfordata"
 
   - name: recompiling
     interval: 1m
@@ -336,8 +364,11 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, run_id: bad, severity: warning}
             exp_annotations:
-              summary: "j: run bad keeps recompiling, 10 times in the last ten minutes."
-              runbook: docs/runbook.md#otelprofrecompiling
+              summary: "j: in run bad, rank 0 keeps recompiling, 10 times in the last ten minutes."
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-overview?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=8#otelprofrecompiling"
+              runbook: "docs/runbook.md#otelprofrecompiling"
 
   - name: device memory nearly full
     interval: 1m
@@ -361,8 +392,11 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, run_id: bad, severity: warning}
             exp_annotations:
-              summary: "j: tensors of run bad have taken 96% of a device's memory."
-              runbook: docs/runbook.md#otelprofdevicememorynearlyfull
+              summary: "j: in run bad, rank 0 has filled 96% of a device's memory with tensors."
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ops?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=9#otelprofdevicememorynearlyfull"
+              runbook: "docs/runbook.md#otelprofdevicememorynearlyfull"
 
   - name: device memory growing
     interval: 1m
@@ -392,8 +426,11 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, run_id: bad, severity: warning}
             exp_annotations:
-              summary: "j: a device of run bad will be full in 3h 30m 0s at this rate."
-              runbook: docs/runbook.md#otelprofdevicememorygrowing
+              summary: "j: in run bad, rank 0 will fill a device in 3h 30m 0s at this rate."
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ops?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=10#otelprofdevicememorygrowing"
+              runbook: "docs/runbook.md#otelprofdevicememorygrowing"
 
   - name: out of memory
     interval: 1m
@@ -424,7 +461,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "0", device: "cuda:0", severity: warning}
             exp_annotations:
               summary: "j: rank 0 of run bad ran out of memory on cuda:0."
-              runbook: docs/runbook.md#otelprofoutofmemory
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ops?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=11#otelprofoutofmemory"
+              runbook: "docs/runbook.md#otelprofoutofmemory"
 
   - name: telemetry dropped
     interval: 1m
@@ -448,8 +488,10 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, run_id: bad, what: spans, reason: unreachable, severity: warning}
             exp_annotations:
-              summary: "j: run bad is losing spans (unreachable)."
-              runbook: docs/runbook.md#otelproftelemetrydropped
+              summary: "j: in run bad, rank 0 is losing spans (unreachable)."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ops?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=15#otelproftelemetrydropped"
+              runbook: "docs/runbook.md#otelproftelemetrydropped"
 
   - name: memory growing
     interval: 1m
@@ -470,7 +512,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "0", severity: warning}
             exp_annotations:
               summary: "j: the memory of rank 0 of run bad grows steadily."
-              runbook: docs/runbook.md#otelprofmemorygrowing
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ops?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=12#otelprofmemorygrowing"
+              runbook: "docs/runbook.md#otelprofmemorygrowing"
 
   - name: host starved
     interval: 1m
@@ -490,8 +535,11 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, run_id: bad, reason: core, severity: warning}
             exp_annotations:
-              summary: "j: a rank of run bad loses 50% of its time to the host (core)."
-              runbook: docs/runbook.md#otelprofhoststarved
+              summary: "j: in run bad, rank 0 loses 50% of its time to the host (core)."
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-overview?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=13#otelprofhoststarved"
+              runbook: "docs/runbook.md#otelprofhoststarved"
 
   - name: rank missing
     interval: 1m
@@ -524,7 +572,10 @@ tests:
           - exp_labels: {job: j, run_id: bad, rank: "1", severity: warning}
             exp_annotations:
               summary: "j: run bad waits in a collective that rank 1 has not joined."
-              runbook: docs/runbook.md#otelprofrankmissing
+              description: "No finding names a place."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=14#otelprofrankmissing"
+              runbook: "docs/runbook.md#otelprofrankmissing"
 
   - name: slow first token, by default and against an objective
     interval: 1m
@@ -561,8 +612,111 @@ tests:
           - exp_labels: {job: j, run_id: bad, step_name: generate, severity: warning}
             exp_annotations:
               summary: "j: one generate step in ten of run bad takes over 2.9s to its first token."
-              runbook: docs/runbook.md#otelproffirsttokenslow
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-serving?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=3#otelproffirsttokenslow"
+              runbook: "docs/runbook.md#otelproffirsttokenslow"
           - exp_labels: {job: serve_fastapi, run_id: bad, step_name: generate, severity: warning}
             exp_annotations:
               summary: "serve_fastapi: one generate step in ten of run bad takes over 900ms to its first token."
-              runbook: docs/runbook.md#otelproffirsttokenslow
+              description: "Rank 0 has no finding of this kind."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-serving?var-job=serve_fastapi&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=3#otelproffirsttokenslow"
+              runbook: "docs/runbook.md#otelproffirsttokenslow"
+
+  - name: a rollout is slower than the runs before it, and a finding says where
+    interval: 1m
+    input_series:
+      - series: 'otelprof_info{job="j", instance="old", rank="0", run_id="old", host="pod-a"}'
+        values: 1x40
+      - series: 'otelprof_step_duration_seconds_sum{job="j", instance="old", rank="0", step_name="infer"}'
+        values: 0+10x40
+      - series: 'otelprof_step_duration_seconds_count{job="j", instance="old", rank="0", step_name="infer"}'
+        values: 0+100x40
+      - series: 'otelprof_info{job="j", instance="bad", rank="0", run_id="bad", host="pod-b"}'
+        values: _x40 1x60
+      - series: 'otelprof_step_duration_seconds_sum{job="j", instance="bad", rank="0", step_name="infer"}'
+        values: _x40 0+30x60
+      - series: 'otelprof_step_duration_seconds_count{job="j", instance="bad", rank="0", step_name="infer"}'
+        values: _x40 0+100x60
+      - series: 'otelprof_finding_share{job="j", instance="bad", rank="0", kind="hot_code", subject="api.py in clean", site="api.py:7 in clean"}'
+        values: _x40 0.6x60
+      - series: 'otelprof_info{job="j", instance="near", rank="0", run_id="near", host="pod-c"}'
+        values: _x40 1x60
+      - series: 'otelprof_step_duration_seconds_sum{job="j", instance="near", rank="0", step_name="infer"}'
+        values: _x40 0+12x60
+      - series: 'otelprof_step_duration_seconds_count{job="j", instance="near", rank="0", step_name="infer"}'
+        values: _x40 0+100x60
+    alert_rule_test:
+      - {alertname: OtelprofStepTimeRegressed, eval_time: 50m, exp_alerts: []}
+      - alertname: OtelprofStepTimeRegressed
+        eval_time: 95m
+        exp_alerts:
+          - exp_labels: {job: j, run_id: bad, step_name: infer, against: earlier_runs, severity: warning}
+            exp_annotations:
+              summary: "j: infer steps take 3.0 times as long in run bad as in the runs before it."
+              description: "Rank 0 on pod-b has the finding hot_code (api.py in clean), at api.py:7 in clean."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-overview?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=1#otelprofsteptimeregressed"
+              runbook: "docs/runbook.md#otelprofsteptimeregressed"
+
+  - name: a rank that died is told from those that lost it
+    interval: 1m
+    input_series:
+      # Rank 0 happened to report last before rank 1 did.
+      - series: 'otelprof_info{job="j", instance="pushed/0", rank="0", run_id="pushed", host="pod-a"}'
+        values: 1x8
+      - series: 'otelprof_ended{job="j", instance="pushed/0", rank="0", how="lost_peer"}'
+        values: _x8 1
+      - series: 'otelprof_info{job="j", instance="pushed/1", rank="1", run_id="pushed", host="pod-b"}'
+        values: 1x9
+      - series: 'otelprof_ended{job="j", instance="pushed/1", rank="1", how="died", phase="data", site="a.py:3 in read"}'
+        values: _x9 1
+      - series: 'otelprof_info{job="j", instance="scraped/0", rank="0", run_id="scraped", host="pod-c"}'
+        values: 1x9 stale
+      - series: 'up{job="j", instance="scraped/0", how="terminated"}'
+        values: _x10 0x20
+      - series: 'otelprof_info{job="j", instance="scraped/1", rank="1", run_id="scraped", host="pod-d"}'
+        values: 1x9 stale
+      - series: 'up{job="j", instance="scraped/1", how="failed", site="a.py:9 in parse"}'
+        values: _x10 0x20
+      # The whole pod of rank 1 has gone.
+      - series: 'otelprof_info{job="j", instance="evicted/0", rank="0", run_id="evicted", host="pod-e"}'
+        values: 1x9
+      - series: 'otelprof_ended{job="j", instance="evicted/0", rank="0", how="lost_peer"}'
+        values: _x9 1
+      - series: 'otelprof_info{job="j", instance="evicted/1", rank="1", run_id="evicted", host="pod-f"}'
+        values: 1x9
+      # Its launcher started it again.
+      - series: 'otelprof_info{job="j", instance="restarted/a", rank="0", run_id="restarted", host="pod-g"}'
+        values: 1x9
+      - series: 'otelprof_ended{job="j", instance="restarted/a", rank="0", how="died"}'
+        values: _x9 1
+      - series: 'otelprof_info{job="j", instance="restarted/b", rank="0", run_id="restarted", host="pod-g"}'
+        values: _x10 1x20
+    alert_rule_test:
+      - {alertname: OtelprofRankGone, eval_time: 10m, exp_alerts: []}
+      - alertname: OtelprofRankGone
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, run_id: pushed, rank: "1", host: pod-b, how: died, phase: data, site: "a.py:3 in read", severity: critical}
+            exp_annotations:
+              summary: "j: rank 1 of run pushed on pod-b died in the data phase, at a.py:3 in read."
+              description: "Ranks that only lost a peer or were told to stop: 1."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=pushed"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
+              runbook: "docs/runbook.md#otelprofrankgone"
+          - exp_labels: {job: j, run_id: scraped, rank: "1", host: pod-d, how: failed, site: "a.py:9 in parse", severity: critical}
+            exp_annotations:
+              summary: "j: rank 1 of run scraped on pod-d failed, at a.py:9 in parse."
+              description: "Ranks that only lost a peer or were told to stop: 1."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=scraped"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
+              runbook: "docs/runbook.md#otelprofrankgone"
+          - exp_labels: {job: j, run_id: evicted, rank: "1", host: pod-f, severity: critical}
+            exp_annotations:
+              summary: "j: rank 1 of run evicted on pod-f has not reported for 11m 0s, and did not finish."
+              description: "Ranks that only lost a peer or were told to stop: 1."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=evicted"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
+              runbook: "docs/runbook.md#otelprofrankgone"

@@ -229,6 +229,7 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
         steps=(incident.number, incident.number),
         ranks=[process.rank],
         trace_id=incident.trace_id or None,
+        subject="collective" if _only_waited(process, incident) else incident.phase or incident.error_type,
         site=incident.site or (step and step.site) or None,
         interval_unix_ns=incident.interval,
     )
