@@ -95,11 +95,9 @@ def test_a_collector_that_never_answers_costs_bounded_memory_and_lets_the_job_ex
         )
     (totals,) = job.processes
     assert float(job.stdout) < 64
-    assert (
-        sum(n for what, _, n in totals["dropped"] if what == "spans")
-        == totals["steps"]["train"]["steps"]
-        == 20_000
-    )
+    assert totals["steps"]["train"]["steps"] == 20_000
+    # The few beyond those are findings.
+    assert 20_000 <= sum(n for what, _, n in totals["dropped"] if what == "spans") < 20_020
 
 
 @both

@@ -56,7 +56,8 @@ def test_steps_traces_and_metrics_survive(ending, status, job):
         job.finish(process, status)
     assert job.summary["verdict"].startswith("The process died in step 20, in the backward phase")
     assert (job.summary["steps"][0]["count"], job.summary["finished"]) == (20, False)
-    assert [step.number for step in receiver.steps] == list(range(20))
+    assert [step.number for step in receiver.steps] == list(range(21))
+    assert receiver.steps[-1]["error.type"] == "died"
     pushed = last_push(receiver)
     assert pushed["otelprof_step_duration_seconds"].histogram.data_points[0].count == 19
     assert pushed["otelprof_finished"].gauge.data_points[0].as_double == 0
@@ -68,7 +69,7 @@ def test_steps_traces_and_metrics_survive(ending, status, job):
 def test_a_job_that_dies_before_its_exporter_is_ready_is_still_reported(job):
     job.python("train(range(1)); time.sleep(0.5); os.kill(os.getpid(), 9)", status=-9)
     assert job.summary["verdict"].startswith("The process died in step 1")
-    assert [step.number for step in job.steps] == [0]
+    assert [step.number for step in job.steps] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,14 @@ def test_a_server_that_is_stopped_while_idle_has_finished(job):
 def test_an_idle_process_has_died_only_if_it_crashed_or_was_training(
     changes, code, lacked_memory, explanation
 ):
-    position = {"step_name": "predict", "number": 7, "in_step": False, "trains": False, **changes}
+    position = {
+        "step_name": "predict",
+        "number": 7,
+        "in_step": False,
+        "trains": False,
+        "idle_ns": 0,
+        **changes,
+    }
     incident = death.describe(position, True, code, lacked_memory)
     assert (incident and incident.explanation) == explanation
 

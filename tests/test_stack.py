@@ -87,7 +87,7 @@ def test_from_an_alert_to_the_trace_of_the_slow_step(job):
             for panel in DASHBOARDS["overview.json"]["panels"]
             if (panel["title"], panel["type"]) == ("Step time", "timeseries")
         )
-        (clickable,) = (target["expr"] for target in graph["targets"] if target["exemplar"])
+        (clickable,) = (target["expr"] for target in graph["targets"] if target.get("exemplar"))
         series = stack.ask("query_exemplars", query=filled_in(clickable), start=started, end=time.time())
         dots = [dot for each in series if each["seriesLabels"]["rank"] == "1" for dot in each["exemplars"]]
         roots = [

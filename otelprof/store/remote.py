@@ -80,7 +80,10 @@ class Store:
         with _without_secrets():
             if self._files.isfile(self._root):
                 return {"": self._files.info(self._root)}
-            found = self._files.find(self._root, maxdepth=2, detail=True)
+            if not (found := self._files.find(self._root, maxdepth=2, detail=True)):
+                # `find` passes over errors.
+                with contextlib.suppress(FileNotFoundError):
+                    self._files.ls(self._root)
         names = {path.removeprefix(self._root).lstrip("/"): details for path, details in found.items()}
         return {name: details for name, details in names.items() if ".." not in name.split("/")}
 

@@ -153,8 +153,9 @@ class Stack(contextlib.ExitStack):
         s3fs = pytest.importorskip("s3fs")
         self.s3 = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=url, use_listings_cache=False)
         self.s3.mkdir("bucket")
-        # The first object of some size waits for a volume to be made.
+        # A new server holds up some of its first writes, until its volumes have had 15 s to join.
         self.s3.pipe_file("bucket/ready", bytes(2**16))
+        eventually(lambda: "Created Volume 2" in (self.folder / "servers.log").read_text())
         return variables
 
     def search(self, service, tags):
