@@ -73,7 +73,7 @@ lint: $(VENV)/.dev page/node_modules
 	clang-format --dry-run --Werror $(NATIVE)
 	ls build/python/CMakeFiles/*/Unity/*.cxx native/python/layout.cpp | \
 	  xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/python
-	ls native/probe/*.cpp | xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE -- -std=c++20 -DNDEBUG -Wall -Wextra \
+	ls native/probe/*.cpp | xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE -- -std=c++20 -DNDEBUG -DOTELPROF_DISTRIBUTED -Wall -Wextra \
 	  -isystem "$$(python -c 'import torch; print(torch.__path__[0])')/include"
 
 format: $(VENV)/.dev page/node_modules

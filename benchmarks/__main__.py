@@ -20,6 +20,7 @@ BENCHMARKS = (
     "report",
     "scale",
     "catalogue",
+    "rank_faults",
     "catalogue_traceml",
     "hta",
 )

@@ -9,7 +9,9 @@ import msgspec
 
 import otelprof
 from benchmarks import workloads
+from otelprof.model.collectives import Sums
 from otelprof.model.history import Histories
+from otelprof.model.samples import add_samples
 from otelprof.store import folders, history, summaries
 
 # What a process keeps at most.
@@ -34,15 +36,22 @@ def make(folder, steps, ranks):
         for number in range(steps):
             row, wait = chooser.choice(rows), int(chooser.gauss(8e6 * (2 * number > steps), 1e5)) + 10**6
             phases, end = {**row.phases_ns, phase: wait}, (number + 1) * 10**8
+            times = [10**6] * 7 + [wait if role == "waits" else 10**6]
             made.append(
                 msgspec.structs.replace(
-                    row, number=number, end_unix_ns=end, phases_ns=phases, time_ns=row.time_ns + wait
+                    row,
+                    number=number,
+                    end_unix_ns=end,
+                    phases_ns=phases,
+                    time_ns=row.time_ns + wait,
+                    collectives=[Sums("0", "all_reduce", ranks, 8, 2**27, sum(times), times)],
                 )
             )
         histories.add(made)
         (folder / f"{role}.periods").write_bytes(
             msgspec.json.encode([each.folded() for each in histories.by_name.values()])
         )
+        (folder / f"{role}.sampled").write_bytes(msgspec.json.encode(add_samples({}, made)))
         for file in range(-(-steps // _ROWS_A_FILE))[-_FILES:]:
             text = msgspec.json.Encoder().encode_lines(made[file * _ROWS_A_FILE :][:_ROWS_A_FILE])
             (folder / f"{role}.{file:04}.rows").write_bytes(gzip.compress(text, 4))

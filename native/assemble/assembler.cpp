@@ -250,6 +250,34 @@ void Assembler::on(const Stamp& stamp, const CollectiveCall& call) {
               : step->phases.leave(kCollectiveCallToken, stamp.time);
 }
 
+void Assembler::on(const Stamp& stamp, const CollectiveLaunch& launch) {
+  constexpr size_t kMaxCollectives = 16'384;
+  Step* step = step_of(stamp.thread);
+  if (step != nullptr && step->evidence.collectives.size() >= kMaxCollectives) {
+    losses_.add("collectives", "step_full");
+  } else if (step != nullptr) {
+    step->evidence.collectives.push_back(
+        {valid_utf8(stamp.text), launch.kind, launch.group_size, launch.bytes, stamp.time, 0, launch.ticket});
+  }
+}
+
+// It may end on any thread, and after its step has.
+void Assembler::on(const Stamp& stamp, const CollectiveEnd& end) {
+  const auto end_in = [&](Step& step) {
+    std::vector<Collective>& all = step.evidence.collectives;
+    const auto found = std::ranges::lower_bound(all, end.ticket, {}, &Collective::ticket);
+    if (found != all.end() && found->ticket == end.ticket) {
+      found->time = std::max<Nanos>(stamp.time - found->start, 1);
+    }
+  };
+  for (const auto& [id, step] : open_) {
+    end_in(*step);
+  }
+  if (held_) {
+    end_in(*held_);
+  }
+}
+
 void Assembler::on(const Stamp& stamp, const WentIdle& /*idle*/) {
   if (automatic_ != nullptr && automatic_->begin.origin == Origin::Train &&
       automatic_->root().thread == stamp.thread) {

@@ -40,6 +40,8 @@ class Assembler {
   void on(const Stamp& stamp, const ModelCall& call);
   void on(const Stamp& stamp, const ModelReturn& done) { pass_to_forward_passes(stamp, done); }
   void on(const Stamp& stamp, const CollectiveCall& call);
+  void on(const Stamp& stamp, const CollectiveLaunch& launch);
+  void on(const Stamp& stamp, const CollectiveEnd& end);
   void on(const Stamp& stamp, const WentIdle& idle);
   void on(const Stamp& stamp, const LoaderEdge& edge);
   void on(const Stamp& stamp, const Work& work) { work_.add(step_of(stamp.thread), stamp.text, work); }

@@ -133,6 +133,17 @@ void divide(DeviceTiming& timing, const std::vector<DeviceEvent>& events, const 
   }
 }
 
+// A call that blocks its stream has an event on each side.
+void time_blocking_collectives(std::vector<Collective>& collectives, const std::vector<DeviceEvent>& events) {
+  for (size_t at = 1; at < events.size(); ++at) {
+    const auto first = std::ranges::lower_bound(collectives, events[at - 1].recorded, {}, &Collective::start);
+    const auto end = std::ranges::lower_bound(collectives, events[at].recorded, {}, &Collective::start);
+    if (events[at].waits_for_ranks && end - first == 1 && first->time == 0) {
+      first->time = events[at].passed - events[at].since;
+    }
+  }
+}
+
 void discount_samples(Step& step, const std::vector<Interval>& hidden) {
   Nanos longest = 0;
   for (StackSample& sample : step.evidence.samples) {
@@ -226,6 +237,7 @@ void DeviceClock::time(Step& step) {
     timing.device = events.back().device;
     timing.start = events.front().passed;
     timing.end = events.back().passed;
+    time_blocking_collectives(step.evidence.collectives, events);
     // Steps that overlap share the stream.
     if (step.concurrency.most <= 1 && step.begin.origin != Origin::Window) {
       const auto any = [&](bool DeviceEvent::* flag) {

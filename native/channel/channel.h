@@ -15,6 +15,7 @@
 #include <string>
 #include <string_view>
 
+#include "channel/trail.h"
 #include "record/events.h"
 
 namespace otelprof {
@@ -54,6 +55,7 @@ class Channel {
     // A finding lacks a step that shows it.
     std::atomic<bool> wants_evidence;
     Position position;
+    Trail trail;
   };
 
   struct Message {

@@ -66,11 +66,12 @@ const StackSample* Evidence::longest_sample(bool of_others) const {
 
 void Evidence::append(const Evidence& tail) {
   // This binds every member by name, so a new member does not compile until it is merged here.
-  const auto& [its_samples, its_collective, its_reason, its_input, its_workers, its_loader, set_later,
-               also_set_later] = tail;
+  const auto& [its_samples, its_collectives, its_collective, its_reason, its_input, its_workers, its_loader,
+               set_later, also_set_later] = tail;
   for (const StackSample& sample : its_samples) {
     add(sample);
   }
+  collectives.insert(collectives.end(), its_collectives.begin(), its_collectives.end());
   last_collective = its_collective.empty() ? last_collective : its_collective;
   compile_reason = its_reason.empty() ? compile_reason : its_reason;
   input = {input.calls + its_input.calls, input.elements + its_input.elements,

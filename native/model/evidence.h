@@ -50,6 +50,18 @@ struct InputSize {
   ModelCall largest;
 };
 
+struct Collective {
+  std::string group;
+  // A literal.
+  std::string_view kind;
+  uint32_t group_size = 0;
+  int64_t bytes = 0;
+  Nanos start = 0;
+  // 0 if it is unknown.
+  Nanos time = 0;
+  uint64_t ticket = 0;
+};
+
 struct Evidence {
   void add(StackSample sample);
   // The sample that is furthest over its usual time, or null: of the step's own thread, or else of the
@@ -58,6 +70,8 @@ struct Evidence {
   void append(const Evidence& tail);
 
   std::vector<StackSample> samples;
+  // In the order of their launches. Those of a recorded profile are in its tree.
+  std::vector<Collective> collectives;
   std::string last_collective;
   std::string compile_reason;
   InputSize input;

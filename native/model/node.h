@@ -50,6 +50,7 @@ struct DeviceTime {
 };
 
 class SpanWriter;
+struct Collective;
 struct Metadata;
 
 class MetadataFormat {
@@ -59,6 +60,8 @@ class MetadataFormat {
   // The part of an op's metadata that tells of its arguments, and then those.
   virtual std::string inputs_in(const Metadata& metadata) = 0;
   virtual std::vector<Input> decode(std::string_view text) = 0;
+  // Fills in what it says of a collective's group and size, where those are not known yet.
+  virtual void complete(const Metadata& metadata, Collective& collective) = 0;
 };
 
 // A source's own metadata, left as text until the span is exported. The source keeps it alive.

@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 7;
+inline constexpr uint32_t kOtelprofApiVersion = 8;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -54,6 +54,35 @@ struct OtelprofCollective {
   const char* dtype;
 };
 
+// A process group's backend for one type of device. Its text lives only for the call.
+struct OtelprofGroup {
+  const char* name;
+  const char* description;
+  // Their global ranks, or null.
+  const uint64_t* members;
+  uint32_t size;
+  // Its collectives go on after the host has launched them.
+  bool is_on_device;
+};
+
+inline constexpr int32_t kOtelprofNewGroup = -1;
+inline constexpr int32_t kOtelprofNoGroup = -2;
+
+// `end_work` is called only for work that is watched.
+enum OtelprofLaunched : uint8_t { kOtelprofDone, kOtelprofFailed, kOtelprofWatched, kOtelprofUnwatched };
+
+struct OtelprofLaunch {
+  int32_t group;
+  // Of a send or a receive, within the group. Otherwise -1.
+  int32_t peer;
+  const char* kind;
+  const char* dtype;
+  int64_t bytes;
+  // Of its first tensor.
+  const int64_t* sizes;
+  uint32_t dimensions;
+};
+
 struct OtelprofDeviceMemory {
   uint64_t allocated;
   uint64_t reserved;
@@ -86,6 +115,15 @@ struct OtelprofCore {
   // See `OutOfMemory`.
   void (*out_of_memory)(uint64_t bytes, OtelprofDevice device, OtelprofDeviceMemory held, uint64_t free,
                         uint64_t capacity);
+
+  // Both give the group's index, or one of the two constants above. `add_group` may throw.
+  int32_t (*find_group)(const OtelprofGroup* group);
+  int32_t (*add_group)(const OtelprofGroup* group);
+  // Gives a ticket for the other two, which also take 0.
+  uint64_t (*begin_launch)(const OtelprofLaunch* launch);
+  void (*end_launch)(uint64_t ticket, OtelprofLaunched outcome);
+  // On any thread, and perhaps before `end_launch`.
+  void (*end_work)(uint64_t ticket, bool has_failed);
 };
 
 enum OtelprofObserve : uint8_t {
@@ -114,6 +152,11 @@ struct OtelprofProbe {
   OtelprofStream (*current_stream)(int device);
   // Reports failed allocations from now on and, with `each_allocation`, all others in deep steps.
   void (*watch_device_allocator)(bool each_allocation);
+
+  // These two may be null. The first says whether collectives are reported from now on.
+  bool (*watch_collectives)();
+  // Gives NCCL's unfinished collectives, if torch has that backend. It may block for good.
+  void (*read_flight_recorder)(void (*take)(void* context, const char* json), void* context);
 };
 
 // Null if the versions differ.

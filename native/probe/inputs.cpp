@@ -16,18 +16,6 @@ namespace {
 
 constexpr size_t kMaxElements = 64;
 
-// Spelt as torch.profiler spells them.
-const char* dtype_name(c10::ScalarType type) {
-  static const auto& names = *[] {
-    auto* all = new std::array<std::string, static_cast<size_t>(c10::ScalarType::NumOptions)>;
-    for (size_t each = 0; each < all->size(); ++each) {
-      (*all)[each] = c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(each)).name();
-    }
-    return all;
-  }();
-  return names.at(static_cast<size_t>(type)).c_str();
-}
-
 const char* device_name(c10::DeviceType type) {
   static const auto& names = *[] {
     auto* all = new std::array<std::string, c10::COMPILE_TIME_MAX_DEVICE_TYPES>;
@@ -168,6 +156,18 @@ void describe_collective() {
 }
 
 }  // namespace
+
+// Spelt as torch.profiler spells them.
+const char* dtype_name(c10::ScalarType type) {
+  static const auto& names = *[] {
+    auto* all = new std::array<std::string, static_cast<size_t>(c10::ScalarType::NumOptions)>;
+    for (size_t each = 0; each < all->size(); ++each) {
+      (*all)[each] = c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(each)).name();
+    }
+    return all;
+  }();
+  return names.at(static_cast<size_t>(type)).c_str();
+}
 
 std::unique_ptr<at::ObserverContext> describe(const at::RecordFunction& range) {
   const OtelprofOp op{token_of(range), range.seqNr(), range.threadId(),

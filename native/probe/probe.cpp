@@ -156,10 +156,11 @@ __attribute__((visibility("default"))) const OtelprofProbe* otelprof_attach(cons
   static const OtelprofProbe table = [offered] {
     core = *offered;
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-    return OtelprofProbe{may_observe,    observe,
-                         calibrate,      dispatch_state,
-                         is_inside_op,   read_device_memory,
-                         current_stream, watch_device_allocator};
+    return OtelprofProbe{may_observe,       observe,
+                         calibrate,         dispatch_state,
+                         is_inside_op,      read_device_memory,
+                         current_stream,    watch_device_allocator,
+                         watch_collectives, read_flight_recorder};
   }();
   return &table;
 }

@@ -16,7 +16,10 @@ inline std::atomic<bool> counts_allocations = false;
 inline uint64_t token_of(const at::RecordFunction& range) { return reinterpret_cast<uintptr_t>(&range); }
 
 std::unique_ptr<at::ObserverContext> describe(const at::RecordFunction& range);
+const char* dtype_name(c10::ScalarType type);
 void watch_allocator(OtelprofObserve what);
+bool watch_collectives();
+void read_flight_recorder(void (*take)(void* context, const char* json), void* context);
 
 bool read_device_memory(int device, OtelprofDeviceMemory* memory);
 OtelprofStream current_stream(int device);

@@ -6,6 +6,7 @@
 #include "model/names.h"
 #include "python/layout.h"
 #include "session/callbacks.h"
+#include "session/collectives.h"
 
 namespace otelprof::python::call_sites {
 namespace {
@@ -71,20 +72,23 @@ struct Found {
   const PyCodeObject* object = nullptr;
 };
 
+uint32_t line_of(const Found& found) {
+  const std::string_view table(PyBytes_AS_STRING(found.object->co_linetable),
+                               PyBytes_GET_SIZE(found.object->co_linetable));
+  return std::max(layout::line_at(table, found.place.code->first_line, found.place.offset), 0);
+}
+
 void emit_line(const Found& found, bool is_library) {
   if (found.object == nullptr) {
     Recorder::emit(CallSite{.is_library = is_library});
     return;
   }
   const Code& code = *found.place.code;
-  const std::string_view table(PyBytes_AS_STRING(found.object->co_linetable),
-                               PyBytes_GET_SIZE(found.object->co_linetable));
-  const int line = layout::line_at(table, code.first_line, found.place.offset);
-  Recorder::emit(CallSite{static_cast<uint32_t>(std::max(line, 0)), code.file_size, is_library},
-                 code.file_and_function);
+  Recorder::emit(CallSite{line_of(found), code.file_size, is_library}, code.file_and_function);
 }
 
-void emit_innermost_of_user(ThreadSites& sites) {
+// The user's innermost line, and the innermost that this has called in a library.
+std::pair<Found, Found> find_lines(ThreadSites& sites) {
   if (sites.codes.size() >= kMaxCodes) {
     sites = {};
   }
@@ -102,6 +106,28 @@ void emit_innermost_of_user(ThreadSites& sites) {
       (code.is_users ? own : library) = {{&code, frame.offset, session}, object};
     }
   }
+  return {own, library};
+}
+
+void write_site(std::span<char> text) noexcept try {
+  if (!layout::is_trusted()) {
+    return;
+  }
+  const auto [own, library] = find_lines(own_sites);
+  if (const Found& found = own.object != nullptr ? own : library; found.object != nullptr) {
+    const std::string_view both = found.place.code->file_and_function;
+    const size_t split = found.place.code->file_size;
+    std::string site(both.substr(0, split));
+    site.append(":").append(std::to_string(line_of(found))).append(" in ").append(both.substr(split));
+    // A path that is too long loses its start.
+    site.copy(text.data(), text.size() - 1, site.size() - std::min(site.size(), text.size() - 1));
+  }
+} catch (const std::bad_alloc&) {
+  return;
+}
+
+void emit_innermost_of_user(ThreadSites& sites) {
+  const auto [own, library] = find_lines(sites);
   if (std::exchange(sites.last, own.place) != own.place) {
     emit_line(own, false);
     sites.last_in_library = Found().place;
@@ -119,6 +145,7 @@ void begin_session(const Libraries& given) {
   }
   ++session;
   callbacks::find_call_sites_with(emit);
+  collectives::find_sites_with(write_site);
 }
 
 void emit() noexcept {

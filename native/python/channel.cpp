@@ -70,6 +70,7 @@ void bind_channel(py::module_& module) {
       .def("save_export_counts",
            [](Channel& channel, std::string_view json) { channel.set(Channel::Slot::ExportCounts, json); })
       .def("position", position)
+      .def("trail", [](Channel& channel) { return py::bytes(to_json(channel.control().trail)); })
       .def("request_capture", [](Channel& channel, int64_t steps) { channel.control().capture = steps; })
       .def("request_evidence", [](Channel& channel) { channel.control().wants_evidence = true; })
       .def("take_capture", [](Channel& channel) { return channel.control().capture.exchange(0); })

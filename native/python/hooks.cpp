@@ -8,6 +8,7 @@
 #include "python/guard.h"
 #include "python/model_calls.h"
 #include "session/callbacks.h"
+#include "session/collectives.h"
 #include "session/termination.h"
 
 namespace otelprof::python {
@@ -96,6 +97,9 @@ PyObject* call_collective(PyObject* original, PyObject* const* arguments, Py_ssi
                                               : Edge::AsyncCallBegins);
   }
   PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
+  if (result == nullptr && PyErr_ExceptionMatches(PyExc_RuntimeError) != 0) {
+    collectives::wait_failed();
+  }
   if (is_recorded) {
     Recorder::emit(CollectiveCall{false});
     notify_tracker(&StepTracker::reached, Edge::CallEnds);
@@ -198,6 +202,7 @@ void bind_hooks(py::module_& module) {
   module.def("in_backward", callbacks::in_backward);
   module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
   module.def("wrap_collective", wrap_collective);
+  module.def("watch_collectives", callbacks::watch_collectives);
   module.def("begin_own_phase", [](uint64_t token, py::handle name) {
     if (callbacks::awake()) {
       notify_tracker(&StepTracker::reached, Edge::PhaseChanges);

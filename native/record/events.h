@@ -250,6 +250,19 @@ struct CollectiveCall {
   bool begins = true;
 };
 
+// Text: the group's name. See `OtelprofLaunch`.
+struct CollectiveLaunch {
+  uint64_t ticket = 0;
+  const char* kind = "";
+  int64_t bytes = 0;
+  uint32_t group_size = 0;
+};
+
+// Only of a collective that runs on the host.
+struct CollectiveEnd {
+  uint64_t ticket = 0;
+};
+
 // A `DataLoader` has begun an epoch, or its iterator has been dropped.
 struct LoaderEdge {
   bool begins = true;
@@ -415,7 +428,8 @@ using Event =
                  FirstToken, Tokens, StepAttribute, StepFailure, OptimizerBuilt, ModeSwitch, ModelCall,
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
-                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss>;
+                 DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss,
+                 CollectiveLaunch, CollectiveEnd>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "model/names.h"
+#include "session/collectives.h"
 
 namespace otelprof::callbacks {
 namespace {
@@ -135,6 +136,9 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
   if (phase_marked_by(text) == Phase::Data) {
     notify_tracker(&StepTracker::fetch_begins);
   }
+  if (names_collective(text)) {
+    collectives::range_began(token);
+  }
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
   note_phase_of_range(text, true);
   if (text.starts_with(kOptimizerStepPrefix)) {
@@ -143,6 +147,9 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
 }
 
 void end_user_range(uint64_t token, const char* name) {
+  if (names_collective(name)) {
+    collectives::range_ended(token);
+  }
   if (!connected()) {
     return;
   }
@@ -186,9 +193,21 @@ uint64_t token_of(Phase phase) {
 }  // namespace
 
 const OtelprofCore& core() {
-  static constexpr OtelprofCore kCore{
-      kOtelprofApiVersion, begin_op,  end_op, begin_user_range, end_user_range, describe,
-      describe_collective, allocated, freed,  out_of_memory};
+  static constexpr OtelprofCore kCore{kOtelprofApiVersion,
+                                      begin_op,
+                                      end_op,
+                                      begin_user_range,
+                                      end_user_range,
+                                      describe,
+                                      describe_collective,
+                                      allocated,
+                                      freed,
+                                      out_of_memory,
+                                      collectives::find_group,
+                                      collectives::add_group,
+                                      collectives::begin_launch,
+                                      collectives::end_launch,
+                                      collectives::end_work};
   return kCore;
 }
 
@@ -247,6 +266,11 @@ void wake() {
     // The process may be short of threads or memory for now, so the next step tries again.
     asleep = true;
   }
+}
+
+bool watch_collectives() {
+  const OtelprofProbe* probe = connected_probe;
+  return probe != nullptr && probe->watch_collectives != nullptr && probe->watch_collectives();
 }
 
 bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }

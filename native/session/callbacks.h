@@ -60,6 +60,8 @@ class OwnTime {
 void set_deep(bool deep);
 bool deep();
 bool connected();
+// False if the probe cannot see their groups.
+bool watch_collectives();
 // The drain thread runs.
 bool awake();
 // The calling thread is inside torch.compile.

@@ -252,6 +252,7 @@ void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
       .blamed = why.blamed,
       .site = failure ? site_in_traceback(failure->stack) : stall.value_or(Stall{.site = why.site}).site,
       .error_type = failure ? failure->type : "",
+      .handling = stall ? step.progress.handling : "",
       .waits_for_ranks = stall && std::ranges::any_of(stall->open_ranges, names_collective),
       .out_of_batches = stall && step.progress.out_of_batches,
       .memory = step.ran_out_of_memory() ? step.memory.failed_allocation.value_or(FailedAllocation{}).state

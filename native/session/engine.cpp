@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/json_writer.h"
 #include "session/callbacks.h"
+#include "session/collectives.h"
 
 namespace otelprof {
 namespace {
@@ -46,6 +48,8 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                        return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);
                      }},
                 options.stall_after),
+      flight_recorder_(probe),
+      reads_flight_recorder_(options.gpu != GpuMode::Off),
       host_(options.host),
       scale_(ClockReading::now()) {
   converter_.add_host_evidence = std::bind_front(&Engine::add_host_evidence, this);
@@ -64,6 +68,7 @@ void Engine::set_level(StepId id, Level level) {
 
 void Engine::wake() {
   scheduling_->tracker.share_position(channel());
+  collectives::share_through(channel());
   Pipeline::wake();
   host_.start();
 }
@@ -108,6 +113,14 @@ void Engine::work(bool last) {
     return;
   }
   watchdog_.check(now);
+  const uint64_t stalls = converter_.totals().stalls;
+  if (std::exchange(stalls_seen_, stalls) != stalls && reads_flight_recorder_ &&
+      converter_.assembler().collectives_started() != 0) {
+    flight_recorder_.ask();
+  }
+  if (const std::string json = flight_recorder_.take(); !json.empty()) {
+    publisher_.channel()->push(json_object("flight_recorder", true), json);
+  }
   for (const auto& [id, step] : converter_.assembler().open_steps()) {
     host_.watch(step->root().thread, now);
   }
@@ -183,6 +196,7 @@ void Engine::stop() {
     return;
   }
   callbacks::disconnect();
+  collectives::share_through(nullptr);
   gpu().stop();
   scheduling_->tracker.stop();
   host_.stop();

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "schedule/step_tracker.h"
+#include "session/flight_recorder.h"
 #include "session/gpu.h"
 #include "session/pipeline.h"
 #include "session/watchdog.h"
@@ -69,6 +70,9 @@ class Engine final : public Pipeline {
 
   std::shared_ptr<Scheduling> scheduling_;
   Watchdog watchdog_;
+  FlightRecorderReader flight_recorder_;
+  bool reads_flight_recorder_;
+  uint64_t stalls_seen_ = 0;
   HostMonitor host_;
   TickScale scale_;
   TickHistory history_;

@@ -188,9 +188,10 @@ void write(Json& out, const Incident& incident) {
              incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
              incident.usual, "collective_ns", incident.collective, "cause", incident.cause, "explanation",
              incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "detail",
-             incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "waits_for_ranks",
-             incident.waits_for_ranks, "site", incident.site, "out_of_batches", incident.out_of_batches,
-             "memory", incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt);
+             incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "handling",
+             incident.handling, "waits_for_ranks", incident.waits_for_ranks, "site", incident.site,
+             "out_of_batches", incident.out_of_batches, "memory",
+             incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt);
 }
 
 void write(Json& out, const Exemplar& exemplar) {

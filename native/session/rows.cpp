@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "totals/collectives.h"
 #include "totals/usual_steps.h"
 
 namespace otelprof {
@@ -54,6 +55,10 @@ void write(Json& out, const WrittenLine& written) {
 }
 
 }  // namespace
+
+void write(Json& out, const CollectiveSums& sums) {
+  out.array(sums.group, sums.kind, sums.group_size, sums.calls, sums.bytes, sums.time, sums.times);
+}
 
 std::vector<std::string_view> phase_labels(const std::vector<std::string>& own_phases) {
   std::vector<std::string_view> labels(kPhaseLabels.begin(), kPhaseLabels.end());
@@ -113,7 +118,8 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "device_bytes", on_device, "elements", evidence.input.elements, "input_tokens", tokens.input,
       "output_tokens", tokens.output, "epoch_workers", evidence.epoch_workers, "evaluated_a_loader",
       evidence.evaluated_a_loader, "lines", LabelledLines(std::move(lines), labels, kLinesInRow), "ops_ns",
-      costliest_ops(step), "kept_bytes", most_kept(step), "steps", step.begin.remainder ? 0 : 1);
+      costliest_ops(step), "kept_bytes", most_kept(step), "collectives", collectives_of(step), "steps",
+      step.begin.remainder ? 0 : 1);
 }
 
 }  // namespace otelprof

@@ -133,6 +133,8 @@ struct Incident {
   // The line that was slow, that raised, or at which it is stuck.
   std::string site;
   std::string error_type;
+  // See `ThreadStack`.
+  std::string handling;
   // It stalled or failed inside a collective.
   bool waits_for_ranks = false;
   bool out_of_batches = false;

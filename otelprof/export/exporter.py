@@ -17,9 +17,11 @@ from otelprof.export import clocks, transport
 from otelprof.export.findings import FindingSender, ending_of
 from otelprof.export.outputs import Outputs
 from otelprof.findings import claims
+from otelprof.model.collectives import Trail
 from otelprof.model.job import Job
 from otelprof.model.report import Ending, ExportCounts, Report
 from otelprof.model.totals import Incident
+from otelprof.sources import dumps
 
 POLL_SECONDS = 0.1
 # The job waits 5 s from the start of its stop. The rest of that is for the summary.
@@ -45,6 +47,8 @@ class Exporter:
         self._counts.drop_pending()
         self._death: Incident | None = None
         self._ending: Ending | None = None
+        # What the flight recorder said at the last stall.
+        self._progress: tuple[Trail, dict[str, int]] | None = None
         self._log_used_until = self._host_is_busy_until = 0.0
         # Whichever thread takes this starts to watch the clocks.
         self._clocks_watched = threading.Lock()
@@ -80,7 +84,12 @@ class Exporter:
             clocks.watch(device, self._counts, self._closed)
         if self._death:
             report.totals.incidents.append(self._death)
-        return dataclasses.replace(report, ending=self._ending)
+        trail = self._trail()
+        trail = trail.with_progress(*self._progress) if self._progress else trail
+        return dataclasses.replace(report, ending=self._ending, trail=trail)
+
+    def _trail(self) -> Trail:
+        return msgspec.json.decode(self._channel.trail(), type=Trail)
 
     def poll(self) -> None:
         """Takes what the job has written since the last call."""
@@ -124,6 +133,11 @@ class Exporter:
             self.outputs.history.steps.add(payload)
         elif "ops" in header:
             self.outputs.history.ops.add(payload)
+        elif "flight_recorder" in header:
+            with log.contained("reading the flight recorder"):
+                unfinished = dumps.unfinished_in(payload)
+                self._progress = None if unfinished is None else (self._trail(), unfinished)
+                self.outputs.write_urgent_summary()
         elif "warning" in header:
             log.say(header["warning"])
         else:

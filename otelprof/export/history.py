@@ -12,7 +12,8 @@ from otelprof.export.appending import append_whole
 from otelprof.findings import kinds
 from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts, Report
-from otelprof.model.rows import Row
+from otelprof.model.rows import Row, total
+from otelprof.model.samples import Sampled, add_samples
 from otelprof.store import history as files
 
 _MAX_WAITING_BYTES = 8 * 2**20
@@ -68,6 +69,15 @@ class _Appended:
                 self._counts.add_dropped("op_files", "rotated", self._kind == "ops")
 
 
+def _replace(summary: Path, kind: str, content: object) -> None:
+    draft = summary.with_name(f".{summary.name}.{kind}.tmp")
+    try:
+        draft.write_bytes(msgspec.json.encode(content))
+        draft.replace(files.path_of(summary, kind))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 class HistoryKeeper:
     """One thread adds rows, and another calls `update`, because the disk may hang."""
 
@@ -79,13 +89,18 @@ class HistoryKeeper:
         self._histories: Histories | None = None
         self._periods_due = self._findings_due = 0.0
         self._has_new_rows = True
+        self._sampled: dict[str, Sampled] = {}
         self._logged: set[str] = set()
 
     def update(self, summary: Path, report: Report, last: bool) -> None:
         """Raises `OSError` if a file cannot be written. The findings are current all the same."""
         histories = self._histories = self._histories or self._resume(summary, report)
         rows = self.steps.take()
-        histories.add(msgspec.json.Decoder(Row).decode_lines(rows))
+        histories.add(decoded := msgspec.json.Decoder(Row).decode_lines(rows))
+        if report.identity.world_size > 1:
+            add_samples(self._sampled, decoded)
+            times = ({each.group: each.time_ns} for row in decoded for each in row.collectives)
+            self._counts.collective_ns = total([self._counts.collective_ns, *times])
         self._has_new_rows |= bool(rows)
         try:
             self.steps.append(summary, rows)
@@ -98,12 +113,9 @@ class HistoryKeeper:
         self.ops.append(summary, self.ops.take())
         if histories.by_name and (last or time.monotonic() >= self._periods_due):
             self._periods_due = time.monotonic() + _PERIODS_SECONDS
-            draft = summary.with_name(f".{summary.name}.periods.tmp")
-            try:
-                draft.write_bytes(msgspec.json.encode([each.folded() for each in histories.by_name.values()]))
-                draft.replace(files.path_of(summary, "periods"))
-            finally:
-                draft.unlink(missing_ok=True)
+            _replace(summary, "periods", [each.folded() for each in histories.by_name.values()])
+        if self._sampled and (rows or last):
+            _replace(summary, "sampled", self._sampled)
 
     def _resume(self, summary: Path, report: Report) -> Histories:
         """An exporter that died has left a history. An import replaces an earlier one of the same files."""
@@ -112,6 +124,8 @@ class HistoryKeeper:
             for file in files.all_of(summary):
                 file.unlink(missing_ok=True)
         try:
+            if self._counts.is_resumed and report.identity.world_size > 1:
+                self._sampled = files.sampled(summary)
             return Histories(files.histories(summary))
         except (OSError, ValueError):
             return Histories()

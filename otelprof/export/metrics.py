@@ -10,7 +10,8 @@ from typing import Literal
 from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
 from otelprof.core.version import __version__
 from otelprof.findings import claims
-from otelprof.findings.kinds import KINDS
+from otelprof.findings.kinds import KINDS, OF_ALL_RANKS
+from otelprof.model.collectives import Group
 from otelprof.model.finding import Found
 from otelprof.model.report import Exemplar, Report
 from otelprof.model.site import shown
@@ -20,6 +21,7 @@ BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
 
 _MAX_STEP_LABELS = 7
 _MAX_FINDINGS = 8
+_MAX_GROUPS = 24
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
@@ -145,8 +147,16 @@ def _current_findings(report: Report) -> list[Found]:
 
 def _findings(report: Report) -> Samples:
     found = {each.kind for each in _current_findings(report)}
-    # Only the ranks together show a late one.
-    return [((kind,), int(kind in found)) for kind in KINDS if kind != "late_rank"]
+    return [((kind,), int(kind in found)) for kind in KINDS if kind not in OF_ALL_RANKS]
+
+
+def _of_groups(report: Report, value: Callable[[list[Group]], float | None]) -> Samples:
+    """A group may have a backend for the host, and another for devices."""
+    by_name = defaultdict(list)
+    for group in report.trail.groups:
+        by_name[group.name].append(group)
+    values = ((own[0], value(own)) for own in list(by_name.values())[:_MAX_GROUPS])
+    return [((group.name, group.description), found) for group, found in values if found is not None]
 
 
 def _finding_shares(report: Report) -> Samples:
@@ -204,6 +214,17 @@ METRICS = (
         "otelprof_collectives_started_total{group}",
         "Collectives that this rank has launched. In a hang, the rank with the fewest is the missing one.",
         lambda totals: {"all": totals.collectives_started} if totals.collectives_started else {},
+    ),
+    _metric(
+        "otelprof_group_collectives_total{group,description}",
+        "Collectives that this rank has launched in each group. In a hang, a rank with fewer is "
+        "missing there.",
+        lambda report: _of_groups(report, lambda own: sum(each.launched for each in own)),
+    ),
+    _metric(
+        "otelprof_group_collective_seconds_total{group,description}",
+        "Time from the start to the end of the timed collectives of each group. The late rank has least.",
+        lambda report: _of_groups(report, lambda own: report.collective_ns.get(own[0].name, 0) / 1e9 or None),
     ),
     *(_step_counter(*each) for each in STEP_COUNTERS),
     _by_step(

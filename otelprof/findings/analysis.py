@@ -5,16 +5,20 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from otelprof.findings import claims, ranks, steps
+from otelprof.findings import claims, ranks, steps, transfers
+from otelprof.findings.kinds import restarts
 from otelprof.findings.sums import per_step
 from otelprof.findings.verdict import without_findings
 from otelprof.model.finding import Finding, Found
 from otelprof.model.rows import total
 from otelprof.model.run import Process, Run
 from otelprof.model.site import shown
-from otelprof.model.summary import Device, Summary
+from otelprof.model.summary import Device, Rank, RankedIncident, Summary
 
 _PARTS = ("start_up", "steps", "between_steps", "eval", "checkpoint", "idle", "after_last_step")
+
+
+_LOSSES = ("failure", "restart", "repeated_steps")
 
 
 def analyse(run: Run) -> Summary:
@@ -27,7 +31,9 @@ def analyse(run: Run) -> Summary:
     incidents, by_rank = ranks.incidents(run), [ranks.figures(process) for process in processes]
     findings, missing = list(map(published, claims.of_run(run))), ranks.missing(run)
     text, advice = (findings[0].title, findings[0].advice) if findings else without_findings(by_name, is_file)
-    if is_file and not advice and not any(each.devices for each in processes):
+    if run.first.source == "dump" and not findings:
+        text = "No collective in these dumps is unfinished, and the ranks agree on all of them."
+    elif is_file and not advice and not any(each.devices for each in processes):
         advice = "The trace has no GPU work. If the job has some, record it with ProfilerActivity.CUDA."
     if fault := next((process.fault for process in processes if process.fault), ""):
         text = f"Recording ended early, after an internal error ({fault}). Until then: {text}"
@@ -35,6 +41,7 @@ def analyse(run: Run) -> Summary:
         text += f" This covers only {run.world_size - len(missing):,} of {run.world_size:,} ranks."
     in_steps = sum(sum(each.phases_ns.values()) for process in processes for each in process.steps.values())
     attempt, (wall, rates) = max(process.attempt for process in processes), _wall_time_and_rates(run)
+    lost = restarts.lost_in(run)
     # A trace file's steps are called `train` whatever they do.
     trains = "train" in names and not is_file
     trains |= any({"backward", "optimizer"} & each.phase_ns_per_step.keys() for each in by_name)
@@ -48,7 +55,7 @@ def analyse(run: Run) -> Summary:
         verdict=text,
         advice=advice,
         findings=findings,
-        late_rank=next((each.rank for each in incidents if each.waiting_ranks), ranks.waited_for(by_rank)),
+        late_rank=_late_rank(findings, by_rank, incidents),
         steps=by_name,
         incidents=[structs.replace(each, site=shown(each.site)) for each in incidents],
         ranks=by_rank,
@@ -66,7 +73,24 @@ def analyse(run: Run) -> Summary:
         world_size=run.world_size,
         missing_ranks=missing,
         failed_allocations=total(each.out_of_memory for each in processes),
+        collectives=transfers.figures(run),
+        goodput=max(wall["steps"] - lost.repeated_steps, 0) / sum(wall.values())
+        if trains and any(wall.values())
+        else None,
+        lost_ns={part: round(getattr(lost, part)) for part in _LOSSES if len(run.attempts) > 1},
+        source=run.first.source,
     )
+
+
+def _late_rank(findings: list[Finding], by_rank: list[Rank], incidents: list[RankedIncident]) -> int | None:
+    """The one with most work of those that are always late, or else the one that held up the worst step."""
+    late = {rank for each in findings if each.kind == "late_rank" for rank in each.ranks}
+    if late:
+        return max(
+            (each for each in by_rank if each.rank in late), key=lambda each: each.own_ns_per_step
+        ).rank
+    takes_turns = any(each.kind == "imbalance" for each in findings)
+    return next((each.rank for each in incidents if each.waiting_ranks and not takes_turns), None)
 
 
 def published(found: Found) -> Finding:
@@ -78,17 +102,22 @@ def published(found: Found) -> Finding:
 
 def _wall_time_and_rates(run: Run) -> tuple[dict[str, int], dict[str, float]]:
     """A process's mean time in each part of the run, and the work that all do in a second of their steps."""
-    sessions = defaultdict(list)
-    for process in run.processes:
-        if process.run_ns:
-            sessions[process.rank, process.host, process.pid].append(process)
     rates: dict[str, float] = defaultdict(float)
-    for own in sessions.values():
-        seconds = sum(each.run_ns["steps"] + each.run_ns["between_steps"] for each in own) / 1e9
-        for unit, amount in (each for process in own for each in process.timed_work.items() if seconds):
-            rates[unit] += amount / seconds
-    sums = total(process.run_ns for process in run.processes)
-    return {part: sums.get(part, 0) // len(sessions) for part in _PARTS if sessions}, dict(rates)
+    working = sum(each.parts_ns.get("steps", 0) for each in run.attempts)
+    for attempt in run.attempts:
+        sessions = defaultdict(list)
+        for process in (each for each in attempt.processes if each.run_ns):
+            sessions[process.rank, process.host, process.pid].append(process)
+        # Attempts follow each other, so each counts by its part of the time.
+        weight = attempt.parts_ns.get("steps", 0) / working if working else 1
+        for own in sessions.values():
+            seconds = sum(each.run_ns["steps"] + each.run_ns["between_steps"] for each in own) / 1e9
+            for unit, amount in (each for process in own for each in process.timed_work.items() if seconds):
+                rates[unit] += weight * amount / seconds
+    sums = total(each.parts_ns for each in run.attempts)
+    parts = {part: int(sums.get(part, 0)) for part in _PARTS if any(each.run_ns for each in run.processes)}
+    gaps = {"between_attempts": sum(each.gap_ns for each in run.attempts)} if len(run.attempts) > 1 else {}
+    return parts | gaps, dict(rates)
 
 
 def _devices(process: Process) -> Iterable[Device]:

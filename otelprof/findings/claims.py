@@ -5,7 +5,8 @@ from collections import defaultdict
 
 from msgspec import structs
 
-from otelprof.findings import kinds, ranks
+from otelprof.findings import kinds, ranks, transfers, wording
+from otelprof.findings.joined import joined
 from otelprof.findings.wording import WAITS
 from otelprof.model.finding import Found
 from otelprof.model.report import Report
@@ -39,6 +40,8 @@ def _merged(group: list[tuple[Process, Found]], run: Run, loads: dict[int, float
     shares: dict[int, float] = defaultdict(float)
     for process, found in group:
         shares[process.rank] += (found.share or 0) * process.time_ns / run.time_ns
+    if group[0][1].kind == "exposed_communication" and len(run.by_rank) > 1:
+        return _without_waiting(group, run)
     process, worst = max(group, key=lambda each: (shares[each[0].rank], each[1].share or 0))
     share = shares[process.rank]
     # A rank that then waits for the others gains nothing. A cost that comes in bursts holds them all up.
@@ -53,6 +56,23 @@ def _merged(group: list[tuple[Process, Found]], run: Run, loads: dict[int, float
     return structs.replace(
         worst, title=worst.title + where, ranks=sorted(shares), share=worst.share and share
     )
+
+
+def _without_waiting(group: list[tuple[Process, Found]], run: Run) -> Found | None:
+    """The rank that waits least shows what the transfers cost. The rest is some rank's lateness."""
+    process, least = min(group, key=lambda each: each[1].share or 0)
+    steps, transfer = joined(run), [each.transfer_ns_per_step for each in transfers.figures(run)]
+    # A pipeline's stages wait for each other by design.
+    if len({each.rank for each, _ in group}) < len(run.by_rank) or (steps and steps.is_pipeline):
+        return None
+    measured = (
+        steps.count * sum(filter(None, transfer)) / run.time_ns if steps and transfer and all(transfer) else 1
+    )
+    if measured < (least.share or 0) / 2:
+        return None
+    title = f"{least.title} That is on rank {process.rank}, which waits least."
+    advice = wording.ADVICE["transfer"]
+    return structs.replace(least, title=title, advice=advice, ranks=sorted(run.by_rank), place="transfer")
 
 
 def settled(found: list[Found]) -> list[Found]:
@@ -77,7 +97,7 @@ def _specificity(found: Found) -> tuple[object, ...]:
     kind = "regression" if found.kind == "host" and found.steps else found.kind
     place = kinds.KINDS.index(kind) if kind in kinds.KINDS else len(kinds.KINDS)
     # Waiting for other ranks is only ever a sign of something else.
-    is_sign = found.place == "collective" and found.kind != "late_rank"
+    is_sign = found.place == "collective"
     return is_sign, place, -(found.share or 0), found.name, found.subject
 
 
@@ -91,7 +111,15 @@ def _overlap(kept: Found, other: Found) -> float:
         else agree(kept.place, other.place)
     )
     is_same_place &= agree(kept.site and function_of(kept.site), other.site and function_of(other.site))
-    waits_for_it = other.place == "collective" and (kept.ranks != other.ranks or kept.kind == "late_rank")
+    waits_for_it = other.place == "collective" and (
+        kept.ranks != other.ranks or kept.kind in kinds.OF_ALL_RANKS
+    )
+    # Whatever a late rank does more is why it is late.
+    is_same_place |= (
+        kept.kind == "late_rank"
+        and other.kind in ("regression", "slow_steps")
+        and set(other.ranks) <= set(kept.ranks)
+    )
     # A rank that is ahead waits in its next step.
     are_apart = (
         kept.steps

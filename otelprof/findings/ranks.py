@@ -7,14 +7,10 @@ from msgspec import structs
 from otelprof.findings import wording
 from otelprof.findings.steps import usual_of
 from otelprof.findings.sums import per_step, without_pauses
+from otelprof.model.collectives import MAX_RANKS
 from otelprof.model.run import Process, Run
 from otelprof.model.summary import Rank, RankedIncident
 from otelprof.model.totals import Incident
-
-# A rank is late if the others wait this much more of their time than it does.
-_LATE_SHARE = 0.05
-# No job has more. A larger number is from a damaged file.
-_MAX_WORLD_SIZE = 2**20
 
 
 def figures(process: Process) -> Rank:
@@ -35,7 +31,7 @@ def figures(process: Process) -> Rank:
 
 
 def missing(run: Run) -> list[int]:
-    return sorted(set(range(min(run.world_size, _MAX_WORLD_SIZE) * run.is_whole)) - run.by_rank.keys())
+    return sorted(set(range(min(run.world_size, MAX_RANKS) * run.is_whole)) - run.by_rank.keys())
 
 
 def loads(run: Run) -> dict[int, float]:
@@ -46,17 +42,6 @@ def loads(run: Run) -> dict[int, float]:
         for each in found
     }
     return loads if len(loads) > 1 and 0 < min(loads.values()) < 1 else {}
-
-
-def waited_for(ranks: list[Rank]) -> int | None:
-    by_waiting = sorted((rank for rank in ranks if rank.steps > 1), key=lambda rank: rank.waiting_ns_per_step)
-    if len(by_waiting) < 2:
-        return None
-    least, typical = by_waiting[0], by_waiting[len(by_waiting) // 2]
-    step = typical.own_ns_per_step + typical.waiting_ns_per_step
-    return (
-        least.rank if typical.waiting_ns_per_step - least.waiting_ns_per_step > _LATE_SHARE * step else None
-    )
 
 
 def incidents(run: Run) -> list[RankedIncident]:

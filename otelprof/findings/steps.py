@@ -77,7 +77,7 @@ def figures(name: str, processes: list[Process]) -> Steps:
         // max(sum(sum(each.buckets) for each in totals), 1),
         time_to_first_token_ns=_token_percentiles(each.first_token for each in totals),
         time_per_output_token_ns=_token_percentiles(each.per_output_token for each in totals),
-        timeline=max((each.timeline for each in totals), key=len),
+        timeline=_timeline(name, processes),
         phase_ns_per_step=phases,
         timed_devices=sorted({each.timed_device for each in usual} - {""}),
         gpu_phase_ns_per_step=on_device,
@@ -103,6 +103,13 @@ def figures(name: str, processes: list[Process]) -> Steps:
         flops_per_second=flops or None,
         hfu=flops / peak if flops and peak else None,
     )
+
+
+def _timeline(name: str, processes: list[Process]) -> list[tuple[int, int]]:
+    """Each attempt's follows that of the one before."""
+    by_length = sorted(processes, key=lambda each: len(each.steps[name].timeline))
+    longest = {each.attempt: each.steps[name].timeline for each in by_length}
+    return [point for attempt in sorted(longest) for point in longest[attempt]]
 
 
 def _percentiles(totals: list[StepTotals], bounds: list[int]) -> dict[str, int]:

@@ -1,5 +1,8 @@
 """The advice for each cause, and the phrases that findings share."""
 
+import itertools
+from collections.abc import Sequence
+
 from otelprof.model.run import Process
 from otelprof.model.totals import Incident
 
@@ -23,6 +26,8 @@ ADVICE = {
     "gil": "Move that thread's work to another process, or into calls that release the GIL.",
     "compile": "Keep input shapes fixed or mark them dynamic; TORCH_LOGS=recompiles lists each reason.",
     "collective": "Look at the same step on the rank that waited least, and then at the network.",
+    "transfer": "Overlap it with compute (async_op=True, smaller DDP buckets, prefetching), or send less "
+    "(16-bit gradients, accumulation).",
     "input": "Cap the size of a batch, or group samples of like length.",
     "gpu": "Look for an oversized input to that kernel, or another process on the same GPU.",
     "op": "Open its trace, and compare that op's inputs and their values with a usual step's.",
@@ -48,6 +53,20 @@ def steps_called(name: str, usual: bool = False) -> str:
 
 def step_called(name: str, number: int) -> str:
     return f"Step {number}" if name == "train" else f"{name} step {number}"
+
+
+def spans_of(numbers: Sequence[int], most: int = 8) -> str:
+    """As in `1, 4-7`."""
+    grouped = itertools.groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0])
+    runs = [[number for _, number in run] for _, run in grouped]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
+    return ", ".join(shown + ["..."] * (len(runs) > most))
+
+
+def ranks_called(ranks: Sequence[int]) -> str:
+    if len(ranks) == 2:
+        return f"ranks {min(ranks)} and {max(ranks)}"
+    return f"rank{'s' * (len(ranks) > 1)} {spans_of(ranks)}"
 
 
 def in_phase(phase: str) -> str:

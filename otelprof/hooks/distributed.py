@@ -19,6 +19,7 @@ _LAUNCHES = re.compile(
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     if torch.distributed.is_available():
+        _native.watch_collectives()
         # Jobs import `init_process_group` by name, so a patch of that could come too late.
         wrap = functools.partial(_wrap_update, target.identify)
         undo.enter_context(patched(torch.distributed.distributed_c10d, "_update_default_pg", wrap))

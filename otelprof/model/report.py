@@ -5,7 +5,7 @@ import json
 import platform
 import threading
 from collections import Counter
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -13,12 +13,14 @@ import msgspec
 from otelprof._native import DURATION_BUCKETS_NS
 from otelprof.core.identity import Identity
 from otelprof.core.version import __version__
+from otelprof.model.collectives import Trail
 from otelprof.model.finding import Found
 from otelprof.model.run import Process
 from otelprof.model.totals import Clocks, Totals
 
 # A slow step's exemplar is not replaced by an ordinary one before it has been scraped.
 _SLOW_EXEMPLAR_NS = 120 * 10**9
+_CALLS_OF_A_HEALTHY_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,15 @@ class Report:
     ended_normally: bool
     # Those that need the history, which only the exporter has.
     findings: list[Found]
+    collective_ns: dict[str, int]
     ending: Ending | None = None
+    trail: Trail = field(default_factory=Trail)
 
     def as_process(self, service: str, finished: bool) -> Process:
         fields = msgspec.structs.asdict(self.totals) | asdict(self.identity)
         del fields["application_service"]
         fields.update(service=service, dropped=[(*key, count) for key, count in self.dropped.items()])
+        has_trouble = any(each.kind != "slow" for each in self.totals.incidents)
         return Process(
             **fields,
             otelprof_version=__version__,
@@ -65,6 +70,9 @@ class Report:
             bucket_bounds_ns=DURATION_BUCKETS_NS,
             exported_spans=self.exported_spans,
             history_findings=self.findings,
+            trail=self.trail
+            if has_trouble
+            else Trail(self.trail.groups, self.trail.calls[-_CALLS_OF_A_HEALTHY_RUN:]),
         )
 
 
@@ -84,6 +92,8 @@ class ExportCounts:
         self._findings = msgspec.convert(findings, list[Found])
         self.clocks = msgspec.convert(clocks, Clocks) if clocks else None
         self.has_changed = self._has_new_findings = False
+        # By the group's name.
+        self.collective_ns: dict[str, int] = {}
 
     def save(self) -> str:
         """For `collector()` in the job, and for the exporter that takes over if this one dies."""
@@ -162,4 +172,5 @@ class ExportCounts:
                 dict(self._exemplars),
                 ended_normally,
                 self._findings,
+                collective_ns=self.collective_ns,
             )

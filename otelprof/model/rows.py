@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from otelprof.model.collectives import Sums, summed_collectives
+
 # Phases that pass within a step, but are not its work.
 PAUSES = ("eval", "checkpoint", "idle")
 # Phases in which the model's ops run, or are launched.
@@ -61,6 +63,7 @@ class Row(Struct, gc=False, omit_defaults=True):
     ops_ns: dict[str, int] = {}
     # The line that most allocated more than it freed, if that was recorded.
     kept_bytes: dict[str, int] = {}
+    collectives: list[Sums] = []
     # The part of its time in which its device was busy, and the host's speed did not matter.
     device_ns: int = 0
     # 0 for the late end of a step that has a row already.
@@ -155,6 +158,7 @@ def summed(rows: Sequence[Row]) -> Row:
         lines=sorted(lines.values(), key=lambda line: -line.time_ns)[:_MAX_KEYS],
         ops_ns=total((row.ops_ns for row in rows), _MAX_KEYS),
         kept_bytes=next((row.kept_bytes for row in reversed(rows) if row.kept_bytes), {}),
+        collectives=summed_collectives((row.steps, row.collectives) for row in rows),
         device_ns=sum(row.device_ns for row in rows),
         steps=steps,
         last=rows[-1].last_number,

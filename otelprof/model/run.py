@@ -1,12 +1,19 @@
 """A run: its processes, each with its totals and its tables."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from msgspec import field
+
+from otelprof.model.attempts import attempts_of
+from otelprof.model.collectives import Trail
 from otelprof.model.finding import Found
 from otelprof.model.rows import OpRow, Row
+from otelprof.model.samples import Sample, Sampled, add_samples
 from otelprof.model.totals import Totals
 
 
@@ -30,6 +37,10 @@ class Tables:
 
     def ops(self) -> Iterator[OpRow]:
         return iter(self._ops)
+
+    def sampled(self, name: str) -> list[Sample]:
+        """Each call gives new ones."""
+        return add_samples({}, (row for row in self._steps if row.name == name)).get(name, Sampled()).samples
 
     def trace_files(self) -> list[Path]:
         """Oldest first."""
@@ -64,7 +75,28 @@ class Process(Totals, kw_only=True, dict=True):
     # Only its exporter has seen every step.
     history_findings: list[Found] = []
 
+    trail: Trail = field(default_factory=Trail)
+    # The kind of file that it stands for, if that holds no steps.
+    source: str = ""
+
     tables = Tables()
+
+    @classmethod
+    def of_file(cls, source: str, service: str, **known: Any) -> "Process":
+        tables = ("steps", "devices", "device_memory", "out_of_memory", "work")
+        counts = (
+            "last_number last_step_unix_ns last_activity_unix_ns compilations stalls overhead_ns "
+            "exported_spans"
+        )
+        empty: dict[str, Any] = {key: {} for key in tables} | {
+            key: [] for key in ("incidents", "dropped", "bucket_bounds_ns")
+        }
+        empty |= dict.fromkeys([*counts.split(), "rank", "pid", "start_unix_ns"], 0) | {
+            "pause": "",
+            "torch_version": "",
+        }
+        empty |= {"host": "unknown", "world_size": 1, "stalled": False, "finished": True}
+        return cls(run_id=service, service=service, source=source, **empty | known)
 
     def __post_init__(self) -> None:
         if any(len(each.buckets) != len(self.bucket_bounds_ns) + 1 for each in self.steps.values()):
@@ -91,6 +123,11 @@ class Run:
             self.by_rank[process.rank].append(process)
         # What a share is a share of. Ranks run side by side, and the steps of one rank's processes add up.
         self.time_ns = max(sum(each.time_ns for each in own) for own in self.by_rank.values())
+        self.attempts = attempts_of(self.processes)
+        for earlier, later in itertools.pairwise(self.attempts):
+            self.time_ns += round(
+                earlier.parts_ns.get("after_last_step", 0) + later.gap_ns + later.parts_ns.get("start_up", 0)
+            )
 
     def trace_files(self) -> list[Path]:
         return list(dict.fromkeys(file for each in self.processes for file in each.tables.trace_files()))

@@ -117,6 +117,24 @@ class Rank(Struct):
     phase_ns_per_step: dict[str, float]
 
 
+class Collectives(Struct):
+    """Those of one kind in one group, in the steps of one name."""
+
+    name: str
+    process_group: str
+    description: str
+    kind: str
+    ranks: list[int]
+    calls_per_step: float
+    bytes_per_step: float
+    # On the average rank. These three are `None` unless all the ranks have timed it.
+    wait_ns_per_step: float | None
+    transfer_ns_per_step: float | None
+    bus_bytes_per_second: float | None
+    # The ranks that the others waited for most often, each with how often.
+    came_last: list[tuple[int, int]]
+
+
 class Summary(Struct):
     run_id: str
     # Slurm's job id or torchrun's run id, if there is one.
@@ -150,3 +168,10 @@ class Summary(Struct):
     missing_ranks: list[int]
     # By device, whether or not the job caught the error.
     failed_allocations: dict[str, int]
+    collectives: list[Collectives]
+    # The share of the wall time that went on training steps which were not taken again.
+    goodput: float | None
+    # By `failure`, `restart` and `repeated_steps`. It is empty unless the run was restarted.
+    lost_ns: dict[str, int]
+    # `dump` for the dumps of a flight recorder. Otherwise it is empty.
+    source: str

@@ -245,6 +245,8 @@ class Incident(Struct):
     error_type: str = ""
     signal: str = ""
     waits_for_ranks: bool = False
+    # The exception for which an `except` or `finally` block was running when it stalled.
+    handling: str = ""
     # In which the process died.
     phase: str = ""
 

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+
 from otelprof import _native
 from otelprof.core import log, urls
 from otelprof.core.options import Options
@@ -16,8 +18,8 @@ from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts
 from otelprof.model.run import NoRun, Process, Run, Tables
-from otelprof.sources import files, processes
-from otelprof.store import folders
+from otelprof.sources import dumps, files, processes
+from otelprof.store import folders, summaries
 from otelprof.store.history import Fetch
 from otelprof.store.remote import Copy
 
@@ -57,6 +59,14 @@ class Source(contextlib.ExitStack):
 @contextlib.contextmanager
 def as_folder(paths: Sequence[Path], max_spans: int | None = None) -> Iterator[Path]:
     """Trace files are imported into a temporary folder. Their traces are kept if `max_spans` is given."""
+    if stepless := _read_stepless(paths):
+        with tempfile.TemporaryDirectory(prefix="otelprof-") as folder:
+            for each in stepless:
+                Path(folder, f"rank{each.rank}{SUMMARY_SUFFIX}").write_bytes(
+                    msgspec.json.encode(summaries.as_stored(each))
+                )
+            yield Path(folder)
+        return
     if not (paths and are_trace_files(paths)):
         yield paths[0] if paths else default_folder()
         return
@@ -83,15 +93,24 @@ def all_runs(folder: Path, fetch: Fetch) -> list[Run]:
 
 
 def are_trace_files(paths: Sequence[Path]) -> bool:
+    """Or other files of torch's."""
     (first, *others) = paths
     if others or not first.is_dir():
         return bool(others) or first.exists()
     has_run = any(any(first.glob(f"{folder}*{SUMMARY_SUFFIX}")) for folder in ("", "*/"))
-    return not has_run and bool(files.find(paths)[0])
+    return not has_run and bool(dumps.find(paths) or files.find(paths)[0])
+
+
+def _read_stepless(paths: Sequence[Path]) -> list[Process]:
+    """Files that torch writes without its profiler."""
+    found = dumps.find(paths) if paths and are_trace_files(paths) else []
+    return dumps.read(found, processes.service_named_after(paths[0])) if found else []
 
 
 def read_trace_files(paths: Sequence[Path]) -> Run:
     """Nothing is written or sent."""
+    if stepless := _read_stepless(paths):
+        return Run(stepless)
     options, service = Options.resolve({}), processes.service_named_after(paths[0])
     run = processes.of_run(options.run_id or "trace-files", service, options)
     return Run(map(_as_process, processes.replay(_profiles(paths), run, options)))

@@ -108,6 +108,22 @@ _SOURCES = {
     ),
 }
 _SHORT = r"regexp_replace({}, '^.*/([^/]*:\d+ in )(?:.*<locals>\.)?', '\1')"
+# The shortest time of any rank for a call is its transfer, and the rest is waiting.
+_COLLECTIVES = """
+  name, number, process_group, kind, calls, bytes, time_ns - transfer_ns AS wait_ns, transfer_ns, time_ns
+FROM (
+  WITH sums AS (
+    SELECT run_id, attempt, rank, name, number, own[1] AS process_group, own[2] AS kind,
+      own[4]::BIGINT AS calls, own[5]::BIGINT AS bytes, nullif(own[6]::BIGINT, 0) AS time_ns,
+      own[7]::BIGINT[] AS times
+    FROM (SELECT *, unnest(collectives) AS own FROM source)),
+  shortest AS (
+    SELECT run_id, attempt, name, number, process_group, kind, calls, place, min(time) AS time
+    FROM (SELECT *, unnest(times) AS time, generate_subscripts(times, 1) AS place FROM sums)
+    WHERE kind NOT IN ('send', 'recv', 'send_recv') GROUP BY ALL HAVING count(DISTINCT rank) > 1)
+  FROM sums
+  LEFT JOIN (SELECT * EXCLUDE (place, time), sum(time)::BIGINT AS transfer_ns FROM shortest GROUP BY ALL)
+  USING (run_id, attempt, name, number, process_group, kind, calls))"""
 TABLES = {
     "steps": Table(
         "A step, or several whose own rows are gone. Times are sums",
@@ -143,10 +159,7 @@ TABLES = {
     "collectives": Table(
         "The collectives of one kind and group in a row of steps",
         "steps",
-        "name, number, own[1] AS process_group, own[2] AS kind, own[3]::BIGINT AS calls, own[4]::BIGINT "
-        "AS bytes, "
-        "own[5]::BIGINT AS wait_ns, own[6]::BIGINT AS transfer_ns FROM (SELECT *, unnest(collectives) AS "
-        "own FROM source)",
+        _COLLECTIVES,
     ),
     "spans": Table(
         "A span of a kept trace",

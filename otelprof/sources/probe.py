@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import hashlib
+import itertools
 import os
 import platform
 import shutil
@@ -156,18 +157,29 @@ def _cuda_flags() -> list[str]:
 
 
 def _compile(folder: Path) -> Path:
+    """Each optional part that does not build costs only its own feature."""
+    parts = {}
+    if torch.version.cuda is not None:
+        parts["GPU allocations (set CUDA_HOME if CUDA's headers are missing)"] = _cuda_flags()
+    if torch.distributed.is_available():
+        parts["the groups of collectives"] = ["-DOTELPROF_DISTRIBUTED"]
     plain = command(sorted(_SOURCES.glob("*.cpp")))
-    if torch.version.cuda is None:
-        return _run_compiler(plain, folder)
-    try:
-        return _run_compiler([*plain, *_cuda_flags()], folder)
-    except ProbeError:
-        built = _run_compiler(plain, folder)
+    for left_out in (
+        each for count in range(len(parts) + 1) for each in itertools.combinations(parts, count)
+    ):
+        flags = [flag for part, own in parts.items() if part not in left_out for flag in own]
+        try:
+            built = _run_compiler([*plain, *flags], folder)
+            break
+        except ProbeError:
+            if len(left_out) == len(parts):
+                raise
+    if left_out:
         log.say(
-            "the probe is built without CUDA's headers, so it will not see GPU allocations. Set CUDA_HOME "
-            f"and delete {folder} to try again; the compiler's output is in its build.log"
+            f"the probe is built so that it will not see {' or '.join(left_out)}. "
+            f"Delete {folder} to try again; the compiler's output is in its build.log"
         )
-        return built
+    return built
 
 
 def _run_compiler(compile_probe: list[str], folder: Path) -> Path:

@@ -23,6 +23,7 @@ from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.history import History
 from otelprof.model.rows import PAUSES, UNTIMED, OpRow, Row
 from otelprof.model.run import Tables
+from otelprof.model.samples import Sample, Sampled
 from otelprof.model.totals import StepTotals
 
 _ENCODER = msgspec.json.Encoder()
@@ -35,7 +36,7 @@ def no_fetch(start: Path, suffix: str) -> None:
 
 
 def path_of(summary: Path, kind: str, number: int | None = None) -> Path:
-    """`kind` is `rows` or `ops`, which are numbered, or `periods`."""
+    """`kind` is `rows` or `ops`, which are numbered, or else `periods` or `sampled`."""
     return Path(
         str(summary).removesuffix(SUMMARY_SUFFIX) + ("." if number is None else f".{number:04}.") + kind
     )
@@ -53,8 +54,17 @@ def all_of(summary: Path) -> list[Path]:
     return [
         *numbered(summary, "ops").values(),
         *numbered(summary, "rows").values(),
+        path_of(summary, "sampled"),
         path_of(summary, "periods"),
     ]
+
+
+def sampled(summary: Path) -> dict[str, Sampled]:
+    """Raises `OSError` or `ValueError`."""
+    try:
+        return msgspec.json.decode(path_of(summary, "sampled").read_bytes(), type=dict[str, Sampled])
+    except msgspec.DecodeError as error:
+        raise ValueError("it is damaged") from error
 
 
 def histories(summary: Path, format: int = 3) -> list[History]:
@@ -102,6 +112,21 @@ class StoredTables(Tables):
 
     def ops(self) -> Iterator[OpRow]:
         return (row for text in self.texts("ops") for row in _decoded(text, OpRow))
+
+    def sampled(self, name: str) -> list[Sample]:
+        if self._format < 3:
+            return []
+        self._fetch(path_of(self._summary, ""), ".sampled")
+        try:
+            return sampled(self._summary).get(name, Sampled()).samples
+        except (OSError, ValueError) as error:
+            if self._finished:
+                log.say_once(
+                    "sampled",
+                    f"{path_of(self._summary, 'sampled')} cannot be read, so ranks are compared by their "
+                    f"means: {getattr(error, 'strerror', error)}",
+                )
+            return []
 
     def trace_files(self) -> list[Path]:
         """Every start of otelprof in one process writes to the same ones."""

@@ -16,6 +16,12 @@ FORMAT = 3
 _FIRST_COUNTERS = ("flops", "captured_ns", "captured_waiting_ns")
 
 
+# Format 2 has only an error's words to show that it came from a collective.
+_PEER_ERROR = re.compile(
+    r"^\S*(Dist\w*Error|RuntimeError)\b.*(gloo|nccl|by peer|broken pipe|barrier)", re.IGNORECASE
+)
+
+
 class _Header(msgspec.Struct):
     format: int
     start_unix_ns: int = 0
@@ -27,9 +33,12 @@ def _gather_counters(stored: dict[str, Any]) -> None:
 
 
 def _take_fields_from_sentences(stored: dict[str, Any]) -> None:
+    if (step := stored.get("open_step")) and step["handling"]:
+        step["waits_for_ranks"] = bool(_PEER_ERROR.search(step["handling"]))
     for incident in stored["incidents"]:
         text = incident["explanation"]
         incident["waits_for_ranks"] = bool(re.search(r"^no activity .* in (gloo|nccl|xccl|ucc|mpi):", text))
+        incident["waits_for_ranks"] |= incident["kind"] == "error" and bool(_PEER_ERROR.search(text))
         if found := re.search(r" at (\S+:\d+ in \S+)$", text):
             incident["site"] = incident.get("site") or found[1]
         if found := re.search(r"killed by (\w+)$", text):

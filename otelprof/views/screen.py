@@ -1,14 +1,14 @@
 """The sections of a summary on a terminal."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 
 from otelprof._native import format_bytes
 from otelprof.findings.sums import without_pauses
+from otelprof.findings.wording import spans_of
 from otelprof.model.rows import COMPUTING, total
-from otelprof.model.summary import Device, Module, Op, Steps, Summary
+from otelprof.model.summary import Collectives, Device, Module, Op, Steps, Summary
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 8
@@ -18,6 +18,7 @@ _WAITS = {"core": "busy cores", "quota": "the CPU quota", "paused": "pauses", "g
 _PARTS = {
     "start_up": "start-up",
     "between_steps": "between steps",
+    "between_attempts": "between attempts",
     "eval": "evaluation",
     "checkpoint": "checkpoints",
     "after_last_step": "after the last step",
@@ -26,16 +27,6 @@ _PARTS = {
 
 def show(summary: Summary, stderr: bool = False) -> None:
     _Screen(stderr).show(summary)
-
-
-def _spans(numbers: list[int]) -> str:
-    """As in `1, 4-7`."""
-    runs = [
-        [number for _, number in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])
-    ]
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_ROWS]]
-    return ", ".join(shown + ["..."] * (len(runs) > _ROWS))
 
 
 def _cost(module: Module) -> float:
@@ -73,6 +64,20 @@ def _module_rows(modules: list[Module]) -> list[list[str]]:
 
 def _gpu_time(op: Op) -> str:
     return duration(op.gpu_ns_per_step) if op.gpu_ns_per_step else ""
+
+
+def _collectives_row(each: Collectives) -> list[str]:
+    times = (each.wait_ns_per_step, each.transfer_ns_per_step)
+    return [
+        each.description or each.process_group or "unknown",
+        spans_of(each.ranks, 2),
+        each.kind,
+        f"{each.calls_per_step:,.1f}",
+        format_bytes(round(each.bytes_per_step)) if each.bytes_per_step else "",
+        *("" if time is None else duration(time) for time in times),
+        f"{each.bus_bytes_per_second / 1e9:.3f}" if each.bus_bytes_per_second else "",
+        f"rank {each.came_last[0][0]}" if each.came_last else "",
+    ]
 
 
 def _device_row(device: Device) -> list[str]:
@@ -114,6 +119,7 @@ class _Screen(Terminal):
         self._incidents(summary)
         self._run(summary)
         self._ranks(summary)
+        self._collectives(summary)
         for steps in summary.steps:
             self._functions(steps)
             self._modules(steps)
@@ -121,7 +127,8 @@ class _Screen(Terminal):
             self._kernels(steps)
             self._memory(steps)
         self._devices(summary)
-        self._footer(summary)
+        if not summary.source:
+            self._footer(summary)
 
     def _steps(self, steps: Steps) -> None:
         start_up = f", of which the first took {duration(steps.start_up_ns)}" if steps.start_up_ns else ""
@@ -210,6 +217,11 @@ class _Screen(Terminal):
             self.heading(
                 f"The whole run: {duration(wall)}"
                 + (f", of which {share:.0%} is training" if share is not None else "")
+                + (
+                    f", and {summary.goodput:.0%} goodput"
+                    if summary.lost_ns and summary.goodput is not None
+                    else ""
+                )
             )
             names = {**_PARTS, "steps": "steps" if share is None else "training"}
             self._shares(
@@ -273,13 +285,17 @@ class _Screen(Terminal):
 
     def _ranks(self, summary: Summary) -> None:
         if summary.missing_ranks:
-            self.heading(f"No summary here from these ranks: {_spans(summary.missing_ranks)}")
-            self.line("  They write to another folder or host, or ended before their first step.")
-        if len(summary.ranks) < 2:
+            self.heading(
+                f"No {summary.source or 'summary'} here from these ranks: {spans_of(summary.missing_ranks)}"
+            )
+            if not summary.source:
+                self.line("  They write to another folder or host, or ended before their first step.")
+        if len(summary.ranks) < 2 or summary.source:
             return
         late = summary.late_rank
         self.heading("Ranks" + (f": rank {late} is the late one" if late is not None else ""))
-        ranks = sorted(summary.ranks, key=lambda rank: (rank.rank != late, rank.waiting_ns_per_step))
+        latest = (each for each in summary.ranks if each.attempt == summary.attempt)
+        ranks = sorted(latest, key=lambda rank: (rank.rank != late, rank.waiting_ns_per_step))
         own = total(without_pauses(rank.phase_ns_per_step) for rank in ranks[:_ROWS])
         phases = [
             phase for phase in own if phase not in ("collective", "rank", "process", "steps", "waiting")
@@ -302,6 +318,17 @@ class _Screen(Terminal):
                 for rank in ranks[:_ROWS]
             ),
         )
+
+    def _collectives(self, summary: Summary) -> None:
+        if summary.collectives:
+            self.heading("Collectives, a step")
+            columns = dict.fromkeys(
+                ("calls", "size", "waiting", "transfer", "bus GB/s", "last most often"), True
+            )
+            self.table(
+                {"group": False, "ranks": False, "kind": False, **columns},
+                map(_collectives_row, summary.collectives[:_ROWS]),
+            )
 
     def _ops(self, steps: Steps) -> None:
         if steps.ops:

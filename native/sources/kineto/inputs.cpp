@@ -1,7 +1,9 @@
 // An op's arguments, from the shapes, types and values that torch.profiler gives as text.
 #include <algorithm>
 #include <array>
+#include <numeric>
 
+#include "base/utf8.h"
 #include "sources/kineto/members.h"
 #include "sources/kineto/metadata.h"
 
@@ -9,7 +11,12 @@ namespace otelprof::kineto {
 namespace {
 
 uint32_t element_size_of(std::string_view type) {
-  constexpr std::array<std::pair<std::string_view, uint32_t>, 12> kSizes{{{"complex<double>", 16},
+  constexpr std::array<std::pair<std::string_view, uint32_t>, 17> kSizes{{{"Double", 8},
+                                                                          {"Long", 8},
+                                                                          {"Byte", 1},
+                                                                          {"Char", 1},
+                                                                          {"Bool", 1},
+                                                                          {"complex<double>", 16},
                                                                           {"complex<float>", 8},
                                                                           {"complex", 4},
                                                                           {"double", 8},
@@ -80,6 +87,35 @@ std::string Attributes::inputs_in(const Metadata& metadata) {
     });
   }
   return text;
+}
+
+void Attributes::complete(const Metadata& metadata, Collective& collective) {
+  // No transfer is this large, and sums of these cannot overflow.
+  constexpr double kMostBytes = 1e13;
+  double elements = 0;
+  uint32_t element_size = 0;
+  for_each_member(metadata.text, [&](std::string_view key, const Value& value) {
+    if (key == "Process Group Name" && collective.group.empty()) {
+      collective.group = valid_utf8(value.characters());
+    } else if (key == "Group size") {
+      collective.group_size = static_cast<uint32_t>(value.integer().value_or(0));
+    } else if (key == "In msg nelems" || key == "Out msg nelems") {
+      elements = std::max(elements, static_cast<double>(value.integer().value_or(0)));
+    } else if (key == "dtype") {
+      element_size = element_size_of(value.text);
+    }
+  });
+  const std::vector<Input> inputs = decode(inputs_in(metadata));
+  if (const auto* first = inputs.empty() ? nullptr : std::get_if<Tensor>(inputs.data());
+      first && elements == 0) {
+    // That is the input, and a collective's size is the larger of its input and its output.
+    elements = std::reduce(first->sizes.begin(), first->sizes.end(), 1.0, std::multiplies<double>());
+    elements *= collective.kind == "all_gather" ? collective.group_size : 1;
+    element_size = first->element_size;
+  }
+  if (collective.bytes == 0) {
+    collective.bytes = static_cast<int64_t>(std::clamp(elements * element_size, 0.0, kMostBytes));
+  }
 }
 
 std::vector<Input> Attributes::decode(std::string_view text) {

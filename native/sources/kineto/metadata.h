@@ -16,6 +16,7 @@ class Attributes final : public MetadataFormat {
   void write(const Metadata& metadata, const Node& node, SpanWriter& out) override;
   std::string inputs_in(const Metadata& metadata) override;
   std::vector<Input> decode(std::string_view text) override;
+  void complete(const Metadata& metadata, Collective& collective) override;
 
  private:
   std::string_view name_for(std::string_view key, const SpanWriter& out);

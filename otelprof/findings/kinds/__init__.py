@@ -1,5 +1,6 @@
 """A file for each kind of finding. Each has a function `find`, and is in one of these lists."""
 
+from otelprof.findings import transfers
 from otelprof.findings.kinds import (
     change,
     device_health,
@@ -7,11 +8,12 @@ from otelprof.findings.kinds import (
     failures,
     host,
     hot_code,
-    late_rank,
     memory_growth,
     periodic,
+    restarts,
     settings,
     slow_steps,
+    stragglers,
     tensor_cores,
 )
 
@@ -27,14 +29,18 @@ OF_PROCESS = (
     tensor_cores.find,
 )
 # These take a whole run.
-OF_RUN = (failures.find, slow_steps.find, late_rank.find)
+OF_RUN = (failures.find, slow_steps.find, stragglers.find, transfers.find, restarts.find)
 
 # The most specific first: those that name a rank, then those that name steps, and then the others.
 KINDS = (
     "failed",
     "died",
     "stalled",
+    "mismatch",
+    "restarts",
     "late_rank",
+    "imbalance",
+    "slow_network",
     "regression",
     "drift",
     "periodic",
@@ -52,3 +58,5 @@ KINDS = (
     "memory_growth",
     "setting",
 )
+# No process can find these by itself.
+OF_ALL_RANKS = ("mismatch", "restarts", "late_rank", "imbalance", "slow_network")

@@ -126,9 +126,9 @@ class _Waits:
             kind="exposed_communication",
             title=f"{self._device} spends {self._time(time)}, or {self._share(time):.0%} of the time, "
             f"in communication with no compute beside it{mostly}.",
-            advice="That includes waiting for other ranks, so look for a late one. Then overlap it with "
-            "compute (async_op=True, smaller DDP buckets, prefetching), or send less (16-bit gradients, "
-            "accumulation).",
+            advice="That includes waiting for other ranks, so look for a late one first. "
+            + wording.ADVICE["transfer"],
+            subject="collective",
             place="collective",
             share=self._share(time),
         )

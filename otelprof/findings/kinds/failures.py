@@ -1,10 +1,11 @@
 """`failed`, `died` and `stalled`: which rank went wrong first. One that only waited for it is not named."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from otelprof._native import format_bytes
+from otelprof.findings.kinds import hangs
 from otelprof.findings.sums import duration
+from otelprof.findings.waiting import Waits
 from otelprof.findings.wording import step_called
 from otelprof.model.finding import Found
 from otelprof.model.run import Process, Run
@@ -19,12 +20,7 @@ _ADVICE = {
 }
 _MAX_ATTEMPTS = 4
 _UNEVEN = "Give every rank the same number of batches, with drop_last=True or DDP's join()."
-# What torch.distributed raises when another rank has gone or has not come.
-_PEER_ERROR = re.compile(
-    r"^\S*(Dist\w*Error|RuntimeError|TimeoutError)\b.*"
-    r"(gloo|nccl|by peer|timed out|timeout|broken pipe|barrier)",
-    re.IGNORECASE,
-)
+_SHOWN_RANKS = 3
 
 
 def find(run: Run) -> Iterator[Found]:
@@ -36,7 +32,7 @@ def find(run: Run) -> Iterator[Found]:
             (process, each) for process in processes for each in process.incidents if each.kind in _KINDS
         ]
         survived = [pair for pair in found if _was_survived(*pair)]
-        endings = list(_first_to_go_wrong(processes, [pair for pair in found if not _was_survived(*pair)]))
+        endings = list(_ending(run, processes, [pair for pair in found if not _was_survived(*pair)]))
         for finding in endings:
             finding.ends_run_in_ns = 0
         errors, stalls = (
@@ -50,6 +46,47 @@ def find(run: Run) -> Iterator[Found]:
             if attempt != attempts[0]:
                 finding.title += f" That was attempt {attempt}, after which the job was restarted."
             yield finding
+
+
+def _ending(run: Run, processes: list[Process], found: list[tuple[Process, Incident]]) -> Iterator[Found]:
+    is_dump = run.first.source == "dump"
+    if not (
+        run.is_whole
+        and run.world_size > 1
+        and (found or is_dump)
+        and any(each.trail.calls for each in processes)
+    ):
+        yield from _first_to_go_wrong(processes, found)
+        return
+    by_rank = {each.rank: each for each in processes}
+    waiting = {process.rank for process, each in found if _only_waited(process, each)}
+    waits = Waits(processes, set(by_rank) if is_dump else waiting)
+    # A rank that raised or was killed by itself has explained the rest, whatever those did next.
+    own = [
+        (process, each)
+        for process, each in found
+        if not _only_waited(process, each) and not _was_told_to_stop(each)
+    ]
+    ends = [
+        (process, each) for process, each in own if each.kind != "stalled" and process.rank not in waiting
+    ]
+    has_ended = any(process.rank not in waits.inside or each.signal == "SIGKILL" for process, each in ends)
+    if not has_ended and (odd := hangs.mismatch(waits, by_rank)):
+        yield odd
+    elif has_ended or any(process.rank in waits.roots for process, _ in own) or (ends and not waits.roots):
+        yield from _first_to_go_wrong(processes, found, waits=waits)
+    elif gone := _left_early(
+        processes, waits.awaited.keys() | waiting, min((each.number for _, each in found), default=0)
+    ):
+        yield gone
+    elif hang := hangs.without_report(waits, by_rank):
+        yield hang
+    else:
+        yield from _first_to_go_wrong(processes, found)
+
+
+def _was_told_to_stop(incident: Incident) -> bool:
+    return incident.signal == "SIGTERM"
 
 
 def _passed_stalls(
@@ -75,18 +112,27 @@ def _passed_stalls(
 
 
 def _first_to_go_wrong(
-    processes: list[Process], found: list[tuple[Process, Incident]], has_ended: bool = True
+    processes: list[Process],
+    found: list[tuple[Process, Incident]],
+    has_ended: bool = True,
+    waits: Waits | None = None,
 ) -> Iterator[Found]:
     if not found:
         return
     many_ranks = len({process.rank for process in processes}) > 1
-    waiting = [(process, each) for process, each in found if _only_waited(process, each)]
+
+    def only_waited(process: Process, incident: Incident) -> bool:
+        """A host that has launched a collective on its device stalls at some later line."""
+        is_behind_one = waits is not None and incident.kind == "stalled" and process.rank in waits.awaited
+        return is_behind_one or _only_waited(process, incident)
+
+    waiting = [(process, each) for process, each in found if only_waited(process, each)]
     waiters = {process.rank for process, _ in waiting}
     # A launcher kills the ranks that are left, so the death of one that waited says nothing either.
     own = [
         (process, each)
         for process, each in found
-        if not _only_waited(process, each) and not (each.kind == "died" and process.rank in waiters)
+        if not only_waited(process, each) and not (each.kind == "died" and process.rank in waiters)
     ]
     if (
         has_ended
@@ -100,7 +146,7 @@ def _first_to_go_wrong(
         own or waiting or found,
         key=lambda pair: (
             not _ended_it(*pair),
-            many_ranks and pair[1].signal == "SIGTERM",
+            many_ranks and _was_told_to_stop(pair[1]),
             _began_at(*pair),
         ),
     )
@@ -108,12 +154,19 @@ def _first_to_go_wrong(
     finding = _describe(process, error or incident, many_ranks, bool(waiters - {process.rank}))
     if error:
         finding.title += f" Before that it had stalled: {incident.explanation.rstrip('.')}."
-    if own and (others := len(waiters - {process.rank})):
+    if waits and finding.kind == "stalled" and process.rank in waits.roots:
+        finding.ranks = waits.roots
+        sites = {owner.rank: each.site for owner, each in own if each.site}
+        for rank in [each for each in waits.roots if each != process.rank][:_SHOWN_RANKS]:
+            finding.title += (
+                f" Rank {rank} is waited for too{f', at {shown(sites[rank])}' if rank in sites else ''}."
+            )
+        finding.title += hangs.where_they_wait(waits, waits.roots)
+    if own and (others := len(waiters - {*finding.ranks})):
         finding.title += f" {others:,} other rank{'s' * (others > 1)} only waited for it."
     elif not own and process.world_size > 1:
         finding.advice = (
-            "It only waited for another rank. "
-            "Look at the ranks that have no summary here, and then at the network."
+            "It only waited for another rank. Look for one that is stuck, has failed or has gone."
         )
     yield finding
 
@@ -156,11 +209,18 @@ def _is_open(process: Process, incident: Incident) -> bool:
 def _only_waited(process: Process, incident: Incident) -> bool:
     if process.world_size == 1:
         return False
+    last = process.trail.calls[-1] if process.trail.calls else None
+    # Others may fail with it, as DDP's buckets do.
+    lost_peer = last is not None and any(
+        each.state == "failed" and each.step == last.step for each in process.trail.calls
+    )
     if incident.kind == "error":
-        return bool(_PEER_ERROR.search(incident.explanation))
+        return (
+            lost_peer or incident.waits_for_ranks or incident.error_type.rpartition(".")[2].startswith("Dist")
+        )
     step = process.open_step if _is_open(process, incident) else None
     if step and step.handling:
-        return bool(_PEER_ERROR.search(step.handling))
+        return lost_peer or (last is None and step.waits_for_ranks)
     # Any rank spends some time in collectives, so that a rank died in one says nothing.
     return incident.kind == "stalled" and (incident.waits_for_ranks or bool(step and step.waits_for_ranks))
 
@@ -174,11 +234,11 @@ def _began_at(process: Process, incident: Incident) -> int:
     return incident.end_unix_ns - (incident.duration_ns if incident.kind == "stalled" else 0)
 
 
-def _left_early(processes: list[Process], waiters: set[int], awaited: int) -> Found | None:
+def _left_early(processes: list[Process], waiters: Set[int], awaited: int) -> Found | None:
     left = [
         each
         for each in processes
-        if each.rank not in waiters and each.finished and each.last_number < awaited
+        if each.rank not in waiters and each.finished and each.last_number < awaited and each.steps
     ]
     if not left:
         return None

@@ -1,0 +1,190 @@
+"""The dumps of torch's flight recorder: a pickle or a JSON file for each rank."""
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from otelprof._native import looks_like_users
+from otelprof.core import log
+from otelprof.model.collectives import MAX_RANKS, PAIRWISE, Call, Group, Trail
+from otelprof.model.run import NoRun, Process
+from otelprof.sources import pickles
+
+_START_BYTES = 4096
+_KEYS = (b"entries", b"pg_config", b"pg_status")
+_KEPT_CALLS = 256
+_KINDS = ("barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send", "recv")
+_ELEMENT_BYTES = {
+    "Double": 8,
+    "Long": 8,
+    "Half": 2,
+    "BFloat16": 2,
+    "Short": 2,
+    "Byte": 1,
+    "Char": 1,
+    "Bool": 1,
+}
+
+
+class _Frame(Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class _Entry(Struct):
+    process_group: tuple[str, str]
+    profiling_name: str
+    collective_seq_id: int
+    input_sizes: list[list[int]] = []
+    output_sizes: list[list[int]] = []
+    input_dtypes: list[str] = []
+    state: str = ""
+    retired: bool = False
+    time_created_ns: int = 0
+    frames: list[_Frame] = []
+
+    @property
+    def kind(self) -> str:
+        name = self.profiling_name.partition(":")[2].split(" ")[0]
+        return next((each for each in _KINDS if each.replace("_", "") in name.replace("_", "")), name)
+
+
+class _Config(Struct):
+    ranks: str | list[int] = "[]"
+
+
+class _Dump(Struct):
+    entries: list[_Entry] = []
+    pg_config: dict[str, _Config] = {}
+
+
+def is_dump(file: Path) -> bool:
+    # A pipe could not be read again.
+    if not file.is_file():
+        return False
+    with open(file, "rb") as opened:
+        start = opened.read(_START_BYTES)
+    if not start.startswith(pickles.MARK):
+        text = start.decode(json.detect_encoding(start), "replace")
+        return (
+            text.lstrip().startswith("{")
+            and '"traceEvents"' not in text
+            and any(f'"{key.decode()}"' in text for key in _KEYS)
+        )
+    return any(key in start for key in _KEYS)
+
+
+def find(paths: Iterable[Path]) -> list[Path]:
+    files = (file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
+    return [file for file in files if not file.name.startswith(".") and is_dump(file)]
+
+
+def unfinished_in(text: bytes) -> dict[str, int] | None:
+    """How many collectives of each group a dump of only the active ones has. `None` if it has recorded
+    none.
+    """
+    dump = msgspec.json.decode(text, type=_Dump)
+    counted = (
+        each for each in dump.entries if each.kind not in (*PAIRWISE, "coalesced") and not _is_done(each)
+    )
+    return Counter(each.process_group[0] for each in counted) if dump.entries else None
+
+
+def _is_done(entry: _Entry) -> bool:
+    # On gloo the state never changes.
+    return entry.retired or entry.state == "completed"
+
+
+def _read(file: Path) -> _Dump:
+    try:
+        with open(file, "rb") as opened:
+            is_pickle = opened.read(1) == pickles.MARK
+        content: Any = pickles.read(file) if is_pickle else json.loads(file.read_bytes())
+        return msgspec.convert(content, _Dump)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise NoRun(f"{file} cannot be read as a flight-recorder dump: {error}") from None
+
+
+def read(files: list[Path], service: str) -> list[Process]:
+    """A rank is the last number in its file's name, as torch writes it."""
+    dumps: dict[int, _Dump] = {}
+    for file in files:
+        rank = int(([0, *re.findall(r"\d{1,6}", file.name)])[-1])
+        try:
+            if rank in dumps:
+                raise NoRun(f"{file} is a second dump of rank {rank}, by the number in its name")
+            dumps[rank] = _read(file)
+        except NoRun as error:
+            if len(files) == 1:
+                raise
+            log.say(f"{error}. It is left out")
+    if not dumps:
+        raise NoRun(f"no dump in {files[0].parent} can be read")
+    listed = {ranks for dump in dumps.values() for ranks in map(_members, dump.pg_config.values())}
+    world_size = 1 + max([*dumps, *(rank for ranks in listed for rank in ranks)])
+    # gloo's dumps do not say which ranks a group has.
+    users = defaultdict(list, {"0": list(range(world_size))})
+    for rank, dump in sorted(dumps.items()):
+        for name in {each.process_group[0] for each in dump.entries} - {"0"}:
+            users[name].append(rank)
+    return [
+        Process.of_file("dump", service, rank=rank, world_size=world_size, trail=_trail_of(dump, users))
+        for rank, dump in dumps.items()
+    ]
+
+
+def _members(config: _Config) -> tuple[int, ...]:
+    ranks = config.ranks if isinstance(config.ranks, list) else map(int, re.findall(r"\d{1,7}", config.ranks))
+    return tuple(rank for rank in ranks if 0 <= rank < MAX_RANKS)
+
+
+def _text_of(ranks: list[int]) -> str:
+    return f"0-{len(ranks) - 1}" if ranks and ranks == list(range(len(ranks))) else ",".join(map(str, ranks))
+
+
+def _trail_of(dump: _Dump, users: dict[str, list[int]]) -> Trail:
+    groups: dict[str, Group] = {}
+    calls = []
+    for entry in (each for each in dump.entries if each.kind != "coalesced"):
+        name, description = entry.process_group
+        if name not in groups:
+            members = list(_members(dump.pg_config.get(name, _Config()))) or users[name]
+            groups[name] = Group(
+                name, description, _text_of(members), not entry.profiling_name.startswith("gloo"), 0
+            )
+        calls.append(call := _call_of(entry, list(groups).index(name)))
+        groups[name].launched = max(groups[name].launched, call.sequence)
+    # gloo also retires a collective that has timed out.
+    if calls and calls[-1].state == "done" and not list(groups.values())[calls[-1].group].is_on_device:
+        calls[-1].state = "launched"
+    kept = [each for at, each in enumerate(calls) if each.state != "done" or at >= len(calls) - _KEPT_CALLS]
+    return Trail(list(groups.values()), kept)
+
+
+def _call_of(entry: _Entry, group: int) -> Call:
+    dtype = next(iter(entry.input_dtypes), "") * (entry.kind != "barrier")
+    sizes = max(entry.input_sizes, entry.output_sizes, key=lambda tensors: sum(map(math.prod, tensors)))
+    # As in `nccl:send 0->3`, with ranks within the group.
+    peer = re.search(r"(?:->|<-)(\d{1,7})$", entry.profiling_name)
+    outside = [each for each in entry.frames if "/torch/" not in each.filename]
+    frame = next((each for each in outside if looks_like_users(each.filename)), next(iter(outside), None))
+    return Call(
+        group,
+        0 if entry.kind in PAIRWISE else entry.collective_seq_id,
+        entry.kind,
+        "done" if _is_done(entry) else "open",
+        min(abs(sum(map(math.prod, sizes))), 2**60) * _ELEMENT_BYTES.get(dtype, 4) * bool(dtype),
+        dtype,
+        next(iter(sizes), []) * bool(dtype),
+        int(peer[1]) if peer else -1,
+        f"{frame.filename}:{frame.line} in {frame.name}" if frame else "",
+        entry.time_created_ns,
+    )
