@@ -21,6 +21,7 @@ BENCHMARKS = (
     "scale",
     "catalogue",
     "rank_faults",
+    "collectives",
     "catalogue_traceml",
     "hta",
 )

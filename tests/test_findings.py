@@ -206,7 +206,12 @@ def incident(kind, second, explanation, **fields):
     return Incident(kind, "train", 30, second * 10**9, explanation=explanation, **fields)
 
 
-LOST_PEER = incident("error", 5, "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+LOST_PEER = incident(
+    "error",
+    5,
+    "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer",
+    waits_for_ranks=True,
+)
 WAITING = incident(
     "stalled", 5, "no activity for 60 s in gloo:all_reduce at train.py:3 in main", waits_for_ranks=True
 )

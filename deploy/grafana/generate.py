@@ -418,6 +418,12 @@ def ranks() -> tuple[str, dashboard.Dashboard]:
             "s",
             query(f"topk(5, time() - {gauge('last_activity_timestamp_seconds')})", "rank {{rank}}"),
         ),
+        ranking(
+            "The late rank of each group",
+            "How much more of their time the group's other ranks spend in its collectives.",
+            "percentunit",
+            f"topk(15, topk by (run_id, group) (1, otelprof:rank:late_in_group:ratio5m{{{OF_RUN}}}))",
+        ).span(24),
         *stalled_and_gone(OF_RUN),
     )
 

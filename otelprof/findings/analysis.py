@@ -1,11 +1,13 @@
 """Makes one summary from what each of a run's processes has stored."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import structs
 
 from otelprof.findings import claims, ranks, steps, transfers
+from otelprof.findings.joined import joined
 from otelprof.findings.kinds import restarts
 from otelprof.findings.sums import per_step
 from otelprof.findings.verdict import without_findings
@@ -55,7 +57,7 @@ def analyse(run: Run) -> Summary:
         verdict=text,
         advice=advice,
         findings=findings,
-        late_rank=_late_rank(findings, by_rank, incidents),
+        late_rank=_late_rank(run, findings, by_rank, incidents),
         steps=by_name,
         incidents=[structs.replace(each, site=shown(each.site)) for each in incidents],
         ranks=by_rank,
@@ -82,13 +84,20 @@ def analyse(run: Run) -> Summary:
     )
 
 
-def _late_rank(findings: list[Finding], by_rank: list[Rank], incidents: list[RankedIncident]) -> int | None:
+def _late_rank(
+    run: Run, findings: list[Finding], by_rank: list[Rank], incidents: list[RankedIncident]
+) -> int | None:
     """The one with most work of those that are always late, or else the one that held up the worst step."""
     late = {rank for each in findings if each.kind == "late_rank" for rank in each.ranks}
     if late:
         return max(
             (each for each in by_rank if each.rank in late), key=lambda each: each.own_ns_per_step
         ).rank
+    # Format 1 gives no finding where a step was slow, but its means still show who waited least.
+    if (join := joined(run)) and not join.is_by_step:
+        waiting = [each.waiting_ns for each in join.steps[0]]
+        if statistics.median_high(waiting) - min(waiting) > (join.steps[0][0].own_ns + waiting[0]) / 20:
+            return join.processes[waiting.index(min(waiting))].rank
     takes_turns = any(each.kind == "imbalance" for each in findings)
     return next((each.rank for each in incidents if each.waiting_ranks and not takes_turns), None)
 

@@ -114,7 +114,10 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }}: the other ranks of run {{ $labels.run_id }} spend {{ $value | humanizePercentage }} of their time waiting for rank {{ $labels.rank }}{{ with $labels.host }} on {{ . }}{{ end }}."
+          summary: >-
+            {{ $labels.job }}: the other ranks of run {{ $labels.run_id }} spend {{ $value | humanizePercentage }} of their time waiting for rank {{ $labels.rank }}{{ with $labels.host }} on {{ . }}{{ end }}
+            {{- range printf "topk(1, otelprof:rank:late_in_group:ratio5m{job=%q, run_id=%q, rank=%q})" $labels.job $labels.run_id $labels.rank | query -}}
+            , most of all in group {{ .Labels.group }} ({{ .Labels.description }}){{ end }}.
           description: *time
           dashboard_url: *ranks
           runbook_url: '{{ or $externalLabels.grafana "http://127.0.0.1:3000" }}/d/otelprof-runbook?viewPanel=6#otelprofstraggler'
@@ -230,12 +233,16 @@ groups:
           runbook_url: '{{ or $externalLabels.grafana "http://127.0.0.1:3000" }}/d/otelprof-runbook?viewPanel=13#otelprofhoststarved'
           runbook: docs/runbook.md#otelprofhoststarved
 
+      # A rank that is ahead in another group waits there itself, and is named only if all do.
       # Scrapes are not simultaneous, so counts are compared only once they have stood still.
       - alert: OtelprofRankMissing
         expr: |
-          bottomk by (job, run_id) (3,
-            otelprof:rank:collectives_started
-            < on (job, run_id) group_left max by (job, run_id) (otelprof:rank:collectives_started)
+          topk by (job, run_id) (3,
+            otelprof:rank:collectives_behind unless on (job, run_id, rank) (
+              otelprof:rank:collectives_started
+              > on (job, run_id, group) group_left min by (job, run_id, group) (otelprof:rank:collectives_started)
+            )
+            or on (job, run_id) otelprof:rank:collectives_behind
           )
           and on (job, run_id) (max by (job, run_id) (changes(otelprof:rank:collectives_started[3m])) == 0)
           and on (job, run_id) (otelprof:process:run and on (job, instance, rank) otelprof_stalled == 1)
@@ -245,7 +252,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }}: run {{ $labels.run_id }} waits in a collective that rank {{ $labels.rank }}{{ with $labels.host }} on {{ . }}{{ end }} has not joined."
+          summary: "{{ $labels.job }}: run {{ $labels.run_id }} waits in a collective of group {{ $labels.group }}{{ with $labels.description }} ({{ . }}){{ end }} that rank {{ $labels.rank }}{{ with $labels.host }} on {{ . }}{{ end }} has not joined."
           description: *stall
           dashboard_url: *ranks
           runbook_url: '{{ or $externalLabels.grafana "http://127.0.0.1:3000" }}/d/otelprof-runbook?viewPanel=14#otelprofrankmissing'

@@ -41,11 +41,30 @@ groups:
             * on (job, instance, rank) group_left (run_id) otelprof:process:run
           ))
 
+      # A process whose probe cannot see groups has one count for all.
       - record: otelprof:rank:collectives_started
         expr: |
-          sum by (job, run_id, rank, host) (
-            otelprof_collectives_started_total * on (job, instance, rank) group_left (run_id, host) otelprof:process:run
+          sum by (job, run_id, rank, host, group, description) (
+            (otelprof_group_collectives_total or on (job, instance, rank) otelprof_collectives_started_total)
+            * on (job, instance, rank) group_left (run_id, host) otelprof:process:run
           )
+
+      - record: otelprof:rank:collectives_behind
+        expr: |
+          max by (job, run_id, group) (otelprof:rank:collectives_started)
+          - on (job, run_id, group) group_right otelprof:rank:collectives_started > 0
+
+      - record: otelprof:rank:in_group:ratio5m
+        expr: |
+          sum by (job, run_id, rank, host, group, description) (
+            rate(otelprof_group_collective_seconds_total[5m]) * on (job, instance, rank) group_left (run_id, host) otelprof:process:run
+          )
+
+      # How much longer the group's other ranks are in its collectives, as a share of their time.
+      - record: otelprof:rank:late_in_group:ratio5m
+        expr: |
+          quantile by (job, run_id, group) (0.75, otelprof:rank:in_group:ratio5m)
+          - on (job, run_id, group) group_right otelprof:rank:in_group:ratio5m > 0.02
 
       - record: otelprof:rank:phase_seconds:rate5m
         expr: |

@@ -569,9 +569,9 @@ tests:
       - alertname: OtelprofRankMissing
         eval_time: 17m
         exp_alerts:
-          - exp_labels: {job: j, run_id: bad, rank: "1", severity: warning}
+          - exp_labels: {job: j, run_id: bad, rank: "1", group: all, severity: warning}
             exp_annotations:
-              summary: "j: run bad waits in a collective that rank 1 has not joined."
+              summary: "j: run bad waits in a collective of group all that rank 1 has not joined."
               description: "No finding names a place."
               dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
               runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=14#otelprofrankmissing"
@@ -720,3 +720,38 @@ tests:
               dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=evicted"
               runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=5#otelprofrankgone"
               runbook: "docs/runbook.md#otelprofrankgone"
+
+  - name: rank 0 waits for rank 1, which waits in another group for rank 2
+    interval: 1m
+    input_series:
+      - series: 'otelprof_info{job="j", instance="bad/0", rank="0", run_id="bad"}'
+        values: 1x20
+      - series: 'otelprof_stalled{job="j", instance="bad/0", rank="0"}'
+        values: 1x20
+      - series: 'otelprof_group_collectives_total{job="j", instance="bad/0", rank="0", group="1", description="dp"}'
+        values: 9x20
+      - series: 'otelprof_info{job="j", instance="bad/1", rank="1", run_id="bad"}'
+        values: 1x20
+      - series: 'otelprof_stalled{job="j", instance="bad/1", rank="1"}'
+        values: 1x20
+      - series: 'otelprof_group_collectives_total{job="j", instance="bad/1", rank="1", group="1", description="dp"}'
+        values: 8x20
+      - series: 'otelprof_group_collectives_total{job="j", instance="bad/1", rank="1", group="2", description="tp"}'
+        values: 5x20
+      - series: 'otelprof_info{job="j", instance="bad/2", rank="2", run_id="bad"}'
+        values: 1x20
+      - series: 'otelprof_stalled{job="j", instance="bad/2", rank="2"}'
+        values: 1x20
+      - series: 'otelprof_group_collectives_total{job="j", instance="bad/2", rank="2", group="2", description="tp"}'
+        values: 4x20
+    alert_rule_test:
+      - alertname: OtelprofRankMissing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: j, run_id: bad, rank: "2", group: "2", description: tp, severity: warning}
+            exp_annotations:
+              summary: "j: run bad waits in a collective of group 2 (tp) that rank 2 has not joined."
+              description: "No finding names a place."
+              dashboard_url: "http://127.0.0.1:3000/d/otelprof-ranks?var-job=j&var-run=bad"
+              runbook_url: "http://127.0.0.1:3000/d/otelprof-runbook?viewPanel=14#otelprofrankmissing"
+              runbook: "docs/runbook.md#otelprofrankmissing"
