@@ -36,6 +36,7 @@ FAULTS = {
 }
 _TIMEOUT = datetime.timedelta(seconds=6)
 _HANG_SECONDS = 2.5
+_STEPS = 100
 
 
 class Plan(NamedTuple):
@@ -110,7 +111,7 @@ def _rank(plan, folder, rank, began, delay):
     with otelprof.profile(dir=folder, run_id="run", stall_after="1s"):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         dist.barrier()
-        for step in range(60):
+        for step in range(_STEPS):
             is_faulty = rank in plan.bad and step >= plan.step
             time.sleep(delay * (is_faulty and plan.fault == "is_late"))
             model(torch.ones(4)).sum().backward()
@@ -168,8 +169,10 @@ def run(effort):
         named += (is_right := is_named(plan, summary))
         print("ok  " if is_right else "MISS", seed, plan.fault, plan.bad, summary.verdict, flush=True)
         if plan.fault == "is_late" and is_right:
-            mean, mended = (each.steps[0].mean_ns for each in (summary, summarise(plan, delay=0)))
-            ratios.append(summary.findings[0].share / (1 - mended / mean))
+            # Medians, because eight exporters start during the first steps and compete for the cores.
+            late, mended = (each.steps[0] for each in (summary, summarise(plan, delay=0)))
+            saved = (late.percentiles_ns["p50"] - mended.percentiles_ns["p50"]) * (_STEPS - plan.step)
+            ratios.append(summary.findings[0].share * late.mean_ns * (late.count - 1) / saved)
     harness.show(
         "Faults between ranks",
         ["", "measured", "target"],

@@ -62,13 +62,12 @@ def exported(folder):
 def test_format_2_opens_whole():
     run = DATA.with_name("format-2") / "two-ranks"
     then, now = json.loads(run.with_suffix(".json").read_text()), json.loads(summary(run, "--json"))
-    # A late rank's cost is now its own excess, and no longer the others' wait.
-    assert [each["title"].partition(" ms ")[2] for each in now.pop("findings")][:2] == [
-        each["title"].partition(" ms ")[2] for each in then.pop("findings")
+    assert [each["title"] for each in now.pop("findings")][:2] == [
+        each["title"] for each in then.pop("findings")
     ][:2]
     for incident in then["incidents"]:
         del incident["site"]
-    assert holds(now, then | {"verdict": now["verdict"]})
+    assert holds(now, then)
     assert exported(run).splitlines() == run.with_suffix(".csv").read_text().splitlines()
     assert sum(row.steps for row in folders.latest(run).first.tables.coarse("train")) == 89
 

@@ -44,6 +44,11 @@ class Assembler {
   void on(const Stamp& stamp, const CollectiveEnd& end);
   void on(const Stamp& stamp, const WentIdle& idle);
   void on(const Stamp& stamp, const LoaderEdge& edge);
+  void on(const Stamp& stamp, const Padding& padding) {
+    if (Step* step = step_of(stamp.thread); step != nullptr) {
+      step->evidence.padding += padding;
+    }
+  }
   void on(const Stamp& stamp, const Work& work) { work_.add(step_of(stamp.thread), stamp.text, work); }
   void on(const Stamp& stamp, const Gap& gap);
   void on(const Stamp& /*stamp*/, const Loss& loss) { losses_.add(loss.what, loss.reason); }

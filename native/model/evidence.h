@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "model/host.h"
+#include "model/stacks.h"
 #include "record/events.h"
 
 namespace otelprof {
@@ -78,6 +79,9 @@ struct Evidence {
   // Set if an epoch began in the step, to the number of workers that were started for it.
   std::optional<int> epoch_workers;
   bool evaluated_a_loader = false;
+  Padding padding;
+  // Taken while the step waited for data.
+  std::vector<WorkerSample> worker_samples;
   // These two are set when the step is passed on.
   HostUse host;
   uint64_t resident = 0;

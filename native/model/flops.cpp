@@ -112,18 +112,18 @@ Formula formula_for(std::string_view op) {
 
 }  // namespace
 
-OpCost cost_of_op(std::string_view op, const Inputs& inputs) {
+uint64_t flops_of(std::string_view op, const Inputs& inputs) {
   const Formula formula = formula_for(op);
   try {
     const double flops = formula != nullptr ? formula(inputs) : 0;
-    return {flops > 0 && flops < 0x1p63 ? static_cast<uint64_t>(flops) : 0};
+    return flops > 0 && flops < 0x1p63 ? static_cast<uint64_t>(flops) : 0;
   } catch (const std::exception&) {
-    return {};
+    return 0;
   }
 }
 
 uint64_t flops_of(std::string_view op, std::string_view inputs) {
-  return formula_for(op) != nullptr ? cost_of_op(op, decode_inputs(inputs)).flops : 0;
+  return formula_for(op) != nullptr ? flops_of(op, decode_inputs(inputs)) : 0;
 }
 
 }  // namespace otelprof

@@ -60,7 +60,8 @@ struct OpCost {
 };
 OpCost cost_of_op(std::string_view op, const std::vector<Input>& inputs);
 
-// 0 for an op with no formula. `inputs` is decoded only if there is one.
+// As torch.profiler counts them. 0 for an op with no formula. `inputs` is decoded only if there is one.
+uint64_t flops_of(std::string_view op, const std::vector<Input>& inputs);
 uint64_t flops_of(std::string_view op, std::string_view inputs);
 
 }  // namespace otelprof

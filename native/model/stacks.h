@@ -49,6 +49,18 @@ struct ThreadStack {
 // their stacks be empty.
 using ReadStacks = std::function<std::vector<ThreadStack>(uint64_t thread, bool others)>;
 
+// Where a `DataLoader`'s worker was, as it made a batch.
+struct WorkerSample {
+  std::string site;
+  // The innermost line, if that is a library's.
+  std::string inner;
+  // Otherwise it was blocked, as in a read.
+  bool is_running = false;
+};
+
+// Reads the next worker in turn. The site is empty if that is not making a batch.
+using ReadWorker = std::function<WorkerSample()>;
+
 // A site is a file's whole path, a line and a qualified function, as in `/job/model.py:12 in Block.forward`.
 // It is shown without the folders, and without the functions around a nested one.
 std::string shown(std::string_view site);

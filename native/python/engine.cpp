@@ -91,6 +91,7 @@ Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings,
                            const std::string& cpu_statistics) {
   EngineOptions converted = options_of(options, settings, exporter);
   converted.read_stacks = std::bind_front(&Interpreter::read, interpreter);
+  converted.read_worker = std::bind_front(&Interpreter::read_worker, interpreter);
   const auto [gil_from, gil_to] = Interpreter::bounds_of_gil();
   converted.host = {cpu_statistics, gil_from, gil_to, field<std::string>(options, "exporter") != "thread"};
   call_sites::begin_session(interpreter->libraries());
@@ -157,6 +158,7 @@ void bind_engine(py::module_& module) {
            [](Interpreter& self, py::handle file, std::vector<int> lines) {
              self.set_idle_lines(utf8_of(file), std::move(lines));
            })
+      .def("add_loader_worker", &Interpreter::add_worker)
       .def("own_stack", [](Interpreter& self) { return format_stack({.frames = self.own_frames()}); })
       .def_static("trust_layout", layout::trust);
 

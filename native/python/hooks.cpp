@@ -7,6 +7,7 @@
 #include "python/footprint.h"
 #include "python/guard.h"
 #include "python/model_calls.h"
+#include "python/padding.h"
 #include "session/callbacks.h"
 #include "session/collectives.h"
 #include "session/termination.h"
@@ -92,6 +93,8 @@ PyObject* call_collective(PyObject* original, PyObject* const* arguments, Py_ssi
   const bool is_recorded = callbacks::awake();
   if (is_recorded) {
     Recorder::emit(CollectiveCall{true});
+  }
+  if (is_recorded && callbacks::times_device()) {
     notify_tracker(&StepTracker::reached, blocks(original, arguments, count, keywords)
                                               ? Edge::BlockingCallBegins
                                               : Edge::AsyncCallBegins);
@@ -105,6 +108,14 @@ PyObject* call_collective(PyObject* original, PyObject* const* arguments, Py_ssi
     notify_tracker(&StepTracker::reached, Edge::CallEnds);
   }
   return result;
+}
+
+PyObject* fetch_batch(PyObject* original, PyObject* iterator) {
+  PyObject* batch = PyObject_CallOneArg(original, iterator);
+  if (batch != nullptr && callbacks::awake()) {
+    padding::note_fetched(batch);
+  }
+  return batch;
 }
 
 PyObject* on_garbage_collection(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
@@ -202,6 +213,10 @@ void bind_hooks(py::module_& module) {
   module.def("in_backward", callbacks::in_backward);
   module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
   module.def("wrap_collective", wrap_collective);
+  module.def("wrap_fetch", [](py::handle original) {
+    static PyMethodDef fetch = method("__next__", fetch_batch, METH_O);
+    return py::reinterpret_steal<py::object>(PyInstanceMethod_New(builtin(fetch, original).ptr()));
+  });
   module.def("watch_collectives", callbacks::watch_collectives);
   module.def("begin_own_phase", [](uint64_t token, py::handle name) {
     if (callbacks::awake()) {

@@ -61,7 +61,7 @@ std::optional<std::string> Interpreter::name_of(uint64_t thread) {
 
 const Interpreter::Code* Interpreter::code_at(const void* address) {
   const auto object = layout::read_as<PyCodeObject>(address);
-  if (!object || reinterpret_cast<const PyObject&>(*object).ob_type != &PyCode_Type) {
+  if (!object || reinterpret_cast<const PyObject&>(*object).ob_type != layout::moved(&PyCode_Type)) {
     return nullptr;
   }
   if (codes_.size() >= kMaxCodes) {
@@ -166,6 +166,26 @@ std::vector<PythonFrame> Interpreter::own_frames() {
   const std::scoped_lock lock(reading_);
   const auto state = layout::read_as<PyThreadState>(PyThreadState_Get());
   return state ? frames_from(layout::innermost_frame(*state)).frames : std::vector<PythonFrame>();
+}
+
+WorkerSample Interpreter::read_worker() {
+  const std::optional<LoaderWorkers::Worker> worker = layout::is_trusted() ? workers_.next() : std::nullopt;
+  if (!worker) {
+    return {};
+  }
+  const std::scoped_lock lock(reading_);
+  const layout::Reading reading(worker->process);
+  ThreadStack stack{.frames = frames_of(worker->state)};
+  // A forked worker still has the frames of its parent's loop below its own.
+  const auto fetch = std::ranges::find_if(stack.frames, [](const PythonFrame& frame) {
+    return frame.function->name == "fetch" && frame.function->file.ends_with("/data/_utils/fetch.py");
+  });
+  if (fetch == stack.frames.end()) {
+    return {};
+  }
+  stack.frames.erase(fetch + 1, stack.frames.end());
+  const PythonFrame& innermost = stack.frames.front();
+  return {site_of(stack), innermost.function->is_users ? "" : site_of(innermost), worker->is_running};
 }
 
 std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "model/stacks.h"
+#include "python/loader_workers.h"
 
 namespace otelprof::python {
 
@@ -35,6 +36,9 @@ class Interpreter {
   void set_idle_lines(std::string file, std::vector<int> lines);
   // See `ReadStacks`. There are no frames unless the layout is trusted.
   std::vector<ThreadStack> read(uint64_t thread, bool others);
+  void add_worker(pid_t pid, bool is_forked) { workers_.add(pid, is_forked); }
+  // See `ReadWorker`.
+  WorkerSample read_worker();
   // The calling thread's, for the check of the layout.
   std::vector<PythonFrame> own_frames();
 
@@ -61,6 +65,7 @@ class Interpreter {
   std::optional<std::string> name_of(uint64_t thread);
 
   const Libraries libraries_;
+  LoaderWorkers workers_;
   std::mutex reading_;
   std::unordered_map<const void*, Code> codes_;
   std::string script_;

@@ -33,6 +33,7 @@ constexpr Py_ssize_t kMaxCharacters = 1024;
 constexpr Py_ssize_t kMaxLineTable = 1U << 20U;
 
 constinit thread_local uint64_t copies = 0;
+constinit thread_local Process other;
 std::atomic<bool> trusted = false;
 
 const void* after(const void* address, size_t bytes) { return static_cast<const char*>(address) + bytes; }
@@ -43,18 +44,25 @@ void trust(bool is_right) { trusted = is_right; }
 
 bool is_trusted() { return trusted.load(std::memory_order_relaxed); }
 
+Reading::Reading(Process process) { other = process; }
+
+Reading::~Reading() { other = {}; }
+
+const void* moved(const void* address) { return static_cast<const char*>(address) + other.slide; }
+
 bool copy(void* to, const void* from, size_t size) {
   ++copies;
   const iovec local{to, size};
   const iovec remote{const_cast<void*>(from), size};
-  return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
+  return process_vm_readv(other.pid != 0 ? other.pid : getpid(), &local, 1, &remote, 1, 0) ==
+         static_cast<ssize_t>(size);
 }
 
 uint64_t copies_made() { return copies; }
 
 std::string read_text(const void* address) {
   const auto header = read_as<PyASCIIObject>(address);
-  if (!header || header->ob_base.ob_type != &PyUnicode_Type || header->state.compact == 0) {
+  if (!header || header->ob_base.ob_type != moved(&PyUnicode_Type) || header->state.compact == 0) {
     return "?";
   }
   const size_t width = std::clamp<size_t>(header->state.kind, 1, 4);
@@ -80,7 +88,7 @@ std::string read_bytes(const void* address) {
 std::vector<const void*> read_tuple(const void* address) {
   constexpr Py_ssize_t kMaxItems = 256;
   const auto header = read_as<PyVarObject>(address);
-  std::vector<const void*> items(header && header->ob_base.ob_type == &PyTuple_Type
+  std::vector<const void*> items(header && header->ob_base.ob_type == moved(&PyTuple_Type)
                                      ? std::clamp<Py_ssize_t>(header->ob_size, 0, kMaxItems)
                                      : 0);
   items.resize(copy(static_cast<void*>(items.data()), after(address, offsetof(PyTupleObject, ob_item)),

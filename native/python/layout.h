@@ -51,6 +51,24 @@ Frame own_frame(const void* address);
 // Changes how much deeper the calling thread may recurse. False if it has not.
 bool add_recursion_levels(int levels);
 
+// Another process of the same Python, in which the static data lies `slide` bytes further on.
+struct Process {
+  pid_t pid = 0;
+  ptrdiff_t slide = 0;
+};
+
+// While one of these lives, the calling thread reads that process.
+class Reading {
+ public:
+  explicit Reading(Process process);
+  ~Reading();
+  Reading(const Reading&) = delete;
+  Reading& operator=(const Reading&) = delete;
+};
+
+// Where a static object lies in the process that is being read.
+const void* moved(const void* address);
+
 bool copy(void* to, const void* from, size_t size);
 // How many copies the calling thread has made.
 uint64_t copies_made();

@@ -10,6 +10,7 @@
 #include "python/guard.h"
 #include "python/module_paths.h"
 #include "python/objects.h"
+#include "python/padding.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python {
@@ -316,6 +317,9 @@ PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords)
   if (is_recorded) {
     callbacks::call_model(call, step.is_own);
   }
+  if (is_recorded && callbacks::deep()) {
+    padding::note_arguments(arguments, keywords);
+  }
   running = {module, step.is_own ? step.id : 0};
   PyObject* result = call_in_range(module, arguments, keywords, nullptr);
   follow_greenlet();
@@ -387,6 +391,10 @@ void install(const py::type& module_class, const py::object& is_grad_enabled, co
 }
 
 }  // namespace
+
+bool is_plain_tensor(PyObject* value) {
+  return Py_TYPE(value) == shared.tensor_class && !any_true(shared.watchers);
+}
 
 void watch_class_of(PyObject* module) { watch(Py_TYPE(module)); }
 

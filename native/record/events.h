@@ -270,6 +270,18 @@ struct LoaderEdge {
   int32_t workers = 0;
 };
 
+// Of a batch of tokens.
+struct Padding {
+  void operator+=(const Padding& other) {
+    *this = {positions + other.positions, tokens + other.tokens, trimmed + other.trimmed};
+  }
+
+  uint64_t positions = 0;
+  uint64_t tokens = 0;
+  // The positions that it would have if it were as long as its longest row.
+  uint64_t trimmed = 0;
+};
+
 // A notebook's cell has ended.
 struct WentIdle {};
 
@@ -429,7 +441,7 @@ using Event =
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
                  DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss,
-                 CollectiveLaunch, CollectiveEnd>;
+                 CollectiveLaunch, CollectiveEnd, Padding>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -35,7 +35,7 @@ std::atomic<bool> any_backward_pass = false;
 std::atomic<bool> has_step_ranges = false;
 std::atomic<Nanos> own_time = 0;
 
-std::atomic<bool> times_device = false;
+std::atomic<bool> device_is_timed = false;
 
 // Where the host has spent long between two calls or returns of a model's modules. Those are numbered from 1.
 struct HostGaps {
@@ -239,7 +239,7 @@ void connect(const OtelprofProbe& probe, std::shared_ptr<StepTracker> tracker, s
 
 void disconnect() {
   const std::scoped_lock lock(connection().mutex);
-  times_device = false;
+  device_is_timed = false;
   connection().tracker.reset();
   connection().wake = nullptr;
   connected_probe = nullptr;
@@ -367,11 +367,11 @@ void call_model(const ModelCall& call, bool is_step) {
   notify_tracker(&StepTracker::model_called, is_step);
   Recorder::emit(call);
   HostGaps& gaps = this_thread.gaps;
-  gaps = {.last_edge = times_device.load(std::memory_order_relaxed) ? monotonic_now() : 0,
-          .expected = gaps.found};
+  gaps = {.last_edge = times_device() ? monotonic_now() : 0, .expected = gaps.found};
 }
 
-void set_times_device(bool times) { times_device = times; }
+void set_times_device(bool times) { device_is_timed = times; }
+bool times_device() { return device_is_timed.load(std::memory_order_relaxed); }
 
 // Events before and after a gap show whether the device ran out of work in it.
 void pass_module_edge() {

@@ -84,6 +84,7 @@ void call_model(const ModelCall& call, bool is_step);
 // A module inside that model is called, or returns.
 void pass_module_edge();
 void set_times_device(bool times);
+bool times_device();
 // Lets the watchdog tell whether this thread is inside an op.
 void share_dispatch_state();
 

@@ -43,6 +43,7 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                  .cut_window = std::bind_front(&StepTracker::cut_window, &scheduling_->tracker),
                  .end_marked = std::bind_front(&StepTracker::end_marked, &scheduling_->tracker),
                  .read_stacks = options.read_stacks,
+                 .read_worker = options.read_worker,
                  .is_inside_op =
                      [&probe](ThreadId thread) {
                        return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);

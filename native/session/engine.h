@@ -22,6 +22,7 @@ struct EngineOptions {
   Counting of_profiles = Counting::Nothing;
   ExporterCommand exporter;
   ReadStacks read_stacks;
+  ReadWorker read_worker;
   HostOptions host;
 };
 

@@ -130,6 +130,14 @@ void write(Json& out, const OpenStep& step) {
              step.progress.handling, "waits_for_ranks", step.waits_for_ranks);
 }
 
+void write(Json& out, const Padding& padding) {
+  out.object("positions", padding.positions, "tokens", padding.tokens, "trimmed", padding.trimmed);
+}
+
+void write(Json& out, const WorkerLine& line) {
+  out.object("inner", line.inner, "running", line.running, "blocked", line.blocked);
+}
+
 // A value that has phases, with their labels. Those depend on the job.
 template <class T>
 struct Phased {
@@ -166,7 +174,8 @@ void write(Json& out, const Phased<UsualSteps>& phased) {
              "deep_with_kernels", sampled.deep_with_kernels, "timed_on_device", usual.timed_on_device,
              "paced_by_device", usual.paced_by_device, "timed_device", usual.timed_device, "gpu_phases_ns",
              by_label(labels, usual.device_phases), "host_bound_ns", by_label(labels, usual.host_bound),
-             "input_shape", usual.largest_input.elements != 0 ? usual.largest_input.shape() : "");
+             "input_shape", usual.largest_input.elements != 0 ? usual.largest_input.shape() : "", "padding",
+             usual.padding, "with_tokens", usual.with_tokens, "worker_lines", usual.worker_lines);
 }
 
 void write(Json& out, const Phased<StepTotals>& phased) {

@@ -19,7 +19,18 @@ constexpr size_t kMaxCharacters = 256;
 struct Signature {
   std::string shapes;
   std::string dtypes;
+  // The types of its tensors' devices, as in `cpu` or `cuda cpu`.
+  std::string devices;
   OpCost cost;
+};
+
+struct Sums {
+  OpTotal total;
+  OpCost cost;
+  // With the ops that its cost covers. Those have none of their own.
+  OpTotal charged;
+  // Those that Python or autograd made.
+  uint64_t outer_calls = 0;
 };
 
 // What an op takes from the ranges around it. In a backward node, the first two are its forward op's.
@@ -28,14 +39,28 @@ struct Context {
   const Site* site = nullptr;
   // The op that Python or autograd called.
   const Name* caller = nullptr;
+  // The backward node, and the innermost range of the user's or of torch's.
+  std::string_view node;
+  std::string_view range;
   bool follows_forward = false;
-  bool is_costed = false;
+  // The op whose cost covers it.
+  Sums* costed = nullptr;
 };
 
-struct Sums {
-  OpTotal total;
-  OpCost cost;
-};
+std::string devices_of(const std::vector<Input>& inputs) {
+  std::string types;
+  for (const Input& input : inputs) {
+    const auto* list = std::get_if<List<Tensor>>(&input);
+    const Tensor* tensor =
+        list != nullptr && !list->elements.empty() ? list->elements.data() : std::get_if<Tensor>(&input);
+    // A number that Python gave becomes a tensor on the host.
+    if (tensor != nullptr && tensor->device.type != nullptr && (types.empty() || !tensor->sizes.empty()) &&
+        types.find(tensor->device.type) == std::string::npos) {
+      types.append(types.empty() ? "" : " ").append(tensor->device.type);
+    }
+  }
+  return types;
+}
 
 std::string joined(const std::vector<std::string>& cells) {
   std::string text;
@@ -64,7 +89,7 @@ class OpTable {
                                                const std::vector<std::string_view>& labels) const {
     std::vector<std::string> pieces;
     for (const auto& [key, sums] : rows_) {
-      const auto& [op, caller, signature, module, site, library_site, phase] = key;
+      const auto& [op, caller, signature, module, site, library_site, phase, node, range] = key;
       if (pieces.empty() || pieces.back().size() > kPieceBytes) {
         pieces.emplace_back();
       }
@@ -73,7 +98,10 @@ class OpTable {
                       "caller", caller, "shapes", signature->shapes, "dtypes", signature->dtypes, "module",
                       module, "site", site, "library_site", library_site, "phase", labels.at(index(phase)),
                       "calls", sums.total.calls, "host_ns", sums.total.self, "device_ns", sums.total.device,
-                      "flops", sums.cost.flops, "bytes", sums.cost.bytes) +
+                      "flops", sums.cost.flops, "bytes", sums.cost.bytes, "devices", signature->devices,
+                      "backward_node", node, "range", range, "outer_calls", sums.outer_calls, "charged_calls",
+                      sums.charged.calls, "charged_host_ns", sums.charged.self, "charged_device_ns",
+                      sums.charged.device, "phase_ns", step_.time_in(phase)) +
           "\n";
     }
     return pieces;
@@ -81,13 +109,17 @@ class OpTable {
 
  private:
   using Text = std::string_view;
-  using Key = std::tuple<Text, Text, const Signature*, Text, Text, Text, Phase>;
+  using Key = std::tuple<Text, Text, const Signature*, Text, Text, Text, Phase, Text, Text>;
 
   void inherit(NodeIndex index) {
     const Node& node = tree_.nodes[index];
     Context& own = contexts_[index] = contexts_[node.parent];
     if (node.kind == Kind::Module) {
-      own = {.module = index, .site = own.site};
+      own = {.module = index, .site = own.site, .node = own.node, .range = own.range};
+    } else if (node.kind == Kind::Annotation) {
+      own.range = node.name->text;
+    } else if (node.kind == Kind::Op && node.name->text.starts_with(kAutogradEnginePrefix)) {
+      own.node = Text(node.name->text).substr(node.name->text.rfind(' ') + 1);
     }
     const auto* facts = node.kind == Kind::Op ? tree_.find_detail<OpFacts>(index) : nullptr;
     if (facts != nullptr && facts->forward != kRoot) {
@@ -109,23 +141,28 @@ class OpTable {
     const Signature& signature = signature_of(index);
     const Site* site = context.site;
     Sums& sums = rows_[{node.name->text, context.caller->text, &signature, module_text(context.module),
-                        site_text(site), site != nullptr ? Text(site->library) : "", phase}];
+                        site_text(site), site != nullptr ? Text(site->library) : "", phase, context.node,
+                        context.range}];
     const auto* launched = tree_.find_detail<DeviceTime>(index);
     const OpTotal own{1, node.async ? 0 : node.self, launched != nullptr ? launched->time : 0};
     sums.total += own;
     seen_[node.name] += own;
     // An op's cost covers the ops that it calls.
-    if (!context.is_costed) {
+    if (context.costed == nullptr && signature.cost.flops + signature.cost.bytes != 0) {
       sums.cost = {sums.cost.flops + signature.cost.flops, sums.cost.bytes + signature.cost.bytes};
-      context.is_costed = signature.cost.flops + signature.cost.bytes != 0;
+      context.costed = &sums;
     }
+    (context.costed != nullptr ? *context.costed : sums).charged += own;
+    sums.outer_calls += tree_.nodes[node.parent].kind != Kind::Op ? 1 : 0;
   }
 
   void add_ops_without_nodes() {
     for (const auto& [name, total] : step_.ops) {
       if (const OpTotal& seen = seen_[name]; total.calls > seen.calls) {
-        rows_[{name->text, "", &signatures_[""], "", "", "", Phase::Other}].total +=
-            {total.calls - seen.calls, total.self - seen.self, total.device - seen.device};
+        Sums& sums = rows_[{name->text, "", &signatures_[""], "", "", "", Phase::Other, "", ""}];
+        const OpTotal rest{total.calls - seen.calls, total.self - seen.self, total.device - seen.device};
+        sums.total += rest;
+        sums.charged += rest;
       }
     }
   }
@@ -146,10 +183,11 @@ class OpTable {
       const std::vector<Input> inputs =
           is_live || text.empty() ? decode_inputs(text) : metadata->format->decode(text);
       const InputColumns columns = describe(inputs, kMaxCharacters);
-      Signature own{joined(columns.shapes), joined(columns.dtypes), cost_of_op(op, inputs)};
+      Signature own{joined(columns.shapes), joined(columns.dtypes), devices_of(inputs),
+                    cost_of_op(op, inputs)};
       // Calls that differ only in values, such as a slice's start, share a row.
-      const std::string key =
-          own.shapes + own.dtypes + std::to_string(own.cost.flops) + " " + std::to_string(own.cost.bytes);
+      const std::string key = own.shapes + own.dtypes + own.devices + std::to_string(own.cost.flops) + " " +
+                              std::to_string(own.cost.bytes);
       known->second = &signatures_.try_emplace(key, std::move(own)).first->second;
     }
     return *known->second;

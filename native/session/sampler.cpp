@@ -73,7 +73,24 @@ bool went_idle(Step& step, const ThreadStack& stack) {
   return is_idle;
 }
 
+void StackSampler::sample_worker(const Assembler::OpenSteps& steps, Nanos now) {
+  constexpr Nanos kPeriod = 30 * kMillisecond;
+  constexpr size_t kMaxSamples = 256;
+  for (const auto& [id, step] : steps) {
+    std::vector<WorkerSample>& samples = step->evidence.worker_samples;
+    if (now >= worker_due_ && step->phases.current() == Phase::Data && samples.size() < kMaxSamples) {
+      worker_due_ = now + kPeriod;
+      if (WorkerSample sample = read_worker_(); !sample.site.empty()) {
+        samples.push_back(std::move(sample));
+      }
+    }
+  }
+}
+
 void StackSampler::sample(const Assembler::OpenSteps& steps, Nanos now) {
+  if (read_worker_) {
+    sample_worker(steps, now);
+  }
   const bool is_urgent =
       std::ranges::any_of(steps, [](const auto& each) { return each.second->recording.overdue; });
   if (now < last_ + ((due_ - last_) / (is_urgent ? kOverdueSpeedUp : 1))) {

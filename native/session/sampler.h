@@ -11,20 +11,27 @@ namespace otelprof {
 // so it finds Python code as readily as ops. It reads no clock.
 class StackSampler {
  public:
-  StackSampler(ReadStacks read_stacks, std::function<bool(ThreadId)> is_inside_op)
-      : read_stacks_(std::move(read_stacks)), is_inside_op_(std::move(is_inside_op)) {}
+  StackSampler(ReadStacks read_stacks, ReadWorker read_worker, std::function<bool(ThreadId)> is_inside_op)
+      : read_stacks_(std::move(read_stacks)),
+        read_worker_(std::move(read_worker)),
+        is_inside_op_(std::move(is_inside_op)) {}
 
   void sample(const Assembler::OpenSteps& steps, Nanos now);
 
  private:
   int sample(Step& step, Nanos now, Nanos time);
 
+  void sample_worker(const Assembler::OpenSteps& steps, Nanos now);
+
   ReadStacks read_stacks_;
+  // It may be empty.
+  ReadWorker read_worker_;
   std::function<bool(ThreadId)> is_inside_op_;
   // Autograd's threads run Python only in a backward pass. These have been seen to run it at other times.
   std::set<uint64_t> not_autograds_;
   Nanos last_ = 0;
   Nanos due_ = 0;
+  Nanos worker_due_ = 0;
   // The exception that was last seen being handled, and the step in which it was first seen.
   std::string handling_;
   StepId handling_since_ = 0;

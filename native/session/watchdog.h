@@ -15,6 +15,7 @@ struct StepControls {
   std::function<void(StepId, bool had_work)> cut_window;
   std::function<void(StepId)> end_marked;
   ReadStacks read_stacks;
+  ReadWorker read_worker;
   std::function<bool(ThreadId)> is_inside_op;
 };
 

@@ -9,6 +9,7 @@ constexpr size_t kMaxOps = 512;
 constexpr size_t kMaxRanges = 128;
 constexpr size_t kMaxModules = 512;
 constexpr size_t kMaxLines = 128;
+constexpr size_t kMaxWorkerLines = 32;
 constexpr size_t kMaxKinds = 16;
 
 bool is_usual(const Step& step) { return step.is_measured() && !step.outcome.slow; }
@@ -75,6 +76,15 @@ void UsualSteps::add(const Step& step, uint64_t ordinal) {
   }
   keep_costliest(lines, kMaxLines, [](const SampledLine& each) { return each.time; });
   lines.erase("other");
+  for (const auto& [site, inner, is_running] : step.evidence.worker_samples) {
+    worker_lines[site] += {inner, is_running ? 1U : 0U, is_running ? 0U : 1U};
+    keep_costliest(worker_lines, kMaxWorkerLines,
+                   [](const WorkerLine& each) { return each.running + each.blocked; });
+  }
+  if (step.evidence.padding.positions != 0 && step.time_in(Phase::Eval) == 0) {
+    padding += step.evidence.padding;
+    ++with_tokens;
+  }
   const std::pair key{step.kind(), step.time_in(Phase::Eval) > 0};
   if (kinds.size() < kMaxKinds || kinds.contains(key)) {
     KindTotal& kind = kinds[key];

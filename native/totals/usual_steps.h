@@ -62,6 +62,19 @@ struct KindTotal {
   uint64_t repeats = 0;
 };
 
+// The samples that found a `DataLoader`'s worker at one line.
+struct WorkerLine {
+  void operator+=(const WorkerLine& other) {
+    inner = other.inner;
+    running += other.running;
+    blocked += other.blocked;
+  }
+
+  std::string inner;
+  uint64_t running = 0;
+  uint64_t blocked = 0;
+};
+
 struct UsualSteps {
   // `ordinal` counts all steps of the name.
   void add(const Step& step, uint64_t ordinal);
@@ -79,6 +92,11 @@ struct UsualSteps {
   PhaseTimes host_bound{};
   std::string timed_device;
   InputSize largest_input;
+  // Of this many steps.
+  Padding padding;
+  uint64_t with_tokens = 0;
+  // By site.
+  SortedMap<WorkerLine> worker_lines;
   // Their times include what they enclose.
   SortedMap<OpTotal> ranges;
   // By `SampledLine::key`.

@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from otelprof.core import launches, processes, signals
 
@@ -16,6 +16,24 @@ from otelprof.core import launches, processes, signals
 _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+
+
+class CompiledFrame(TypedDict):
+    """A function that torch.compile has compiled, or the rest of one after a graph break."""
+
+    site: str
+    compiles: int
+    recompiles: int
+    recompile_ns: int
+    # These two are steps' numbers.
+    first_recompile_at: int
+    last_recompile_at: int
+    # The last that failed.
+    guard: str
+    # The step in which it hit the recompile limit.
+    gave_up_at: int | None
+    # The reason at each site.
+    breaks: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -36,15 +54,17 @@ class Identity:
     pid: int = field(default_factory=os.getpid)
     start_unix_ns: int = field(default_factory=time.time_ns)
     device_name: str = ""
-    # 0 unless the user has given it.
+    # These two are 0 unless the user has given them.
     peak_flops: float = 0
+    peak_bandwidth: float = 0
+    compiled_frames: tuple[CompiledFrame, ...] = field(default=(), hash=False)
     # See `set_up`. The last two are 0 until the process builds an optimizer or stops.
     costly_settings: tuple[str, ...] = ()
     threads: int = 0
     cores: float = 0
 
     @classmethod
-    def of_this_process(cls, run_id: str, peak_flops: float) -> "Identity":
+    def of_this_process(cls, run_id: str, peak_flops: float, peak_bandwidth: float) -> "Identity":
         return cls(
             clean(run_id),
             clean(_script_name()),
@@ -52,6 +72,7 @@ class Identity:
             scheduler_id=clean(launches.scheduler_id()),
             attempt=_number(("TORCHELASTIC_RESTART_COUNT",), 0),
             peak_flops=peak_flops,
+            peak_bandwidth=peak_bandwidth,
         )
 
     def with_current_rank(self) -> "Identity":

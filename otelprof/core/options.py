@@ -139,6 +139,13 @@ OPTIONS = (
         "a number above 0, such as 989e12",
         lambda text: _within(float(text), 0, math.inf) if text else 0.0,
     ),
+    Option(
+        "peak_bandwidth",
+        "",
+        "A device's memory bandwidth in bytes a second. It is known for common GPUs.",
+        "a number above 0, such as 3.35e12",
+        lambda text: _within(float(text), 0, math.inf) if text else 0.0,
+    ),
     _choice(
         "exporter", "Where the exporter runs. CRIU can save a job only with thread.", "process", "thread"
     ),
@@ -166,6 +173,7 @@ class Options:
     gpu: str
     step_range: str
     peak_flops: float
+    peak_bandwidth: float
     exporter: str
     dir: Path
     upload: str

@@ -132,7 +132,7 @@ class Exporter:
         elif "rows" in header:
             self.outputs.history.steps.add(payload)
         elif "ops" in header:
-            self.outputs.history.ops.add(payload)
+            self.outputs.history.add_ops(payload)
         elif "flight_recorder" in header:
             with log.contained("reading the flight recorder"):
                 unfinished = dumps.unfinished_in(payload)

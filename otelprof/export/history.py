@@ -9,7 +9,9 @@ import msgspec
 
 from otelprof.core import cgroup, log
 from otelprof.export.appending import append_whole
+from otelprof.export.latest_ops import LatestOps
 from otelprof.findings import kinds
+from otelprof.model.finding import Found
 from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts, Report
 from otelprof.model.rows import Row, total
@@ -86,11 +88,17 @@ class HistoryKeeper:
         self._is_live = is_live
         self.steps = _Appended("rows", "history_rows", counts, is_live)
         self.ops = _Appended("ops", "op_rows", counts, is_live)
+        self._latest_ops = LatestOps()
+        self._history_findings: list[Found] = []
         self._histories: Histories | None = None
         self._periods_due = self._findings_due = 0.0
         self._has_new_rows = True
         self._sampled: dict[str, Sampled] = {}
         self._logged: set[str] = set()
+
+    def add_ops(self, rows: bytes) -> None:
+        self.ops.add(rows)
+        self._latest_ops.add(rows)
 
     def update(self, summary: Path, report: Report, last: bool) -> None:
         """Raises `OSError` if a file cannot be written. The findings are current all the same."""
@@ -110,6 +118,10 @@ class HistoryKeeper:
                 began = time.thread_time()
                 self._find(histories, report)
                 self._findings_due = time.monotonic() + (time.thread_time() - began) / _CPU_SHARE
+            with log.contained("looking for waste"):
+                if self._latest_ops.update(report, histories, last):
+                    self._counts.costs = self._latest_ops.costs
+                    self._counts.set_findings(self._history_findings + self._latest_ops.findings)
         self.ops.append(summary, self.ops.take())
         if histories.by_name and (last or time.monotonic() >= self._periods_due):
             self._periods_due = time.monotonic() + _PERIODS_SECONDS
@@ -138,7 +150,8 @@ class HistoryKeeper:
                 (each.capacity_bytes for each in report.totals.device_memory.values()), default=0
             )
         findings = [each for past in pasts for find in kinds.OF_HISTORY for each in find(past)]
-        self._counts.set_findings(findings)
+        self._history_findings = findings
+        self._counts.set_findings(findings + self._latest_ops.findings)
         rank = f"rank {report.identity.rank}: " if report.identity.world_size > 1 else ""
         for each in findings:
             # One change can look sudden at first and gradual later.

@@ -80,6 +80,12 @@ def analyse(run: Run) -> Summary:
         if trains and any(wall.values())
         else None,
         lost_ns={part: round(getattr(lost, part)) for part in _LOSSES if len(run.attempts) > 1},
+        compiled_frames=list(
+            max(
+                (each.compiled_frames for each in processes),
+                key=lambda own: sum(each["compiles"] for each in own),
+            )
+        ),
         source=run.first.source,
     )
 

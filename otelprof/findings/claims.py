@@ -105,6 +105,15 @@ def _overlap(kept: Found, other: Found) -> float:
     def agree(one: str | None, another: str | None) -> bool:
         return not one or not another or one == another
 
+    # Remedies have been set against each other op by op.
+    if kept.kind == other.kind == "waste":
+        return 0
+    if kept.kind == "compile":
+        has_slowed = (
+            kept.subject == "recompile_limit" and other.kind == "regression" and other.steps and kept.steps
+        )
+        is_its_doing = other.place == "compile" or other.subject == "compile" or has_slowed
+        return (kept.share or 0) * bool(is_its_doing)
     is_same_place = (
         kept.place == other.place
         if WAITS.keys() & {kept.place, other.place}
@@ -138,5 +147,5 @@ def _urgency(found: Found) -> tuple[float, float]:
         return 0, found.ends_run_in_ns
     if found.share is None:
         # It cannot save more than one that saves half of the run, but may save more than any other.
-        return (2, 0) if found.kind != "memory_growth" else (4, 0)
+        return (2, 0) if found.kind not in ("memory_growth", "compile") else (4, 0)
     return 1 if found.share > 0.5 else 3, -found.share

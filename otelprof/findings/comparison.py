@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from otelprof.findings import noise, ranks
-from otelprof.findings.steps import device_idle, usual_of
+from otelprof.findings.steps import device_idle, padding_share, usual_of
 from otelprof.findings.sums import duration, per_step, without_pauses
 from otelprof.model.comparison import Comparison, Difference, Interval, Measure, Part
 from otelprof.model.rows import Row, total
@@ -16,6 +16,7 @@ _TOP = 20
 _WARM_UP_STEPS = 3
 _STEPS_TO_COMPARE_HOSTS = 20
 _SAME_WITHIN = 0.04
+_SAME_COUNT_WITHIN = 0.15
 # Where these differ, the same phase need not do the same work at the same speed.
 _CHANGE_ALL_PHASES = {"torch", "device", "threads", "world size", "batch shape", "settings"}
 
@@ -98,7 +99,12 @@ class _Side:
         steps = sum(sum(each.steps[name].buckets) for each in self.processes) / ranks_at_once
         is_all = all(each.steps.keys() <= {name, "window"} for each in self.processes)
         work = total(each.timed_work or each.work for each in self.processes) if is_all and steps else {}
-        return {"steps": 1, **{unit: amount / steps for unit, amount in work.items()}}
+        found = {"steps": 1, **{unit: amount / steps for unit, amount in work.items()}}
+        positions = sum(each.padding.positions / each.with_tokens for each in self.usual if each.with_tokens)
+        # A count that matches the batches' sizes includes their padding.
+        if positions and abs(found.get("tokens", 0) / positions - 1) < _SAME_COUNT_WITHIN:
+            found["tokens"] *= 1 - (padding_share(self.usual) or 0)
+        return found
 
 
 def compare(base_run: Run, new_run: Run, name: str | None = None) -> Comparison:
@@ -259,6 +265,11 @@ def _notes(name: str, base: _Side, new: _Side, found: noise.Estimate) -> Iterato
         side = "new run" if found.host_waits > 0 else "base"
         waited = duration(abs(found.host_waits) * base.sample.mean.time, exact=True)
         yield f"The {side} waited {waited} a step longer for its host. Run both on a quiet one."
+    if any(paddings := [padding_share(side.usual) for side in (base, new)]):
+        before, after = ("an unknown share" if each is None else f"{each:.0%}" for each in paddings)
+        yield (
+            f"Padding went from {before} to {after} of the batches. Where known, it does not count as tokens."
+        )
     if not (base.sample.mean.phases and new.sample.mean.phases):
         yield "Format 1 stored only the sums of phases and ops, which include slow steps."
     if any(side.points[0].steps > 1 and not side.points[0].end_unix_ns for side in (base, new)):

@@ -1,26 +1,44 @@
-"""Devices' peak FLOP/s for dense 16-bit matrix products, from their makers' data sheets."""
+"""Devices' peak rates, from their makers' data sheets."""
 
 import re
+from typing import NamedTuple
 
-# The first that matches counts.
-_PEAK_TFLOPS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "H[12]00 NVL": 835,
-    "H100 PCIe": 756,
-    "G?H[12]00": 989,
-    "A100": 312,
-    "L40S": 362,
-    "L4": 121,
-    "A10": 125,
-    "V100-SXM2": 125,
-    "V100-PCIE": 112,
-    "T4": 65,
-    "MI3(00|25)X": 1307,
+
+class Peaks(NamedTuple):
+    """Each is 0 if it is unknown, as for a slice of a device."""
+
+    # Of dense 16-bit matrix products, and of float32 without tensor cores.
+    flops: float = 0
+    float32_flops: float = 0
+    bandwidth: float = 0
+
+
+# In TFLOP/s and TB/s. The first that matches counts.
+_PEAKS = {
+    "GB200": (2500, 80, 8.0),
+    "B200": (2250, 75, 7.7),
+    "H200 NVL": (835, 60, 4.8),
+    "H100 NVL": (835, 60, 3.9),
+    "H100 PCIe": (756, 51, 2.0),
+    "G?H200": (989, 67, 4.8),
+    "H100": (989, 67, 3.35),
+    "A100.*40GB": (312, 19.5, 1.555),
+    "A100": (312, 19.5, 2.039),
+    "L40S": (362, 91.6, 0.864),
+    "L4": (121, 30.3, 0.3),
+    "A10": (125, 31.2, 0.6),
+    "V100-SXM2": (125, 15.7, 0.9),
+    "V100-PCIE": (112, 14, 0.9),
+    "T4": (65, 8.1, 0.32),
+    "MI300X": (1307, 163.4, 5.3),
+    "MI325X": (1307, 163.4, 6.0),
 }
 
 
+def of(device_name: str) -> Peaks:
+    found = (peaks for name, peaks in _PEAKS.items() if re.search(rf"\b{name}\b", device_name))
+    return Peaks() if "MIG" in device_name else Peaks(*(each * 1e12 for each in next(found, ())))
+
+
 def peak_flops(device_name: str) -> float:
-    """0 if it is unknown, as for a slice of a device."""
-    found = (peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", device_name))
-    return 0 if "MIG" in device_name else next(found, 0) * 1e12
+    return of(device_name).flops

@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from msgspec import structs
+
 from otelprof.findings import peaks
 from otelprof.findings.sums import per_step, without_pauses
+from otelprof.model.costs import Costs
 from otelprof.model.rows import Line, total
 from otelprof.model.run import Process
-from otelprof.model.site import function_of, told_apart
+from otelprof.model.site import function_of, shown, told_apart
 from otelprof.model.summary import Function, Kind, Module, Op, Range, Steps
 from otelprof.model.totals import (
     KindTotal,
@@ -102,12 +105,31 @@ def figures(name: str, processes: list[Process]) -> Steps:
         kinds=_kinds(max(usual, key=lambda each: each.steps)),
         flops_per_second=flops or None,
         hfu=flops / peak if flops and peak else None,
+        costs=_costs([each.costs[name] for each in processes if name in each.costs]),
+        padding_share=padding_share(usual),
     )
+
+
+def padding_share(usual: list[UsualSteps]) -> float | None:
+    positions = sum(each.padding.positions for each in usual)
+    return 1 - sum(each.padding.tokens for each in usual) / positions if positions else None
+
+
+def _costs(found: list[Costs]) -> Costs | None:
+    if not found:
+        return None
+    costs = max(found, key=lambda each: sum(line.forward_ns + line.backward_ns for line in each.lines))
+    lines = [
+        structs.replace(each, site=shown(each.site), library_site=shown(each.library_site))
+        for each in costs.lines
+    ]
+    floors = [structs.replace(each, site=shown(each.site)) for each in costs.floors]
+    return structs.replace(costs, lines=lines, floors=floors)
 
 
 def _timeline(name: str, processes: list[Process]) -> list[tuple[int, int]]:
     """Each attempt's follows that of the one before."""
-    by_length = sorted(processes, key=lambda each: len(each.steps[name].timeline))
+    by_length = sorted(processes, key=lambda each: (len(each.steps[name].timeline), -each.rank))
     longest = {each.attempt: each.steps[name].timeline for each in by_length}
     return [point for attempt in sorted(longest) for point in longest[attempt]]
 

@@ -28,6 +28,8 @@ class Target:
     identify: Callable[[], None]
     # Takes a setting that slows the job, and whether it is on.
     note_setting: Callable[[str, bool], None]
+    # Takes new values for fields of the process's `Identity`.
+    note: Callable[..., None]
     parent_span: Callable[[], SpanContext | None]
     # Attaches an exception to the step with this id.
     fail: Callable[[int, BaseException | None], object]

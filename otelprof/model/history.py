@@ -82,9 +82,10 @@ class Histories:
                 row, (_MUCH_ROOM if recent.maxlen == _MUCH_ROOM[1] else _LITTLE_ROOM)[0]
             )
 
+    def recent(self, name: str) -> list[Row]:
+        return list(self._recent.get(name, ()))
+
     def pasts(self) -> list[Past]:
         coarse = {name: each.coarse() for name, each in self.by_name.items()}
         whole = sum(sum(row.phases_ns.values()) for rows in coarse.values() for row in rows)
-        return [
-            Past(name, rows, list(self._recent.get(name, ())), max(whole, 1)) for name, rows in coarse.items()
-        ]
+        return [Past(name, rows, self.recent(name), max(whole, 1)) for name, rows in coarse.items()]

@@ -14,6 +14,7 @@ from otelprof._native import DURATION_BUCKETS_NS
 from otelprof.core.identity import Identity
 from otelprof.core.version import __version__
 from otelprof.model.collectives import Trail
+from otelprof.model.costs import Costs
 from otelprof.model.finding import Found
 from otelprof.model.run import Process
 from otelprof.model.totals import Clocks, Totals
@@ -55,6 +56,7 @@ class Report:
     collective_ns: dict[str, int]
     ending: Ending | None = None
     trail: Trail = field(default_factory=Trail)
+    costs: dict[str, Costs] = field(default_factory=dict)
 
     def as_process(self, service: str, finished: bool) -> Process:
         fields = msgspec.structs.asdict(self.totals) | asdict(self.identity)
@@ -70,6 +72,7 @@ class Report:
             bucket_bounds_ns=DURATION_BUCKETS_NS,
             exported_spans=self.exported_spans,
             history_findings=self.findings,
+            costs=self.costs,
             trail=self.trail
             if has_trouble
             else Trail(self.trail.groups, self.trail.calls[-_CALLS_OF_A_HEALTHY_RUN:]),
@@ -94,6 +97,7 @@ class ExportCounts:
         self.has_changed = self._has_new_findings = False
         # By the group's name.
         self.collective_ns: dict[str, int] = {}
+        self.costs: dict[str, Costs] = {}
 
     def save(self) -> str:
         """For `collector()` in the job, and for the exporter that takes over if this one dies."""
@@ -173,4 +177,5 @@ class ExportCounts:
                 ended_normally,
                 self._findings,
                 collective_ns=self.collective_ns,
+                costs=self.costs,
             )

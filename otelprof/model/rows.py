@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from otelprof.model.collectives import Sums, summed_collectives
 
@@ -118,6 +118,22 @@ class OpRow(Struct, gc=False):
     device_ns: int
     flops: int
     bytes: int
+    # The types of its tensors' devices, as in `cuda cpu`. A trace file does not say.
+    devices: str = ""
+    # The backward node and the innermost range around it.
+    backward_node: str = ""
+    range: str = ""
+    # Those that Python or autograd made.
+    outer_calls: int = 0
+    # With the ops that its `flops` and `bytes` cover. Those have 0 here.
+    charged_calls: int = 0
+    charged_host_ns: int = 0
+    charged_device_ns: int = 0
+    # The step's time in that phase.
+    phase_ns: int = 0
+
+    def without_library(self) -> "OpRow":
+        return structs.replace(self, library_site="") if self.site else self
 
 
 def total(tables: Iterable[Mapping[str, _Number]], most: int | None = None) -> dict[str, _Number]:

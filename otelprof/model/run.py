@@ -9,8 +9,10 @@ from typing import Any
 
 from msgspec import field
 
+from otelprof.core.identity import CompiledFrame
 from otelprof.model.attempts import attempts_of
 from otelprof.model.collectives import Trail
+from otelprof.model.costs import Costs
 from otelprof.model.finding import Found
 from otelprof.model.rows import OpRow, Row
 from otelprof.model.samples import Sample, Sampled, add_samples
@@ -69,11 +71,15 @@ class Process(Totals, kw_only=True, dict=True):
     python_version: str = ""
     device_name: str = ""
     peak_flops: float = 0
+    peak_bandwidth: float = 0
+    compiled_frames: tuple[CompiledFrame, ...] = ()
     costly_settings: tuple[str, ...] = ()
     threads: int = 0
     cores: float = 0
     # Only its exporter has seen every step.
     history_findings: list[Found] = []
+    # By the steps' name.
+    costs: dict[str, Costs] = {}
 
     trail: Trail = field(default_factory=Trail)
     # The kind of file that it stands for, if that holds no steps.

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from otelprof.core.identity import CompiledFrame
+from otelprof.model.costs import Costs
 from otelprof.model.finding import Finding
 from otelprof.model.totals import Breakdown, DeviceMemory, Incident, Memory
 
@@ -97,6 +99,10 @@ class Steps(Struct):
     flops_per_second: float | None
     # Of the device's peak. Recomputed activations count as work.
     hfu: float | None
+    # Of the rank with most work.
+    costs: Costs | None
+    # Of the positions in batches of tokens.
+    padding_share: float | None
 
 
 class RankedIncident(Incident, kw_only=True):
@@ -173,5 +179,7 @@ class Summary(Struct):
     goodput: float | None
     # By `failure`, `restart` and `repeated_steps`. It is empty unless the run was restarted.
     lost_ns: dict[str, int]
+    # Of the rank that has recompiled most.
+    compiled_frames: list[CompiledFrame]
     # `dump` for the dumps of a flight recorder. Otherwise it is empty.
     source: str

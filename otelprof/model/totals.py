@@ -147,6 +147,24 @@ class KindTotal(Struct):
     inference: str = ""
 
 
+class Padding(Struct):
+    """Of batches of tokens."""
+
+    positions: int = 0
+    tokens: int = 0
+    # The positions that they would have if each were as long as its longest row.
+    trimmed: int = 0
+
+
+class WorkerLine(Struct):
+    """The samples that found a `DataLoader`'s worker at one line, while a step waited for data."""
+
+    # The innermost line, if that is a library's.
+    inner: str
+    running: int
+    blocked: int
+
+
 class UsualSteps(Struct):
     """Without start-up, and without steps that were slow or failed."""
 
@@ -175,6 +193,11 @@ class UsualSteps(Struct):
     host_bound_ns: dict[str, int] = {}
     # Of the largest first tensor that a model was given, as in `[32, 512]`.
     input_shape: str = ""
+    # Of this many steps.
+    padding: Padding = field(default_factory=Padding)
+    with_tokens: int = 0
+    # By site.
+    worker_lines: dict[str, WorkerLine] = {}
 
 
 class TokenTimes(Struct):

@@ -14,6 +14,7 @@ from otelprof.core import log, urls
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.findings import kinds
+from otelprof.findings.kinds import waste
 from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts
@@ -138,4 +139,9 @@ def _as_process(replayed: processes.Replayed) -> Process:
     report = counts.report(replayed.identity, replayed.totals, ended_normally=True)
     process = report.as_process(replayed.identity.service, finished=True)
     process.tables = Tables(replayed.rows, replayed.ops)
+    for name in process.steps:
+        ops = (row for row in replayed.ops if row.name == name)
+        costs, found = waste.analyse(name, process, ops, histories.recent(name))
+        process.costs = process.costs | {name: costs} if costs else process.costs
+        process.history_findings = process.history_findings + found
     return process

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -60,7 +60,9 @@ class Session:
         self.is_being_traced = torch.compiler.is_dynamo_compiling
         self.pipeline = pipeline
         self.settings = settings
-        self.identity = Identity.of_this_process(options.run_id or run_id, options.peak_flops)
+        self.identity = Identity.of_this_process(
+            options.run_id or run_id, options.peak_flops, options.peak_bandwidth
+        )
         self._run_is_named = bool(options.run_id)
         self._knows_application = False
         self._job: Job = {
@@ -210,6 +212,7 @@ class LiveSession(Session):
             self._interpreter,
             self._note_training,
             self._note_setting,
+            self._note,
             self.parent_span,
             failures.record,
         )
@@ -240,8 +243,11 @@ class LiveSession(Session):
         if is_on != (name in self._settings_on):
             self._settings_on ^= {name}
             settings = {*self.identity.costly_settings} - {name} | self._settings_on
-            self.identity = dataclasses.replace(self.identity, costly_settings=tuple(sorted(settings)))
-            self._describe()
+            self._note(costly_settings=tuple(sorted(settings)))
+
+    def _note(self, **fields: Any) -> None:
+        self.identity = dataclasses.replace(self.identity, **fields)
+        self._describe()
 
     def stop(self, normally: bool = False, has_children: bool = False) -> None:
         try:

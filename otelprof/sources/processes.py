@@ -24,7 +24,15 @@ def service_named_after(path: Path) -> str:
 
 def of_run(run_id: str, service: str, options: Options) -> Identity:
     """What all processes of a recorded run share."""
-    return Identity(clean(run_id), clean(service), "", host="unknown", pid=0, peak_flops=options.peak_flops)
+    return Identity(
+        clean(run_id),
+        clean(service),
+        "",
+        host="unknown",
+        pid=0,
+        peak_flops=options.peak_flops,
+        peak_bandwidth=options.peak_bandwidth,
+    )
 
 
 def identify(profile: _native.Profile, run: Identity) -> Identity:

@@ -9,7 +9,8 @@ from otelprof.findings.sums import without_pauses
 from otelprof.findings.wording import spans_of
 from otelprof.model.rows import COMPUTING, total
 from otelprof.model.summary import Collectives, Device, Module, Op, Steps, Summary
-from otelprof.views.terminal import Terminal, counted, duration
+from otelprof.views.costs import CostScreen, short_module
+from otelprof.views.terminal import counted, duration
 
 _ROWS = 8
 _MODULE_ROWS = 12
@@ -53,7 +54,7 @@ def _module_rows(modules: list[Module]) -> list[list[str]]:
         held = sum(each.activation_bytes for each in group)
         rows.append(
             [
-                name,
+                short_module(name),
                 group[0].class_name,
                 *(duration(time) if time else "" for time in times),
                 format_bytes(held) if held else "",
@@ -104,7 +105,7 @@ def _breakdown_row(device: Device) -> list[str]:
     return [device.name, str(device.rank), duration(parts.span_ns), *shares]
 
 
-class _Screen(Terminal):
+class _Screen(CostScreen):
     def show(self, summary: Summary) -> None:
         self.line(summary.verdict, "bold")
         if summary.advice:
@@ -114,6 +115,7 @@ class _Screen(Terminal):
         for finding in summary.findings[1:_ROWS]:
             self.indented(finding.title, by=2, style="")
             self.indented(f"Try: {finding.advice}")
+        self._best_changes(summary)
         for steps in summary.steps:
             self._steps(steps)
         self._incidents(summary)
@@ -122,10 +124,13 @@ class _Screen(Terminal):
         self._collectives(summary)
         for steps in summary.steps:
             self._functions(steps)
+            self._lines(steps)
+            self._floors(steps)
             self._modules(steps)
             self._ops(steps)
             self._kernels(steps)
             self._memory(steps)
+        self._compiled_frames(summary)
         self._devices(summary)
         if not summary.source:
             self._footer(summary)
@@ -333,10 +338,23 @@ class _Screen(Terminal):
     def _ops(self, steps: Steps) -> None:
         if steps.ops:
             self.heading(f"Top ops of {steps.name}, from {counted(steps.sampled, 'recorded step')}")
+            callers = steps.costs.callers if steps.costs else {}
             self.table(
-                {"op": False, "calls a step": True, "self time a step": True, "GPU time a step": True},
+                {
+                    "op": False,
+                    "calls a step": True,
+                    "self time a step": True,
+                    "GPU time a step": True,
+                    "mostly from": False,
+                },
                 (
-                    (op.name, f"{op.calls_per_step:,.1f}", duration(op.self_ns_per_step), _gpu_time(op))
+                    (
+                        op.name,
+                        f"{op.calls_per_step:,.1f}",
+                        duration(op.self_ns_per_step),
+                        _gpu_time(op),
+                        callers.get(op.name, ""),
+                    )
                     for op in steps.ops[:_ROWS]
                 ),
             )
@@ -398,6 +416,8 @@ class _Screen(Terminal):
             self.line(f"Host: {format_bytes(resident)} resident{at_most}{''.join(waits)}")
         for device, count in summary.failed_allocations.items():
             self.line(f"Out of memory: {counted(count, 'allocation')} failed on {device}")
+        if padding := max((each.padding_share or 0 for each in summary.steps), default=0):
+            self.line(f"Padding: {padding:.0%} of the positions in batches")
         for unit, amount in summary.work.items():
             rate = summary.work_per_second.get(unit)
             self.line(

@@ -3,6 +3,7 @@
 from otelprof.findings import transfers
 from otelprof.findings.kinds import (
     change,
+    compilation,
     device_health,
     device_waits,
     failures,
@@ -21,6 +22,7 @@ from otelprof.findings.kinds import (
 OF_HISTORY = (change.find, periodic.find, memory_growth.find)
 # These take one process's totals.
 OF_PROCESS = (
+    compilation.find,
     hot_code.find,
     host.find,
     settings.find,
@@ -41,12 +43,15 @@ KINDS = (
     "late_rank",
     "imbalance",
     "slow_network",
+    "compile",
     "regression",
     "drift",
     "periodic",
     "slow_steps",
     "host",
     "gpu_sync",
+    "tensor_cores",
+    "waste",
     "gpu_idle",
     "input_bound",
     "hot_code",
@@ -54,7 +59,6 @@ KINDS = (
     "pageable_copy",
     "allocator_retries",
     "gpu_throttled",
-    "tensor_cores",
     "memory_growth",
     "setting",
 )

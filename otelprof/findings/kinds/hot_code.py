@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from otelprof.findings import wording
+from otelprof.findings import loading, wording
 from otelprof.findings.steps import device_idle, functions, usual_of
 from otelprof.findings.sums import duration, without_pauses
 from otelprof.model.finding import Found
@@ -48,10 +48,15 @@ def _in_steps(name: str, usual: UsualSteps, process: Process) -> Iterator[Found]
         doing = ("waiting for data" if phase == "data" else wording.in_phase(phase)) + (
             f", mostly at {shown(site)}" if site else ""
         )
+        workers, advice = "", wording.ADVICE[phase]
+        if phase == "data":
+            advice = loading.advice(process, usual, time, work - time)
+            workers, worker_site = loading.in_workers(usual)
+            site = worker_site or site
         yield Found(
             kind="input_bound" if phase == "data" else "hot_code",
-            title=f"{steps} spend {cost(time)} {doing}.{starves}",
-            advice=wording.on_data(process) if phase == "data" else wording.ADVICE[phase],
+            title=f"{steps} spend {cost(time)} {doing}.{workers}{starves}",
+            advice=advice,
             share=time / run,
             subject=phase,
             site=site,

@@ -1,0 +1,110 @@
+#include "python/padding.h"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+
+#include "python/bindings.h"
+#include "python/model_calls.h"
+#include "python/objects.h"
+#include "session/callbacks.h"
+
+namespace otelprof::python::padding {
+namespace {
+
+constexpr size_t kMaxPositions = size_t{1} << 20U;
+
+// Guarded by the GIL.
+bool has_fetched_tokens = false;
+
+// Padding is at the ends of rows. In a mask it is 0. Among ids it is the first value that repeats at an end.
+template <class Element>
+Padding padding_in(const void* data, size_t rows, size_t length, bool is_mask) {
+  const auto row_at = [&](size_t at) {
+    return std::span(static_cast<const Element*>(data) + (at * length), length);
+  };
+  std::optional<Element> pad = is_mask ? std::optional<Element>(0) : std::nullopt;
+  for (const bool at_end : {true, false}) {
+    for (size_t at = 0; at < rows && !pad; ++at) {
+      const auto pair = at_end ? row_at(at).last(2) : row_at(at).first(2);
+      pad = pair[0] == pair[1] ? std::optional(pair[0]) : std::nullopt;
+    }
+  }
+  Padding found{.positions = rows * length};
+  for (size_t at = 0; at < rows; ++at) {
+    const auto row = row_at(at);
+    const auto is_token = [&](Element each) { return each != pad; };
+    const auto tokens =
+        std::find_if(row.rbegin(), row.rend(), is_token).base() - std::ranges::find_if(row, is_token);
+    // A row of one value is a made-up input.
+    const size_t own = tokens > 0 ? static_cast<size_t>(tokens) : length;
+    found.tokens += own;
+    found.trimmed = std::max<uint64_t>(found.trimmed, rows * own);
+  }
+  return found;
+}
+
+bool measure(py::handle tensor, bool is_mask) {
+  if (!model_calls::is_plain_tensor(tensor.ptr()) ||
+      tensor.attr("dtype").attr("is_floating_point").cast<bool>()) {
+    return false;
+  }
+  const py::tuple shape = tensor.attr("shape");
+  if (shape.size() != 2 || !tensor.attr("is_cpu").cast<bool>() ||
+      !tensor.attr("is_contiguous")().cast<bool>()) {
+    return false;
+  }
+  const auto rows = shape[0].cast<size_t>();
+  const auto length = shape[1].cast<size_t>();
+  const auto size = tensor.attr("itemsize").cast<size_t>();
+  const void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
+  if (data == nullptr || rows == 0 || length < 2 || rows * length > kMaxPositions ||
+      (size != 8 && size != 4 && !(size == 1 && is_mask))) {
+    return false;
+  }
+  auto* count = size == 4 ? padding_in<int32_t> : padding_in<uint8_t>;
+  Recorder::emit((size == 8 ? padding_in<int64_t> : count)(data, rows, length, is_mask));
+  return true;
+}
+
+// The mask of a batch, or else its ids, or else its first member.
+bool measure_batch(PyObject* batch, int depth) {
+  static PyObject* const mask = PyUnicode_InternFromString("attention_mask");
+  static PyObject* const ids = PyUnicode_InternFromString("input_ids");
+  static PyObject* const data = PyUnicode_InternFromString("data");
+  if (batch == nullptr || depth < 0) {
+    return false;
+  }
+  if (PyTuple_Check(batch) || PyList_Check(batch)) {
+    return PySequence_Fast_GET_SIZE(batch) != 0 &&
+           measure_batch(PySequence_Fast_GET_ITEM(batch, 0), depth - 1);
+  }
+  if (PyDict_Check(batch)) {
+    PyObject* found = PyDict_GetItem(batch, mask);
+    return (found != nullptr && measure(found, true)) || measure_batch(PyDict_GetItem(batch, ids), depth - 1);
+  }
+  // A tokenizer gives a `UserDict`.
+  return PyType_HasFeature(Py_TYPE(batch), Py_TPFLAGS_MAPPING) != 0
+             ? measure_batch(member(batch, data), depth - 1)
+             : measure(batch, false);
+}
+
+bool note(PyObject* batch) noexcept try {
+  constexpr int kMaxDepth = 3;
+  return measure_batch(batch, kMaxDepth);
+} catch (const std::exception&) {
+  // Sparse and nested tensors have no data to point to.
+  return false;
+}
+
+}  // namespace
+
+void note_fetched(PyObject* batch) noexcept { has_fetched_tokens = note(batch) || has_fetched_tokens; }
+
+void note_arguments(PyObject* arguments, PyObject* keywords) noexcept {
+  if (!has_fetched_tokens && !note(keywords)) {
+    note(arguments);
+  }
+}
+
+}  // namespace otelprof::python::padding

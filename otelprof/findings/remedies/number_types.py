@@ -1,0 +1,62 @@
+"""Number types that are slow on the job's device."""
+
+from collections.abc import Iterator
+
+from otelprof.findings.remedies.remedy import NUMERICS, Remedy, Saving, down_to
+from otelprof.findings.work import EFFICIENCY, Work
+
+# With instructions of its own, a narrow type is no slower than float32.
+_LEAST_SLOWDOWN = 2
+
+
+def narrow_on_cpu(work: Work) -> Iterator[Remedy]:
+    products = [call for call in work.calls if call.is_product and call.width == 16 and not work.is_on_device]
+    wide = [max(work.compute_ns(call, 32), 2 * work.memory_ns(call)) for call in products]
+    if sum(call.work for call in products) > _LEAST_SLOWDOWN * sum(wide):
+        name = "bfloat16" if "BFloat16" in max(products, key=lambda call: call.work).row.dtypes else "float16"
+        yield Remedy(
+            "float32",
+            f"multiply matrices in {name}{{at}}, which this CPU does far more slowly than float32",
+            "Use float32 on this CPU: switch autocast off, or call float() on the model. This changes the "
+            "numerics, and needs more memory.",
+            [Saving(call, down_to(call, time)) for call, time in zip(products, wide, strict=True)],
+        )
+
+
+def float64(work: Work) -> Iterator[Remedy]:
+    if calls := [call for call in work.calls if call.width == 64]:
+        # Most GPUs have few units for float64.
+        slow = {call for call in calls if call.is_product and work.has_kernels}
+        yield Remedy(
+            "float32",
+            "compute in float64, mostly{at}",
+            "Unless that precision is needed, use float32. NumPy's arrays are float64, so call float() on "
+            f"tensors that come from them. {NUMERICS}",
+            [
+                Saving(call, max(down_to(call, work.compute_ns(call, 32) / EFFICIENCY) * (call in slow), 0.5))
+                for call in calls
+            ],
+        )
+
+
+def mixed_precision(work: Work) -> Iterator[Remedy]:
+    products = [call for call in work.calls if call.is_product and work.is_on_device]
+    wide = [call for call in products if call.width == 32]
+    # A job that has autocast on keeps some products in float32 on purpose.
+    if 2 * sum(call.flops for call in wide) <= sum(call.flops for call in products):
+        return
+    savings = []
+    for call in wide:
+        narrow = max(work.compute_ns(call, 16), work.memory_ns(call) / 2)
+        # Without kernel times, only the ratio of the two floors is known.
+        scale = 1 / EFFICIENCY if work.has_kernels else call.work / work.floor_of(call)
+        savings.append(Saving(call, min(down_to(call, narrow * scale), 0.85)))
+    # Each product then launches a cast or two.
+    yield Remedy(
+        "mixed_precision",
+        "multiply matrices in float32, mostly{at}",
+        'Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), or float16 with a '
+        "GradScaler "
+        f"before Ampere. {NUMERICS}",
+        [Saving(call, part, -1) for call, part, _ in savings],
+    )

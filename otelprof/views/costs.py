@@ -1,0 +1,127 @@
+"""The sections of a summary that say where a usual step's time goes, and what to change."""
+
+import re
+
+from otelprof.findings.kinds.waste import LEAST_SHARE
+from otelprof.model.costs import OpFloor
+from otelprof.model.site import shown
+from otelprof.model.summary import Steps, Summary
+from otelprof.views.terminal import Terminal, counted, duration
+
+_ROWS = 8
+_BEST = 3
+_MODULE_CHARACTERS = 36
+_PARTS = {
+    "above_floor": "ops above their floors",
+    "other_ops": "ops with no formula",
+    "launches": "launching ops",
+    "outside_ops": "outside ops",
+}
+_TIMED_BY = {"host": "", "kernels": ", by kernel time", "shapes": ", with GPU times estimated from shapes"}
+
+
+def short_module(name: str) -> str:
+    """Without as many of its first parts as it takes."""
+    parts = name.split(".")
+    tails = (".".join(parts[at:]) for at in range(len(parts)))
+    short = next((each for each in tails if len(each) <= _MODULE_CHARACTERS), parts[-1])
+    return name if short == name else f"...{short}"
+
+
+def _described(each: OpFloor) -> str:
+    """As in `mm [8, 16] [16, 4] float`."""
+    shapes = re.findall(r"\[[\d, ]+\]", each.shapes)[:3]
+    types = (name for name in each.dtypes.strip("[]").split(", ") if name and not name.startswith("Scalar"))
+    text = " ".join([each.op.removeprefix("aten::"), *shapes, next(types, "").removeprefix("c10::")])
+    return text.replace(", ", ",")
+
+
+class CostScreen(Terminal):
+    def _best_changes(self, summary: Summary) -> None:
+        # The host and a failure are no changes to the job.
+        gains = [each for each in summary.findings if each.share and each.kind not in ("host", "stalled")]
+        gains.sort(key=lambda each: -(each.share or 0))
+        if len(gains) > 1 or any(each.kind == "waste" for each in gains):
+            self.heading("Best changes")
+            self.table(
+                {"saves": True, "finding": False, "where": False},
+                (
+                    (
+                        f"{each.share:.0%} of the run",
+                        each.kind + f": {each.subject}" * (bool(each.subject) and " in " not in each.subject),
+                        each.site or "",
+                    )
+                    for each in gains[:_BEST]
+                ),
+            )
+        elif not gains and any(each.costs and each.name != "window" for each in summary.steps):
+            self.line(f"No known change would save {LEAST_SHARE:.0%} of a usual step, and at least 1 ms.")
+
+    def _lines(self, steps: Steps) -> None:
+        if not ((costs := steps.costs) and costs.lines):
+            return
+        self.heading(
+            f"Top lines of {steps.name}, a step, from "
+            f"{counted(costs.steps, 'recorded step')}{_TIMED_BY[costs.timed_by]}"
+        )
+        self.table(
+            {"line": False, "mostly": False, "forward": True, "backward": True},
+            (
+                (
+                    each.library_site or each.site,
+                    " in ".join(filter(None, (each.op.removeprefix("aten::"), short_module(each.module)))),
+                    *(duration(time) if time else "" for time in (each.forward_ns, each.backward_ns)),
+                )
+                for each in costs.lines[:_ROWS]
+            ),
+        )
+
+    def _floors(self, steps: Steps) -> None:
+        if not ((costs := steps.costs) and (floor := costs.parts_ns.get("floor"))):
+            return
+        whole = sum(costs.parts_ns.values())
+        rest = (
+            f"{time / whole:.0%} {_PARTS[part]}"
+            for part, time in sorted(costs.parts_ns.items(), key=lambda each: -each[1])
+            if part in _PARTS and time >= whole / 100
+        )
+        self.heading(f"Ops of {steps.name} against their floors, a step{_TIMED_BY[costs.timed_by]}")
+        self.indented(
+            f"The floor is {duration(floor)}, or {floor / whole:.0%} of a step. The rest: "
+            f"{', '.join(rest) or 'none'}.",
+            by=2,
+            style="",
+        )
+        self.table(
+            {"op": False, "line": False, "calls": True, "time": True, "floor": True, "bound by": False},
+            (
+                (
+                    _described(each),
+                    each.site.partition(" in ")[0],
+                    f"{each.calls:,.0f}",
+                    duration(each.time_ns),
+                    duration(each.floor_ns),
+                    each.bound,
+                )
+                for each in costs.floors[:_ROWS]
+            ),
+        )
+
+    def _compiled_frames(self, summary: Summary) -> None:
+        frames = [each for each in summary.compiled_frames if each["guard"] or each["breaks"]]
+        if not frames:
+            return
+        self.heading("torch.compile")
+        self.table(
+            {"frame": False, "breaks": True, "recompiles": True, "eager from": True, "why": False},
+            (
+                (
+                    shown(each["site"]),
+                    f"{len(each['breaks']):,}",
+                    f"{each['recompiles']:,}",
+                    "" if each["gave_up_at"] is None else f"step {each['gave_up_at']}",
+                    "; ".join(filter(None, (*each["breaks"].values(), each["guard"]))),
+                )
+                for each in sorted(frames, key=lambda each: -each["recompiles"] - len(each["breaks"]))[:_ROWS]
+            ),
+        )
