@@ -20,6 +20,7 @@ BENCHMARKS = (
     "report",
     "scale",
     "catalogue",
+    "waste",
     "rank_faults",
     "collectives",
     "catalogue_traceml",

@@ -316,6 +316,10 @@ void Assembler::on(const Stamp& stamp, const ThreadExit& /*exit*/) {
 void Assembler::on(const Stamp& stamp, const DeviceMemory& reading) {
   uint64_t& retries = allocator_retries_.try_emplace(reading.device.index, reading.retries).first->second;
   if (Step* step = step_of(stamp.thread); step != nullptr) {
+    // Only the step's own thread reads at its edges.
+    if (step->root().thread == stamp.thread && !step->gpu.profile && !step->memory.failed_allocation) {
+      memory_.lifetimes().counted(reading);
+    }
     // The job may have reset torch's count.
     step->gpu.allocator_retries +=
         reading.retries - std::min(std::exchange(retries, reading.retries), reading.retries);

@@ -68,7 +68,10 @@ class Assembler {
   void on(const Stamp& stamp, const Allocation& block) {
     memory_.add(place_of_detail(stamp), stamp, block, details_.site_of(stamp.thread));
   }
-  void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), block); }
+  void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), stamp, block); }
+  void on(const Stamp& stamp, const Storages& list) {
+    memory_.lifetimes().listed(stamp.text, stamp.time, list.is_first);
+  }
   void on(const Stamp& stamp, const OutOfMemory& request);
   void on(const Stamp& stamp, const Footprint& footprint);
 

@@ -52,10 +52,7 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   }
   step.recording.follows_deep_step = std::exchange(last_was_deep_, step.is_deep() && !begin.first);
   step.gpu.capture = capturing_ ? Capture::Whole : Capture::None;
-  if (!step.is_deep() &&
-      std::ranges::none_of(open_, [](const auto& open) { return open.second->is_deep(); })) {
-    memory_.forget_unobserved();
-  }
+  memory_.lifetimes().begin(step);
   if (begin.origin == Origin::Marked) {
     marked_.begin(step);
     note_marked_step(stamp, begin);
@@ -63,6 +60,9 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
     note_activity(&step, stamp.time);
   } else {
     switch_automatic(step);
+  }
+  if (std::ranges::none_of(open_, [](const auto& open) { return open.second->is_deep(); })) {
+    memory_.forget_unobserved();
   }
 }
 
@@ -134,6 +134,9 @@ std::unique_ptr<Step> Assembler::close(Step& step, Step* next, Nanos time) {
     step.phases = std::move(yield->phases);
   }
   end_at(step, time);
+  if (step.is_deep()) {
+    memory_.lifetimes().finish(step);
+  }
   return std::move(open_.extract(step.begin.id).mapped());
 }
 
@@ -247,6 +250,7 @@ void Assembler::replay(const RecordedStep& recorded) {
   automatic_ = nullptr;
   details_.forget_all();
   end_at(step, recorded.end);
+  memory_.lifetimes().finish(step);
   pending_.deliver(step);
 }
 

@@ -18,7 +18,7 @@ class DetailCollector {
   void add(const Stamp& stamp, const CallSite& site);
   static void add(const Ranges::Place& place, const OpMeasures& measures);
   // Null if it is not known.
-  const Site* site_of(ThreadId thread) { return sites_[thread].get(); }
+  const std::shared_ptr<const Site>& site_of(ThreadId thread) { return sites_[thread]; }
   void forget_all() { sites_.clear(); }
   void forget(ThreadId thread) { sites_.erase(thread); }
 

@@ -59,7 +59,7 @@ MemoryUse* Memory::use_of(const Ranges::Place& place) {
 }
 
 void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation,
-                 const Site* site) {
+                 const std::shared_ptr<const Site>& site) {
   unobserved_.erase(allocation.address);
   if (const auto stale = blocks_.find(allocation.address); stale != blocks_.end()) {
     release(stale, place.step);
@@ -82,6 +82,13 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
     block.info.id = resized;
   }
   name_allocating_op(step, place.node, block.info.op, block.info.module);
+  lifetimes_.allocated(place, allocation,
+                       {.bytes = allocation.bytes,
+                        .device = allocation.device,
+                        .from = stamp.time,
+                        .site = site,
+                        .op = block.info.op,
+                        .module = block.info.module});
   use->allocated += allocation.bytes;
   if (use->ids.size() < kMaxIdsPerNode) {
     use->ids.push_back(block.info.id);
@@ -103,7 +110,8 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
   }
 }
 
-void Memory::add(const Ranges::Place& place, const Free& free) {
+void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Free& free) {
+  lifetimes_.freed(place.step, free, stamp.time);
   unobserved_.erase(free.address);
   const auto block = blocks_.find(free.address);
   const uint64_t bytes = free.bytes == 0 && block != blocks_.end() ? block->second.info.bytes : free.bytes;
@@ -133,7 +141,9 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemo
     return;
   }
   FailedAllocation failed_allocation{
-      .request = {.bytes = request.bytes, .device = request.device, .time = stamp.time}, .state = request};
+      .request = {.bytes = request.bytes, .device = request.device, .time = stamp.time},
+      .state = request,
+      .phase = place.step->phases.current()};
   name_allocating_op(*place.step, place.node, failed_allocation.request.op, failed_allocation.request.module);
   for (const auto& [address, block] : blocks_) {
     keep_if_large(failed_allocation.largest_live, block.info);
@@ -160,6 +170,7 @@ TensorId Memory::identify(Step& step, uint64_t address, bool is_new) {
 }
 
 void Memory::forget_unobserved() {
+  lifetimes_.forget_devices();
   if (!unobserved_.empty()) {
     unobserved_.clear();
   }

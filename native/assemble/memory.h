@@ -4,7 +4,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "assemble/ranges.h"
+#include "assemble/lifetimes.h"
 
 namespace otelprof {
 
@@ -14,10 +14,13 @@ class Memory {
  public:
   static constexpr size_t kMaxBlocks = 65'536;
 
-  explicit Memory(Losses& losses) : losses_(losses) {}
+  explicit Memory(Losses& losses) : losses_(losses), lifetimes_(losses) {}
 
-  void add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation, const Site* site);
-  void add(const Ranges::Place& place, const Free& free);
+  Lifetimes& lifetimes() { return lifetimes_; }
+
+  void add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation,
+           const std::shared_ptr<const Site>& site);
+  void add(const Ranges::Place& place, const Stamp& stamp, const Free& free);
   void add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemory& request);
 
   // The id of a storage that an op took. `is_new` gives it a new id even if its address is known.
@@ -41,6 +44,7 @@ class Memory {
   void release(std::unordered_map<uint64_t, Block>::iterator block, Step* step);
 
   Losses& losses_;
+  Lifetimes lifetimes_;
   std::unordered_map<uint64_t, Block> blocks_;
   std::unordered_map<uint64_t, TensorId> unobserved_;
   bool has_device_blocks_ = false;

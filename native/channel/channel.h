@@ -54,6 +54,8 @@ class Channel {
     std::atomic<int64_t> capture;
     // A finding lacks a step that shows it.
     std::atomic<bool> wants_evidence;
+    // The memory that the job's children hold and do not share. The exporter measures it.
+    std::atomic<uint64_t> children_bytes;
     Position position;
     Trail trail;
   };

@@ -82,9 +82,11 @@ struct Evidence {
   Padding padding;
   // Taken while the step waited for data.
   std::vector<WorkerSample> worker_samples;
-  // These two are set when the step is passed on.
+  // These three are set when the step is passed on.
   HostUse host;
   uint64_t resident = 0;
+  // What the process's children hold and do not share.
+  uint64_t in_children = 0;
 };
 
 }  // namespace otelprof

@@ -20,7 +20,8 @@ void keep_if_large(std::vector<MemoryBlock>& largest, const MemoryBlock& block) 
 void StepMemory::add(const Footprint& measured) {
   const Footprint known = footprint.value_or(Footprint{});
   footprint = {std::max(known.parameters, measured.parameters), std::max(known.gradients, measured.gradients),
-               std::max(known.optimizer_state, measured.optimizer_state)};
+               std::max(known.optimizer_state, measured.optimizer_state),
+               std::max(known.trainable, measured.trainable)};
 }
 
 void StepMemory::append(const StepMemory& tail) {
@@ -40,6 +41,7 @@ void StepMemory::append(const StepMemory& tail) {
     peak_op = tail.peak_op;
     peak_module = tail.peak_module;
   }
+  keep_highest(peaks, tail.peaks);
   if (tail.failed_allocation) {
     failed_allocation = tail.failed_allocation;
   }

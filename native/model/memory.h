@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "model/node.h"
+#include "model/peak.h"
 
 namespace otelprof {
 
@@ -23,6 +23,7 @@ struct MemoryBlock {
 struct FailedAllocation {
   MemoryBlock request;
   OutOfMemory state;
+  Phase phase = Phase::Other;
   std::vector<MemoryBlock> largest_live;
 };
 
@@ -50,6 +51,10 @@ struct StepMemory : MemorySummary {
   // The ids that some op took as a tensor.
   std::unordered_set<TensorId> tensors;
   std::optional<FailedAllocation> failed_allocation;
+  // By device, the allocator's count as the step began, and its time.
+  std::map<int32_t, std::pair<DeviceMemory, Nanos>> counted;
+  // Of a deep step. One that ran out of memory without being deep has those of an earlier one.
+  std::vector<Peak> peaks;
 };
 
 // Keeps the ten largest blocks, largest first.

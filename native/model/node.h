@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -104,6 +105,8 @@ struct OpFacts {
   uint64_t flops = 0;
   // The op that made this backward node, or the root.
   NodeIndex forward = kRoot;
+  // Whether its tensors grow with the batch, if it has any.
+  std::optional<bool> scales;
 };
 
 struct CollectiveFacts {

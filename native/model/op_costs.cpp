@@ -90,6 +90,11 @@ class Arguments {
     if (op.starts_with("_scaled_dot_product_") && flops != 0) {
       return {flops, read(whole_bytes) + ((op.ends_with("_backward") ? 3 : 1) * whole_bytes(first()))};
     }
+    return of_elements(op);
+  }
+
+ private:
+  [[nodiscard]] Amounts of_elements(std::string_view op) const {
     if (const bool compares = is_among(kComparisons, op); compares || is_among(kElementwise, op)) {
       const uint32_t widest = std::ranges::max(tensors_, {}, [](const Tensor* each) {
                                 return each->sizes.empty() ? 0 : each->element_size;
@@ -102,7 +107,6 @@ class Arguments {
     return {0, op == "copy" ? read(stored_bytes) : whole_bytes(first()) * (is_among(kFills, op) ? 1 : 0)};
   }
 
- private:
   [[nodiscard]] const Tensor& first() const { return *tensors_.front(); }
 
   [[nodiscard]] double read(double (*bytes_of)(const Tensor&)) const {

@@ -53,7 +53,7 @@ class WatchedAllocator final : public c10::Allocator {
  private:
   // Reported first: once the block is free, another thread may be given its address.
   static void free(void* block) {
-    core.freed(reinterpret_cast<uintptr_t>(block));
+    core.freed(reinterpret_cast<uintptr_t>(block), 0, {});
     instance().inner_free_(block);
   }
 

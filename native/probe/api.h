@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 8;
+inline constexpr uint32_t kOtelprofApiVersion = 9;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -111,7 +111,8 @@ struct OtelprofCore {
   void (*describe_collective)(const OtelprofCollective* collective, const char* group);
 
   void (*allocated)(uint64_t address, uint64_t bytes, OtelprofDevice device);
-  void (*freed)(uint64_t address);
+  // The last two are empty unless the allocator says.
+  void (*freed)(uint64_t address, uint64_t bytes, OtelprofDevice device);
   // See `OutOfMemory`.
   void (*out_of_memory)(uint64_t bytes, OtelprofDevice device, OtelprofDeviceMemory held, uint64_t free,
                         uint64_t capacity);

@@ -64,10 +64,13 @@ void watch_device_allocator(bool each_allocation) {
         if (!counts_allocations.load(std::memory_order_relaxed)) {
           return;
         }
+        // The entry has the size that was asked for, and the allocator rounds that up.
+        constexpr uint64_t kUnit = 512;
+        const uint64_t bytes = (entry.size_ + kUnit - 1) / kUnit * kUnit;
         if (entry.action_ == entry.ALLOC) {
-          core.allocated(entry.addr_, entry.size_, {"cuda", entry.device_});
+          core.allocated(entry.addr_, bytes, {"cuda", entry.device_});
         } else if (entry.action_ == entry.FREE_REQUESTED) {
-          core.freed(entry.addr_);
+          core.freed(entry.addr_, bytes, {"cuda", entry.device_});
         }
       });
     }

@@ -73,6 +73,8 @@ void bind_channel(py::module_& module) {
       .def("trail", [](Channel& channel) { return py::bytes(to_json(channel.control().trail)); })
       .def("request_capture", [](Channel& channel, int64_t steps) { channel.control().capture = steps; })
       .def("request_evidence", [](Channel& channel) { channel.control().wants_evidence = true; })
+      .def("set_children_bytes",
+           [](Channel& channel, uint64_t bytes) { channel.control().children_bytes = bytes; })
       .def("take_capture", [](Channel& channel) { return channel.control().capture.exchange(0); })
       .def_property(
           "stage", [](Channel& channel) { return channel.control().exporter.load(); },

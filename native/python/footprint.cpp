@@ -1,5 +1,6 @@
 #include "python/footprint.h"
 
+#include <map>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -92,7 +93,41 @@ py::object local_part(const py::object& tensor) {
   return slot != nullptr && Py_TYPE(slot) == &PyMemberDescr_Type ? tensor.attr(name) : tensor;
 }
 
-uint64_t bytes_of(const Tensors& tensors) {
+// Views of one flat buffer share a storage.
+void add_storage(const py::object& tensor, Storage storage, std::map<uint64_t, Storage>& storages) {
+  static PyObject* const name = PyUnicode_InternFromString("__torch_dispatch__");
+  // Such a subclass has no data of its own.
+  if (PyObject* dispatch = _PyType_Lookup(Py_TYPE(tensor.ptr()), name);
+      dispatch != nullptr && !PyCFunction_Check(dispatch)) {
+    return;
+  }
+  const auto ask = [&](const char* method) {
+    return shared.tensor_class.attr(method)(tensor).cast<int64_t>();
+  };
+  const int64_t offset = ask("storage_offset");
+  if (const int64_t address = ask("data_ptr") - (offset != 0 ? offset * ask("element_size") : 0);
+      address > 0) {
+    storage.address = static_cast<uint64_t>(address);
+    storage.device = static_cast<int32_t>(ask("get_device"));
+    if (const auto [known, is_new] = storages.try_emplace(storage.address, storage); !is_new && offset != 0) {
+      known->second.bytes += storage.bytes;
+    }
+  }
+}
+
+void emit_storages(const std::map<uint64_t, Storage>& storages) {
+  std::string text;
+  bool is_first = true;
+  for (const auto& [address, storage] : storages) {
+    text.append(reinterpret_cast<const char*>(&storage), sizeof storage);
+    if (text.size() + sizeof storage > Ring::kMaxText || address == storages.rbegin()->first) {
+      Recorder::emit(Storages{std::exchange(is_first, false)}, std::exchange(text, {}));
+    }
+  }
+}
+
+// `storages` is null unless they are wanted.
+uint64_t bytes_of(const Tensors& tensors, Category category, std::map<uint64_t, Storage>* storages) {
   const Property layout("layout");
   const Property bytes("nbytes");
   uint64_t sum = 0;
@@ -100,7 +135,11 @@ uint64_t bytes_of(const Tensors& tensors) {
     // Measuring a sparse tensor takes ops, which would show in the trace.
     if (const py::object local = local_part(tensor); layout.of(local).is(shared.strided)) {
       const py::object size = bytes.of(local);
-      sum += PyLong_CheckExact(size.ptr()) ? size.cast<uint64_t>() : 0;
+      const uint64_t own = PyLong_CheckExact(size.ptr()) ? size.cast<uint64_t>() : 0;
+      sum += own;
+      if (storages != nullptr && own != 0) {
+        add_storage(local, {.bytes = own, .category = category}, *storages);
+      }
     }
   }
   return sum;
@@ -131,14 +170,23 @@ Footprint count() {
   }
   const Property is_leaf("is_leaf");
   const Property gradient("grad");
+  const Property requires_grad("requires_grad");
   Tensors gradients;
+  Tensors trainable;
   for (const auto& [address, parameter] : parameters) {
+    add_tensors(requires_grad.of(parameter).ptr() == Py_True ? address : nullptr, trainable);
     // A backward pass replaces gradients without the GIL, and reading one meanwhile can crash.
     if (is_leaf.of(parameter).ptr() == Py_True && callbacks::may_read_gradients()) {
       add_tensors(gradient.of(parameter).ptr(), gradients);
     }
   }
-  return {bytes_of(parameters), bytes_of(gradients), bytes_of(state)};
+  std::map<uint64_t, Storage> storages;
+  auto* wanted = callbacks::deep() ? &storages : nullptr;
+  const Footprint footprint{
+      bytes_of(parameters, Category::Parameters, wanted), bytes_of(gradients, Category::Gradients, wanted),
+      bytes_of(state, Category::OptimizerState, wanted), bytes_of(trainable, Category::Parameters, nullptr)};
+  emit_storages(storages);
+  return footprint;
 }
 
 }  // namespace
@@ -149,8 +197,9 @@ void note_optimizer(PyObject* optimizer) noexcept {
   shared.has_new_optimizer = add(shared.optimizers, optimizer) || shared.has_new_optimizer;
 }
 
-void measure() noexcept {
-  if (!(std::exchange(shared.has_new_optimizer, false) || callbacks::deep()) || !shared.tensor_class) {
+void measure(bool always) noexcept {
+  if (!(std::exchange(shared.has_new_optimizer, false) || callbacks::deep() || always) ||
+      !shared.tensor_class) {
     return;
   }
   const callbacks::OwnTime counted;

@@ -9,6 +9,7 @@ namespace otelprof::python::footprint {
 void note_model(PyObject* model) noexcept;
 void note_optimizer(PyObject* optimizer) noexcept;
 // Records the bytes, if a step is deep or an optimizer is new.
-void measure() noexcept;
+// Otherwise it measures only in deep steps, and once an optimizer has made its state.
+void measure(bool always = false) noexcept;
 
 }  // namespace otelprof::python::footprint

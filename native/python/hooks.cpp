@@ -37,6 +37,10 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
     is_updated_by_hand = answer == Py_True;
     Py_DECREF(answer);
   }
+  // Gradients may have been dropped since the forward pass began.
+  if (callbacks::deep() && !callbacks::in_backward()) {
+    footprint::measure();
+  }
   callbacks::begin_phase(Phase::Backward);
   if (model_calls::take_input_needs_gradient()) {
     notify_tracker(&StepTracker::optimises_input);

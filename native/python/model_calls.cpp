@@ -41,6 +41,7 @@ struct Shared {
   PyObject* is_no_request = nullptr;
   PyObject* may_have_parent = nullptr;
   uint64_t steps = 0;
+  uint64_t measured_at = 0;
   bool last_was_training = true;
   bool has_trained = false;
   std::optional<bool> input_needs_gradient;
@@ -317,8 +318,15 @@ PyObject* call_module(PyObject* module, PyObject* arguments, PyObject* keywords)
   if (is_recorded) {
     callbacks::call_model(call, step.is_own);
   }
+  if (!shared.has_trained) {
+    footprint::note_model(module);
+  }
   if (is_recorded && callbacks::deep()) {
     padding::note_arguments(arguments, keywords);
+    // The last step's gradients may still be there.
+    if (std::exchange(shared.measured_at, shared.steps) != shared.steps && call.with_grad) {
+      footprint::measure();
+    }
   }
   running = {module, step.is_own ? step.id : 0};
   PyObject* result = call_in_range(module, arguments, keywords, nullptr);

@@ -59,7 +59,7 @@ bool measure(py::handle tensor, bool is_mask) {
   const auto size = tensor.attr("itemsize").cast<size_t>();
   const void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
   if (data == nullptr || rows == 0 || length < 2 || rows * length > kMaxPositions ||
-      (size != 8 && size != 4 && !(size == 1 && is_mask))) {
+      (size != 8 && size != 4 && (size != 1 || !is_mask))) {
     return false;
   }
   auto* count = size == 4 ? padding_in<int32_t> : padding_in<uint8_t>;

@@ -74,6 +74,9 @@ bool add_attribute(StepId id, py::handle key, py::handle value, std::optional<si
 void fail_step(StepId id, py::handle type, py::handle message, py::handle stack) {
   const std::string type_text(first_bytes(utf8_of(type), kMaxKeyBytes));
   const std::string message_text(first_bytes(utf8_of(message), kMaxMessageBytes));
+  if (message_text.find("emory") != std::string::npos) {
+    footprint::measure(true);
+  }
   // A traceback ends with what matters most.
   std::string stack_text = utf8_of(stack);
   stack_text.erase(

@@ -319,8 +319,9 @@ struct Allocation {
 
 struct Free {
   uint64_t address = 0;
-  // If the allocator says. Otherwise it is known only for a block whose allocation was recorded.
+  // If the allocator says. Otherwise they are known only for a block whose allocation was recorded.
   uint64_t bytes = 0;
+  OtelprofDevice device{};
 };
 
 // A device's allocator, in bytes. A capacity of 0 is unknown.
@@ -408,6 +409,25 @@ struct Footprint {
   uint64_t parameters = 0;
   uint64_t gradients = 0;
   uint64_t optimizer_state = 0;
+  // The parameters that need gradients.
+  uint64_t trainable = 0;
+};
+
+enum class Category : uint8_t { Parameters, Gradients, OptimizerState, Activations, Temporary, Unknown };
+inline constexpr std::array kCategoryLabels{"parameters",  "gradients", "optimizer_state",
+                                            "activations", "temporary", "unknown"};
+
+struct Storage {
+  uint64_t address = 0;
+  uint64_t bytes = 0;
+  // -1 for the host.
+  int32_t device = -1;
+  Category category = Category::Unknown;
+};
+
+// Text: a run of `Storage`s, of the model and its optimizers. A long list takes several of these.
+struct Storages {
+  bool is_first = true;
 };
 
 // Text: the unit.
@@ -441,7 +461,7 @@ using Event =
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
                  DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss,
-                 CollectiveLaunch, CollectiveEnd, Padding>;
+                 CollectiveLaunch, CollectiveEnd, Padding, Storages>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

@@ -177,7 +177,9 @@ void describe_collective(const OtelprofCollective* collective, const char* group
 void allocated(uint64_t address, uint64_t bytes, OtelprofDevice device) {
   emit_if_connected(Allocation{address, bytes, device});
 }
-void freed(uint64_t address) { emit_if_connected(Free{address}); }
+void freed(uint64_t address, uint64_t bytes, OtelprofDevice device) {
+  emit_if_connected(Free{address, bytes, device});
+}
 
 void out_of_memory(uint64_t bytes, OtelprofDevice device, OtelprofDeviceMemory held, uint64_t free,
                    uint64_t capacity) {

@@ -29,6 +29,19 @@ std::mt19937_64 seeded_generator() {
   return std::mt19937_64(seed);
 }
 
+void add_memory(const Step& step, Incident& incident) {
+  const FailedAllocation failed = step.memory.failed_allocation.value_or(FailedAllocation{});
+  const auto count = step.memory.counted.find(failed.state.device.index);
+  incident.memory = failed.state;
+  incident.held_before = count != step.memory.counted.end() ? count->second.first.allocated : 0;
+  incident.footprint = step.memory.footprint.value_or(Footprint{});
+  incident.input_shape = step.evidence.input.elements != 0 ? step.evidence.input.shape() : "";
+  incident.phase = kPhaseLabels[index(std::min(failed.phase, Phase::Other))];
+  if (step.is_deep()) {
+    incident.peaks = step.memory.peaks;
+  }
+}
+
 std::string explanation_of(const Step& step) {
   if (step.memory.failed_allocation && step.ran_out_of_memory()) {
     return describe(*step.memory.failed_allocation);
@@ -153,6 +166,9 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
   const std::string label = totals_.add(step, timing.unix_offset);
   add_row(step, timing);
   add_op_rows(step, timing);
+  if (step.memory.failed_allocation && !step.is_deep()) {
+    step.memory.peaks = entry_for(totals_.steps, step.name.text, Totals::kMaxStepNames).second.peaks;
+  }
   if (step.outcome.failure) {
     publish(step, Keep::Error, nullptr, timing);
   } else {
@@ -238,7 +254,7 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
 void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
   const auto& [failure, stall, slow, trace] = step.outcome;
   const SlowStep why = slow.value_or(SlowStep{causes::kUnknown.label});
-  const Incident incident{
+  Incident incident{
       .kind = kind,
       .step_name = step.name.text,
       .number = step.begin.number,
@@ -255,10 +271,11 @@ void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
       .handling = stall ? step.progress.handling : "",
       .waits_for_ranks = stall && std::ranges::any_of(stall->open_ranges, names_collective),
       .out_of_batches = stall && step.progress.out_of_batches,
-      .memory = step.ran_out_of_memory() ? step.memory.failed_allocation.value_or(FailedAllocation{}).state
-                                         : OutOfMemory{},
       .trace = trace,
       .has_parent = static_cast<bool>(step.begin.parent.trace)};
+  if (step.ran_out_of_memory()) {
+    add_memory(step, incident);
+  }
   totals_.add(incident);
   notify(incident);
 }

@@ -93,6 +93,7 @@ void Engine::add_host_evidence(Step& step) {
   }
   use.cpu = step.device_time() != 0 ? std::min(use.cpu, hosts) : use.cpu;
   step.evidence.resident = host_.memory().resident;
+  step.evidence.in_children = publisher_.channel()->control().children_bytes;
 }
 
 void Engine::begin_run_earlier(Nanos time) {

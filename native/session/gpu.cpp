@@ -44,7 +44,7 @@ void Gpu::attach() {
       driver.cuDeviceTotalMem_v2(&bytes, device);
       capacities_.push_back(bytes);
     }
-    probe_.watch_device_allocator(false);
+    probe_.watch_device_allocator(callbacks::deep());
     if (!cupti::watch_blocking_calls(callbacks::awake)) {
       const Lock lock(mutex_);
       results_.warnings.emplace_back(
@@ -95,9 +95,10 @@ void Gpu::want(Level level, bool requested) {
   wanted_ = may_trace && level >= Level::Ops;
   was_wanted_ = was_wanted_ || wanted_;
   ever_wanted_ = ever_wanted_ || wanted_;
-  const bool had_allocations = wants_allocations_;
-  wants_allocations_ = had_allocations || (may_trace && level == Level::Deep);
-  if (wanted_ && (!cupti_is_on_ || wants_allocations_ != had_allocations) && !demand_.last) {
+  if (level == Level::Deep && !std::exchange(wants_allocations_, true) && attached_) {
+    probe_.watch_device_allocator(true);
+  }
+  if (wanted_ && !cupti_is_on_ && !demand_.last) {
     ask(lock, kStepPatience);
   }
   announce();
@@ -113,7 +114,7 @@ void Gpu::step_boundary(StepId ends, StepId begins) {
   }
   const bool is_capturing = !timer.record_boundary(ends, begins);
   if (const int device = timer.chosen().number; device >= 0 && ends != 0 && !is_capturing) {
-    read_memory(device);
+    timer.chosen().is_one_of_several ? read_devices() : read_memory(device);
   }
   Lock lock(mutex_);
   const bool thaws = std::exchange(stream_is_capturing_, is_capturing) && !is_capturing;

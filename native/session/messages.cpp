@@ -44,6 +44,28 @@ void write(Json& out, const OutOfMemory& failed) {
              "capacity_bytes", failed.capacity);
 }
 
+void write(Json& out, const Holder& holder) {
+  out.object("category", kCategoryLabels[index(holder.category)], "bytes", holder.bytes, "site",
+             holder.site.empty() ? std::nullopt : std::optional(holder.site), "library_site",
+             holder.library_site, "op", holder.op, "module", holder.module, "shape", holder.shape, "blocks",
+             holder.blocks);
+}
+
+void write(Json& out, const MemoryPoint& point) { out.array(point.offset, point.bytes, point.scaling); }
+
+void write(Json& out, const Peak& peak) {
+  out.object("device", device_name(peak.device), "bytes", peak.top.total(), "holders", peak.holders, "step",
+             peak.number, "offset_ns", peak.top.offset, "step_ns", peak.duration, "phase", peak.phase, "op",
+             peak.op, "module", peak.module, "input_shape", peak.input_shape, "scaling_bytes",
+             peak.top.scaling, "layers_bytes", peak.in_layers, "one_layer_bytes", peak.in_one_layer, "curve",
+             peak.curve);
+}
+
+void write(Json& out, const Footprint& footprint) {
+  out.object("parameter_bytes", footprint.parameters, "gradient_bytes", footprint.gradients,
+             "optimizer_state_bytes", footprint.optimizer_state, "trainable_bytes", footprint.trainable);
+}
+
 void write(Json& out, const OpTotal& total) {
   out.object("calls", total.calls, "self_ns", total.self, "gpu_ns", total.device);
 }
@@ -189,7 +211,8 @@ void write(Json& out, const Phased<StepTotals>& phased) {
              totals.timeline.points(), "times_ns", totals.times, "usual",
              Phased<UsualSteps>{totals.usual, labels}, "has_label", totals.has_label, "functions_ns",
              totals.functions, "gpu_phases_ns", by_label(labels, totals.device_phases), "first_token",
-             totals.first_token, "per_output_token", totals.per_output_token);
+             totals.first_token, "per_output_token", totals.per_output_token, "peaks", totals.peaks,
+             "least_held_bytes", totals.least_held);
 }
 
 void write(Json& out, const Incident& incident) {
@@ -200,7 +223,10 @@ void write(Json& out, const Incident& incident) {
              incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "handling",
              incident.handling, "waits_for_ranks", incident.waits_for_ranks, "site", incident.site,
              "out_of_batches", incident.out_of_batches, "memory",
-             incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt);
+             incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt, "held_before_bytes",
+             incident.held_before, "footprint",
+             incident.memory.bytes != 0 ? std::optional(incident.footprint) : std::nullopt, "input_shape",
+             incident.input_shape, "phase", incident.phase, "peaks", incident.peaks);
 }
 
 void write(Json& out, const Exemplar& exemplar) {

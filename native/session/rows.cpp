@@ -115,11 +115,11 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "device_ns", step.device_time(), "time_ns", step.work_time(), "outcome", outcome_of(step), "kind",
       kind_numbers, "phases_ns", without_zeros(labels, step.phases.times()), "cpu_ns", evidence.host.cpu,
       "waits_ns", without_zeros(kHostWaitLabels, evidence.host.waits), "resident_bytes", evidence.resident,
-      "device_bytes", on_device, "elements", evidence.input.elements, "input_tokens", tokens.input,
-      "output_tokens", tokens.output, "epoch_workers", evidence.epoch_workers, "evaluated_a_loader",
-      evidence.evaluated_a_loader, "lines", LabelledLines(std::move(lines), labels, kLinesInRow), "ops_ns",
-      costliest_ops(step), "kept_bytes", most_kept(step), "collectives", collectives_of(step), "steps",
-      step.begin.remainder ? 0 : 1);
+      "children_bytes", evidence.in_children, "device_bytes", on_device, "elements", evidence.input.elements,
+      "input_tokens", tokens.input, "output_tokens", tokens.output, "epoch_workers", evidence.epoch_workers,
+      "evaluated_a_loader", evidence.evaluated_a_loader, "lines",
+      LabelledLines(std::move(lines), labels, kLinesInRow), "ops_ns", costliest_ops(step), "kept_bytes",
+      most_kept(step), "collectives", collectives_of(step), "steps", step.begin.remainder ? 0 : 1);
 }
 
 }  // namespace otelprof

@@ -116,6 +116,18 @@ void note_loader(const Step& step, Totals& totals) {
   }
 }
 
+void add_peaks(const Step& step, StepTotals& totals) {
+  if (!step.outcome.failure) {
+    keep_highest(totals.peaks, step.memory.peaks);
+  }
+  for (const auto& [device, count] : step.memory.counted) {
+    if (const DeviceMemory& reading = count.first; !step.begin.first) {
+      uint64_t& least = totals.least_held.try_emplace(device_name(reading.device), UINT64_MAX).first->second;
+      least = std::min(least, reading.allocated);
+    }
+  }
+}
+
 void count(const Step& step, StepTotals& totals, bool sampled) {
   for (const StepCounter* counter : counters::kAll) {
     if (const std::optional<uint64_t> amount =
@@ -226,6 +238,7 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
   count(step, totals, false);
   add_sample(step);
   gpu.add_memory(step);
+  add_peaks(step, totals);
   if (step.is_deep() && !step.outcome.failure && step.memory.was_measured()) {
     totals.memory = static_cast<const MemorySummary&>(step.memory);
   } else if (totals.memory && step.memory.footprint) {
@@ -274,6 +287,7 @@ bool Totals::keep_details_of(size_t names) {
     each.usual.ranges.clear();
     each.usual.lines.clear();
     each.usual.sampled = {};
+    each.peaks.clear();
   }
   return true;
 }

@@ -109,6 +109,10 @@ struct StepTotals {
   std::map<std::string_view, uint64_t> counters;
   // Of the latest deep step.
   std::optional<MemorySummary> memory;
+  // The highest of the deep steps that did not fail.
+  std::vector<Peak> peaks;
+  // By device, the least that was held as a step began, after start-up.
+  std::map<std::string, uint64_t> least_held;
   Timeline timeline;
   Distribution times;
   UsualSteps usual;
@@ -140,6 +144,13 @@ struct Incident {
   bool out_of_batches = false;
   // Its bytes are 0 unless the step ran out of memory.
   OutOfMemory memory;
+  // These four are of such a step too. The first is what that device held as it began.
+  uint64_t held_before = 0;
+  Footprint footprint;
+  std::string input_shape;
+  std::string_view phase;
+  // Its own, if it was deep.
+  std::vector<Peak> peaks;
   // Zero if the step was not exported.
   TraceId trace;
   bool has_parent = false;

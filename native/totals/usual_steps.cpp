@@ -36,6 +36,18 @@ std::string inference_kind(const Step& step) {
   return kind.model != 0 ? step.inference.model_name + only : "";
 }
 
+void add_batches(const Step& step, UsualSteps& usual) {
+  for (const auto& [site, inner, is_running] : step.evidence.worker_samples) {
+    usual.worker_lines[site] += {inner, is_running ? 1U : 0U, is_running ? 0U : 1U};
+    keep_costliest(usual.worker_lines, kMaxWorkerLines,
+                   [](const WorkerLine& each) { return each.running + each.blocked; });
+  }
+  if (step.evidence.padding.positions != 0 && step.time_in(Phase::Eval) == 0) {
+    usual.padding += step.evidence.padding;
+    ++usual.with_tokens;
+  }
+}
+
 void add_timing(const DeviceTiming& timing, UsualSteps& usual) {
   usual.timed_device = "cuda:" + std::to_string(timing.device);
   if (timing.is_divided) {
@@ -76,15 +88,7 @@ void UsualSteps::add(const Step& step, uint64_t ordinal) {
   }
   keep_costliest(lines, kMaxLines, [](const SampledLine& each) { return each.time; });
   lines.erase("other");
-  for (const auto& [site, inner, is_running] : step.evidence.worker_samples) {
-    worker_lines[site] += {inner, is_running ? 1U : 0U, is_running ? 0U : 1U};
-    keep_costliest(worker_lines, kMaxWorkerLines,
-                   [](const WorkerLine& each) { return each.running + each.blocked; });
-  }
-  if (step.evidence.padding.positions != 0 && step.time_in(Phase::Eval) == 0) {
-    padding += step.evidence.padding;
-    ++with_tokens;
-  }
+  add_batches(step, *this);
   const std::pair key{step.kind(), step.time_in(Phase::Eval) > 0};
   if (kinds.size() < kMaxKinds || kinds.contains(key)) {
     KindTotal& kind = kinds[key];

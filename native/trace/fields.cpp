@@ -201,6 +201,19 @@ class Fields {
     given_attribute("pytorch.memory.peak_module", memory.peak_module);
   }
 
+  void holders(const OtelprofDevice& device) {
+    constexpr size_t kShown = 10;
+    for (const Peak& peak : step_.memory.peaks) {
+      if (peak.device.index == device.index) {
+        std::vector<std::string> texts(std::min(peak.holders.size(), kShown));
+        std::ranges::transform(std::span(peak.holders).first(texts.size()), texts.begin(),
+                               [](const Holder& each) { return describe(each); });
+        given_attribute("pytorch.memory.holders", texts);
+        out_.attribute("pytorch.memory.holders_step", peak.number);
+      }
+    }
+  }
+
   void memory_events() {
     if (const auto& failed_allocation = step_.memory.failed_allocation) {
       memory_event("out_of_memory", failed_allocation->request, failed_allocation->request.time);
@@ -268,6 +281,7 @@ class Fields {
     }
     if (const auto& failed_allocation = step_.memory.failed_allocation) {
       out_.attribute("pytorch.memory.requested_bytes", failed_allocation->request.bytes);
+      holders(failed_allocation->request.device);
       if (step_.outcome.failure ? step_.ran_out_of_memory() : !step_.outcome.stall && !step_.outcome.slow) {
         out_.attribute("otelprof.step.explanation", describe(*failed_allocation));
       }

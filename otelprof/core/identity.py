@@ -15,6 +15,7 @@ from otelprof.core import launches, processes, signals
 # Slurm's variables describe the one daemon on each node.
 _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 
 
@@ -58,6 +59,10 @@ class Identity:
     peak_flops: float = 0
     peak_bandwidth: float = 0
     compiled_frames: tuple[CompiledFrame, ...] = field(default=(), hash=False)
+    # The class of the latest that was built.
+    optimizer: str = ""
+    # The step from which torch.profiler has been recording.
+    profiled_since: int | None = None
     # See `set_up`. The last two are 0 until the process builds an optimizer or stops.
     costly_settings: tuple[str, ...] = ()
     threads: int = 0
@@ -74,6 +79,11 @@ class Identity:
             peak_flops=peak_flops,
             peak_bandwidth=peak_bandwidth,
         )
+
+    def ranks_on_host(self) -> int:
+        """Where no launcher has numbered them on each host, they are taken to share one."""
+        is_numbered = _number(_LOCAL_RANK, -1) >= 0
+        return _number(_LOCAL_SIZE, (self.local_rank or 0) + 1 if is_numbered else self.world_size) or 1
 
     def with_current_rank(self) -> "Identity":
         """A process may learn its rank late. It keeps it after its process group has gone."""

@@ -14,6 +14,7 @@ from otelprof.core import control, log
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
 from otelprof.export import clocks, transport
+from otelprof.export.children import ChildMemory
 from otelprof.export.findings import FindingSender, ending_of
 from otelprof.export.outputs import Outputs
 from otelprof.findings import claims
@@ -47,6 +48,7 @@ class Exporter:
         self._counts.drop_pending()
         self._death: Incident | None = None
         self._ending: Ending | None = None
+        self._most_in_children = 0
         # What the flight recorder said at the last stall.
         self._progress: tuple[Trail, dict[str, int]] | None = None
         self._log_used_until = self._host_is_busy_until = 0.0
@@ -58,6 +60,7 @@ class Exporter:
         self.outputs = Outputs(self.job, settings, self._counts, self._identity, self.report, retry_seconds)
         self._findings = FindingSender(self.outputs, settings.limits, channel.request_evidence)
         self._findings_due = time.monotonic() + _FINDINGS_SECONDS
+        self._children = ChildMemory(self._identity.pid) if self._is_live and not channel.is_local else None
         self._listener = self._listen() if self._is_live else None
         channel.stage = _native.Stage.SERVING
 
@@ -79,6 +82,7 @@ class Exporter:
 
     def report(self) -> Report:
         report = self._counts.report(self._identity, self._totals(), self.job["ended_normally"])
+        report.totals.host_memory.children_bytes = self._most_in_children
         device = report.totals.pci_bus_id
         if device and not self._channel.is_local and self._clocks_watched.acquire(blocking=False):
             clocks.watch(device, self._counts, self._closed)
@@ -105,6 +109,9 @@ class Exporter:
         ):
             self._send_findings(is_last=False)
         self.outputs.send_what_is_due()
+        if self._children and (size := self._children.read_if_due()) is not None:
+            self._channel.set_children_bytes(size)
+            self._most_in_children = max(self._most_in_children, size)
         for steps in self._listener.captures() if self._listener else ():
             self._channel.request_capture(steps)
         self._save_counts()

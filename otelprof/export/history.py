@@ -146,6 +146,10 @@ class HistoryKeeper:
         pasts = histories.pasts()
         for past in pasts:
             past.known, past.free_on_host = report.findings, cgroup.free_memory() if self._is_live else None
+            past.ranks_on_host, past.profiled_since = (
+                report.identity.ranks_on_host(),
+                report.identity.profiled_since,
+            )
             past.device_capacity = max(
                 (each.capacity_bytes for each in report.totals.device_memory.values()), default=0
             )

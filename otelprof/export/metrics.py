@@ -13,6 +13,7 @@ from otelprof.findings import claims
 from otelprof.findings.kinds import KINDS, OF_ALL_RANKS
 from otelprof.model.collectives import Group
 from otelprof.model.finding import Found
+from otelprof.model.memory import CATEGORIES
 from otelprof.model.report import Exemplar, Report
 from otelprof.model.site import shown
 from otelprof.model.totals import Clocks, StepTotals, TokenTimes, Totals
@@ -118,6 +119,15 @@ def _by_step(series: str, help: str, values: Callable[[StepTotals], Mapping[str,
         return sums.items()
 
     return _metric(series, help, samples)
+
+
+def _categories(report: Report) -> Samples:
+    peaks = sorted(
+        (peak for each in report.totals.steps.values() for peak in each.peaks), key=lambda each: each.bytes
+    )
+    for device, peak in {each.device: each for each in peaks}.items():
+        for category in CATEGORIES:
+            yield (device, category), sum(each.bytes for each in peak.holders if each.category == category)
 
 
 def _memory(figure: str, help: str) -> Metric:
@@ -331,6 +341,11 @@ METRICS = (
     _memory("reserved_bytes", "Device memory that torch's allocator holds."),
     _memory("peak_bytes", "The most that tensors have held, by torch's own count."),
     _memory("capacity_bytes", "All of the device's memory."),
+    _metric(
+        "otelprof_memory_category_bytes{device,category}",
+        "What the highest peak of a deep step was made of.",
+        _categories,
+    ),
     _by(
         "otelprof_out_of_memory_total{device}",
         "Allocations that failed.",

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from otelprof.findings import claims, ranks, steps, transfers
+from otelprof._native import format_bytes
+from otelprof.findings import claims, memory, ranks, steps, transfers
 from otelprof.findings.joined import joined
 from otelprof.findings.kinds import restarts
 from otelprof.findings.sums import per_step
 from otelprof.findings.verdict import without_findings
 from otelprof.model.finding import Finding, Found
+from otelprof.model.memory import Peak
 from otelprof.model.rows import total
 from otelprof.model.run import Process, Run
 from otelprof.model.site import shown
@@ -33,8 +35,11 @@ def analyse(run: Run) -> Summary:
     incidents, by_rank = ranks.incidents(run), [ranks.figures(process) for process in processes]
     findings, missing = list(map(published, claims.of_run(run))), ranks.missing(run)
     text, advice = (findings[0].title, findings[0].advice) if findings else without_findings(by_name, is_file)
+    peaks = memory.of_run(run)
     if run.first.source == "dump" and not findings:
         text = "No collective in these dumps is unfinished, and the ranks agree on all of them."
+    elif run.first.source == "snapshot":
+        text, advice = (text, advice) if findings else (_on_snapshot(peaks), "")
     elif is_file and not advice and not any(each.devices for each in processes):
         advice = "The trace has no GPU work. If the job has some, record it with ProfilerActivity.CUDA."
     if fault := next((process.fault for process in processes if process.fault), ""):
@@ -86,8 +91,22 @@ def analyse(run: Run) -> Summary:
                 key=lambda own: sum(each["compiles"] for each in own),
             )
         ),
+        peaks=peaks,
         source=run.first.source,
     )
+
+
+def _on_snapshot(peaks: list[Peak]) -> str:
+    if not peaks:
+        return "The snapshot holds no tensors."
+    peak = peaks[0]
+    largest = next((each for each in peak.holders if each.site), None)
+    most = (
+        f"The largest line holds {memory.described(largest)}."
+        if largest
+        else "To see the lines, call torch.cuda.memory._record_memory_history() first."
+    )
+    return f"Tensors peaked at {format_bytes(peak.bytes)} on {peak.device}. {most}"
 
 
 def _late_rank(

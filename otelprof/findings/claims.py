@@ -147,5 +147,5 @@ def _urgency(found: Found) -> tuple[float, float]:
         return 0, found.ends_run_in_ns
     if found.share is None:
         # It cannot save more than one that saves half of the run, but may save more than any other.
-        return (2, 0) if found.kind not in ("memory_growth", "compile") else (4, 0)
+        return (2, 0) if found.kind not in ("memory_growth", "memory_peak", "compile") else (4, 0)
     return 1 if found.share > 0.5 else 3, -found.share

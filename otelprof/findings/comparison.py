@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from otelprof.findings import noise, ranks
+from otelprof._native import format_bytes
+from otelprof.findings import memory, noise, ranks
 from otelprof.findings.steps import device_idle, padding_share, usual_of
 from otelprof.findings.sums import duration, per_step, without_pauses
 from otelprof.model.comparison import Comparison, Difference, Interval, Measure, Part
@@ -12,6 +13,7 @@ from otelprof.model.site import function_of, shown
 from otelprof.model.totals import UsualSteps
 
 _TOP = 20
+_TOP_LINES = 8
 # The first steps are recorded in depth, and warm caches up.
 _WARM_UP_STEPS = 3
 _STEPS_TO_COMPARE_HOSTS = 20
@@ -108,6 +110,8 @@ class _Side:
 
 
 def compare(base_run: Run, new_run: Run, name: str | None = None) -> Comparison:
+    if "snapshot" in (base_run.first.source, new_run.first.source):
+        return _of_snapshots(base_run, new_run)
     name = _step_name(base_run, new_run, name)
     base, new = _Side(base_run, name), _Side(new_run, name)
     facts = zip(base.facts().items(), new.facts().values(), strict=True)
@@ -159,6 +163,35 @@ def compare(base_run: Run, new_run: Run, name: str | None = None) -> Comparison:
         kernels=_parts(base.kernels(), new.kernels()),
         differences=differences,
         notes=list(_notes(name, base, new, found)),
+    )
+
+
+def _of_snapshots(base: Run, new: Run) -> Comparison:
+    """They have no steps, so only their peaks on a device are compared."""
+    peaks = [next((each for each in memory.of_run(run) if each.device != "cpu"), None) for run in (base, new)]
+    if not ((before := peaks[0]) and (after := peaks[1])):
+        raise NoRun("the runs do not both have a peak of memory on a device")
+    old, now = (
+        total({each.site or "with no line": each.bytes} for each in peak.holders) for peak in (before, after)
+    )
+    lines = sorted({**old, **now}, key=lambda site: -abs(now.get(site, 0) - old.get(site, 0)))
+    sizes = [
+        ("peak of tensors", before.bytes, after.bytes),
+        *(
+            (site, old.get(site, 0), now.get(site, 0))
+            for site in lines[:_TOP_LINES]
+            if old.get(site) != now.get(site)
+        ),
+    ]
+    change = after.bytes / before.bytes - 1
+    return Comparison(
+        verdict="unclear",
+        title=f"The peak of memory went from {format_bytes(before.bytes)} to {format_bytes(after.bytes)}: "
+        f"{change:+.1%}.",
+        base_run_id=base.first.run_id,
+        new_run_id=new.first.run_id,
+        peak_memory=[Measure(name, a, b, b / a - 1 if a else 1, None) for name, a, b in sizes],
+        notes=["A snapshot has no steps, so their time is not compared."],
     )
 
 
@@ -231,8 +264,12 @@ def _peak_memory(base: _Side, new: _Side) -> Iterator[Measure]:
             lambda each: max((own.peak_bytes for own in each.device_memory.values()), default=0),
             lambda point: point.device_bytes,
         ),
+        # The name is a release's. It now covers the tensors that were there before the step.
         "peak of recorded allocations": (
-            lambda each: max((own.memory.peak_bytes for own in each.steps.values() if own.memory), default=0),
+            lambda each: max(
+                ((device != "cpu", own.bytes) for device, own in memory.recorded(each).items()),
+                default=(False, 0),
+            )[1],
             lambda point: 0,
         ),
     }

@@ -26,6 +26,7 @@ def figures(process: Process) -> Rank:
         own_ns_per_step=sum(without_pauses(phases).values()) - waiting,
         waiting_ns_per_step=waiting,
         resident_bytes=process.host_memory.resident_bytes,
+        children_bytes=process.host_memory.children_bytes,
         phase_ns_per_step=phases,
     )
 

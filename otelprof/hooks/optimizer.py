@@ -56,6 +56,7 @@ def _wrap_init(target: Target, init: Callable[..., None]) -> Callable[..., None]
         init(*args, **kwargs)
         # Some launchers set the rank's variables only after torch has been imported.
         with log.contained("finding the rank"):
+            target.note(optimizer=type(args[0]).__name__)
             target.identify()
         return _native.optimizer_built(True)
 

@@ -59,6 +59,9 @@ class Past(Struct):
     # In bytes, if they are known.
     free_on_host: int | None = None
     device_capacity: int = 0
+    ranks_on_host: int = 1
+    # The step from which torch.profiler has been recording.
+    profiled_since: int | None = None
 
 
 class Histories:

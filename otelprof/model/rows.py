@@ -51,6 +51,8 @@ class Row(Struct, gc=False, omit_defaults=True):
     # These two are the least that was held.
     resident_bytes: int = 0
     device_bytes: int = 0
+    # What the process's children held then, and did not share.
+    children_bytes: int = 0
     # Of the model's inputs.
     elements: int = 0
     input_tokens: int = 0
@@ -77,6 +79,10 @@ class Row(Struct, gc=False, omit_defaults=True):
     @property
     def last_number(self) -> int:
         return self.number if self.last is None else self.last
+
+    @property
+    def host_bytes(self) -> int:
+        return self.resident_bytes + self.children_bytes
 
     @property
     def waited_ns(self) -> int:
@@ -167,6 +173,7 @@ def summed(rows: Sequence[Row]) -> Row:
         waits_ns=total(row.waits_ns for row in rows),
         resident_bytes=min((row.resident_bytes for row in rows if row.resident_bytes), default=0),
         device_bytes=min((row.device_bytes for row in rows if row.device_bytes), default=0),
+        children_bytes=min(row.children_bytes for row in rows),
         elements=sum(row.elements for row in rows),
         input_tokens=sum(row.input_tokens for row in rows),
         output_tokens=sum(row.output_tokens for row in rows),

@@ -14,9 +14,10 @@ from otelprof.model.attempts import attempts_of
 from otelprof.model.collectives import Trail
 from otelprof.model.costs import Costs
 from otelprof.model.finding import Found
+from otelprof.model.memory import Peak
 from otelprof.model.rows import OpRow, Row
 from otelprof.model.samples import Sample, Sampled, add_samples
-from otelprof.model.totals import Totals
+from otelprof.model.totals import FailedAllocation, Totals
 
 
 class NoRun(Exception):
@@ -74,6 +75,8 @@ class Process(Totals, kw_only=True, dict=True):
     peak_bandwidth: float = 0
     compiled_frames: tuple[CompiledFrame, ...] = ()
     costly_settings: tuple[str, ...] = ()
+    optimizer: str = ""
+    profiled_since: int | None = None
     threads: int = 0
     cores: float = 0
     # Only its exporter has seen every step.
@@ -84,6 +87,9 @@ class Process(Totals, kw_only=True, dict=True):
     trail: Trail = field(default_factory=Trail)
     # The kind of file that it stands for, if that holds no steps.
     source: str = ""
+    # These two are a snapshot's.
+    peaks: list[Peak] = []
+    failed_allocation: FailedAllocation | None = None
 
     tables = Tables()
 

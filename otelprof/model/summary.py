@@ -5,6 +5,7 @@ from msgspec import Struct
 from otelprof.core.identity import CompiledFrame
 from otelprof.model.costs import Costs
 from otelprof.model.finding import Finding
+from otelprof.model.memory import Peak
 from otelprof.model.totals import Breakdown, DeviceMemory, Incident, Memory
 
 
@@ -121,6 +122,8 @@ class Rank(Struct):
     waiting_ns_per_step: float
     resident_bytes: int
     phase_ns_per_step: dict[str, float]
+    # The most that its children have held and not shared.
+    children_bytes: int
 
 
 class Collectives(Struct):
@@ -181,5 +184,7 @@ class Summary(Struct):
     lost_ns: dict[str, int]
     # Of the rank that has recompiled most.
     compiled_frames: list[CompiledFrame]
-    # `dump` for the dumps of a flight recorder. Otherwise it is empty.
+    # The highest on each device of each rank, largest first.
+    peaks: list[Peak]
+    # `dump` for the dumps of a flight recorder, and `snapshot` for memory snapshots. Otherwise it is empty.
     source: str

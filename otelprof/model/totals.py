@@ -5,6 +5,7 @@ A field that is added needs a default, so that a summary which was stored before
 
 from msgspec import Struct, field
 
+from otelprof.model.memory import Footprint, Peak
 from otelprof.model.rows import Line
 
 
@@ -119,6 +120,8 @@ class HostMemory(Struct):
     # Allocated, whether or not it has been touched: now, and when the first step ran.
     mapped_bytes: int = 0
     first_mapped_bytes: int = 0
+    # The most that its children have held and not shared. The exporter adds this.
+    children_bytes: int = 0
 
 
 class OpenStep(Struct):
@@ -240,6 +243,8 @@ class StepTotals(Struct):
     rejudged: list[tuple[int, str]] = []
     allocator_ns: int = 0
     with_graphs: int = 0
+    peaks: list[Peak] = []
+    least_held_bytes: dict[str, int] = {}
 
 
 class Incident(Struct):
@@ -270,8 +275,13 @@ class Incident(Struct):
     waits_for_ranks: bool = False
     # The exception for which an `except` or `finally` block was running when it stalled.
     handling: str = ""
-    # In which the process died.
+    # In which the process died, or the step ran out of memory.
     phase: str = ""
+    # Of such a step: what the device held as it began, its model, its input, and its peaks if it was deep.
+    held_before_bytes: int = 0
+    footprint: Footprint | None = None
+    input_shape: str = ""
+    peaks: list[Peak] = []
 
     @property
     def interval(self) -> tuple[int, int] | None:

@@ -19,7 +19,7 @@ from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts
 from otelprof.model.run import NoRun, Process, Run, Tables
-from otelprof.sources import dumps, files, processes
+from otelprof.sources import dumps, files, processes, snapshots
 from otelprof.store import folders, summaries
 from otelprof.store.history import Fetch
 from otelprof.store.remote import Copy
@@ -99,13 +99,19 @@ def are_trace_files(paths: Sequence[Path]) -> bool:
     if others or not first.is_dir():
         return bool(others) or first.exists()
     has_run = any(any(first.glob(f"{folder}*{SUMMARY_SUFFIX}")) for folder in ("", "*/"))
-    return not has_run and bool(dumps.find(paths) or files.find(paths)[0])
+    return not has_run and bool(dumps.find(paths) or snapshots.find(paths) or files.find(paths)[0])
 
 
 def _read_stepless(paths: Sequence[Path]) -> list[Process]:
     """Files that torch writes without its profiler."""
-    found = dumps.find(paths) if paths and are_trace_files(paths) else []
-    return dumps.read(found, processes.service_named_after(paths[0])) if found else []
+    if not (paths and are_trace_files(paths)):
+        return []
+    service = processes.service_named_after(paths[0])
+    if found := dumps.find(paths):
+        return dumps.read(found, service)
+    # A folder often holds both a snapshot and the traces of the same job.
+    has_traces = any(each.is_dir() for each in paths) and files.find(paths)[0]
+    return [] if has_traces else snapshots.read(snapshots.find(paths), service)
 
 
 def read_trace_files(paths: Sequence[Path]) -> Run:

@@ -18,7 +18,7 @@ from otelprof.core.errors import InheritedLock
 from otelprof.core.identity import Identity
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.hooks import cuda, notebook
+from otelprof.hooks import cuda, notebook, profiling
 from otelprof.hooks.patch import Target
 from otelprof.model.job import Job
 from otelprof.runtime import failures, launch
@@ -222,6 +222,8 @@ class LiveSession(Session):
         else:
             with log.contained("recording the GPU"):
                 cuda.install(self._hooks, self._engine)
+            with log.contained("following torch.profiler"):
+                profiling.install(self._hooks, target)
 
     def _note_set_up(self) -> None:
         # Asking torch for its threads starts their pool, so this waits until the job has run ops itself.

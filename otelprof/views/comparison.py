@@ -19,12 +19,14 @@ def show(found: Comparison) -> None:
     out.heading(
         f"{counted(found.base_steps, 'step')} of {found.base_run_id}, "
         f"and then {found.new_steps:,} of {found.new_run_id}"
+        if found.base_steps
+        else f"{found.base_run_id}, and then {found.new_run_id}"
     )
     time = Measure("step time", found.base_ns, found.new_ns, found.change, found.interval)
     out.table(
         {"measure": False, "base": True, "new": True, "change": True, "interval": True},
         [
-            _row(time, duration),
+            *[_row(time, duration)] * bool(found.base_steps),
             *(_row(each, lambda rate: f"{rate:,.{0 if rate >= 1000 else 2}f}") for each in found.throughput),
             *(_row(each, lambda size: format_bytes(round(size))) for each in found.peak_memory),
         ],

@@ -10,6 +10,7 @@ from otelprof.findings.wording import spans_of
 from otelprof.model.rows import COMPUTING, total
 from otelprof.model.summary import Collectives, Device, Module, Op, Steps, Summary
 from otelprof.views.costs import CostScreen, short_module
+from otelprof.views.memory import MemoryScreen
 from otelprof.views.terminal import counted, duration
 
 _ROWS = 8
@@ -105,7 +106,7 @@ def _breakdown_row(device: Device) -> list[str]:
     return [device.name, str(device.rank), duration(parts.span_ns), *shares]
 
 
-class _Screen(CostScreen):
+class _Screen(CostScreen, MemoryScreen):
     def show(self, summary: Summary) -> None:
         self.line(summary.verdict, "bold")
         if summary.advice:
@@ -129,6 +130,8 @@ class _Screen(CostScreen):
             self._modules(steps)
             self._ops(steps)
             self._kernels(steps)
+        self._peak(summary)
+        for steps in summary.steps if not any(each.curve for each in summary.peaks) else ():
             self._memory(steps)
         self._compiled_frames(summary)
         self._devices(summary)
@@ -387,6 +390,7 @@ class _Screen(CostScreen):
                 )
 
     def _memory(self, steps: Steps) -> None:
+        """Older releases stored no peaks."""
         if memory := steps.memory:
             self.heading(f"Memory in the latest deep step of {steps.name}")
             parts = {
@@ -413,7 +417,9 @@ class _Screen(CostScreen):
                 if share >= 0.01
             ]
             at_most = " at most" if len(summary.ranks) > 1 else ""
-            self.line(f"Host: {format_bytes(resident)} resident{at_most}{''.join(waits)}")
+            children = max(rank.children_bytes for rank in summary.ranks)
+            more = f", {format_bytes(children)} more in child processes" if children else ""
+            self.line(f"Host: {format_bytes(resident)} resident{at_most}{more}{''.join(waits)}")
         for device, count in summary.failed_allocations.items():
             self.line(f"Out of memory: {counted(count, 'allocation')} failed on {device}")
         if padding := max((each.padding_share or 0 for each in summary.steps), default=0):

@@ -201,7 +201,7 @@ class StepPlayer {
     } else if (report.bytes >= 0) {
       emit_(stamp, Allocation{report.address, bytes, report.totals.device, report.totals.allocated});
     } else {
-      emit_(stamp, Free{report.address, bytes});
+      emit_(stamp, Free{report.address, bytes, report.totals.device});
     }
     if (report.totals.device.index >= 0) {
       emit_(stamp, report.totals);

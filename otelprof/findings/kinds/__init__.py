@@ -10,6 +10,7 @@ from otelprof.findings.kinds import (
     host,
     hot_code,
     memory_growth,
+    memory_peak,
     periodic,
     restarts,
     settings,
@@ -29,6 +30,7 @@ OF_PROCESS = (
     device_waits.find,
     device_health.find,
     tensor_cores.find,
+    memory_peak.find,
 )
 # These take a whole run.
 OF_RUN = (failures.find, slow_steps.find, stragglers.find, transfers.find, restarts.find)
@@ -60,6 +62,7 @@ KINDS = (
     "allocator_retries",
     "gpu_throttled",
     "memory_growth",
+    "memory_peak",
     "setting",
 )
 # No process can find these by itself.

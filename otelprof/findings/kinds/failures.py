@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Set
 
 from otelprof._native import format_bytes
+from otelprof.findings import out_of_memory
 from otelprof.findings.kinds import hangs
 from otelprof.findings.sums import duration
 from otelprof.findings.waiting import Waits
@@ -10,7 +11,7 @@ from otelprof.findings.wording import step_called
 from otelprof.model.finding import Found
 from otelprof.model.run import Process, Run
 from otelprof.model.site import shown
-from otelprof.model.totals import FailedAllocation, Incident
+from otelprof.model.totals import Incident
 
 _KINDS = {"error": "failed", "died": "died", "stalled": "stalled"}
 _ADVICE = {
@@ -276,11 +277,11 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
     else:
         raised = f", raised at {shown(incident.site)}" if incident.site and incident.kind == "error" else ""
         title = f"{which} {kind}{where}: {explanation}{raised}."
-    if (failed := incident.memory) and failed.capacity_bytes:
-        held, advice = _on_device(failed)
-        title += held
+    if (failed := incident.memory) and (failed.capacity_bytes or failed.device == "cpu"):
+        why, advice = out_of_memory.explain(process, incident, failed)
+        title += _held(process, on_host=True) * (failed.device == "cpu") + why
     elif incident.cause == "memory" or failed:
-        title += _held(process, on_host=not failed or failed.device == "cpu")
+        title += _held(process, on_host=not failed)
         advice = "Give the job more memory, or find what grows."
     return Found(
         kind=kind,
@@ -289,28 +290,10 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
         steps=(incident.number, incident.number),
         ranks=[process.rank],
         trace_id=incident.trace_id or None,
-        subject="collective" if _only_waited(process, incident) else incident.phase or incident.error_type,
+        subject="collective" if _only_waited(process, incident) else incident.error_type or incident.phase,
         site=incident.site or (step and step.site) or None,
         interval_unix_ns=incident.interval,
     )
-
-
-def _on_device(failed: FailedAllocation) -> tuple[str, str]:
-    held = f" Tensors already held {format_bytes(failed.allocated_bytes)} there"
-    held += f", of {format_bytes(failed.capacity_bytes)}."
-    unused = failed.reserved_bytes - failed.allocated_bytes
-    others = failed.capacity_bytes - failed.free_bytes - failed.reserved_bytes
-    if failed.free_bytes < failed.requested_bytes <= failed.free_bytes + unused:
-        return (
-            f"{held} Another {format_bytes(unused)} were reserved but unused, in pieces that were too small.",
-            "The memory is fragmented. Set PYTORCH_ALLOC_CONF=expandable_segments:True.",
-        )
-    if others > failed.capacity_bytes / 4:
-        return (
-            f"{held} Another {format_bytes(others)} were held outside torch's allocator.",
-            "Look for another process on that device with `nvidia-smi`.",
-        )
-    return held, "Use a smaller batch or activation checkpointing, or find what grows."
 
 
 def _held(process: Process, on_host: bool) -> str:

@@ -14,6 +14,7 @@ _MANY_SIZES = 16
 _WITH_MANY_SIZES = 4
 _LEAST_STEPS = 40
 _PARTS = 6
+_WARM_UP_STEPS = 3
 _YEAR_NS = 365 * 86400 * 10**9
 
 
@@ -24,7 +25,7 @@ def find(past: Past) -> Iterator[Found]:
     least = _LEAST_BYTES * (_WITH_MANY_SIZES if len(sizes) > _MANY_SIZES else 1)
     free_on_device = past.device_capacity - periods[-1].device_bytes if past.device_capacity else None
     for where, figure, free in (
-        ("Host", "resident_bytes", past.free_on_host),
+        ("Host", "host_bytes", past.free_on_host),
         ("Device", "device_bytes", free_on_device),
     ):
         points = [
@@ -34,12 +35,12 @@ def find(past: Past) -> Iterator[Found]:
             (row.number, row.end_unix_ns, size) for row in past.recent[::8] if (size := getattr(row, figure))
         ]
         # Start-up is left out. A leak may set in late, so shorter and shorter ends of the run are tried.
-        points = points[len(points) // 8 :]
+        whole, points = points, points[len(points) // 8 :]
         ends = [points[-(len(points) >> halvings) :] for halvings in range(4)] + [recent] * (
             len(recent) > 200
         )
         if growth := next(filter(None, (_steady_growth(end, points, least) for end in ends)), None):
-            yield _describe(where, *growth, free, past)
+            yield _describe(where, _onset(whole, *growth), *growth, free, past)
 
 
 _Point = tuple[int, int, int]
@@ -64,25 +65,48 @@ def _steady_growth(
     return (lows[0], lows[-1]) if is_steady and is_new and sum(rises) >= least else None
 
 
-def _describe(where: str, early: _Point, late: _Point, free: int | None, past: Past) -> Found:
+def _onset(points: list[_Point], early: _Point, late: _Point) -> _Point:
+    """Before it, memory rose at under half of its later rate, and after it at over half."""
+    rate = (late[2] - early[2]) / max(late[0] - early[0], 1)
+    # The first steps warm up, which is faster than any leak.
+    earlier = [each for each in points[_WARM_UP_STEPS:] if each[0] <= early[0]]
+    return min(earlier, key=lambda each: each[2] - rate / 2 * each[0], default=early)
+
+
+def _describe(where: str, onset: _Point, early: _Point, late: _Point, free: int | None, past: Past) -> Found:
     steps, time, grown = (max(b - a, 1) for a, b in zip(early, late, strict=True))
     last = past.coarse[-1]
     # The job may have freed it all as it ended.
-    reached = max(last.resident_bytes if where == "Host" else last.device_bytes, late[2])
+    reached = max(last.host_bytes if where == "Host" else last.device_bytes, late[2])
     title = f"{where} memory grows by {format_bytes(grown // steps)} a step"
-    title += f", from {format_bytes(early[2])} at step {early[0]} to {format_bytes(reached)}"
-    left = None if free is None else max(free, 1) * time / grown
+    title += f", from {format_bytes(onset[2])} at step {onset[0]} to {format_bytes(reached)}"
+    ranks = past.ranks_on_host if where == "Host" else 1
+    left = None if free is None else max(free, 1) * time / grown / ranks
     if left and left < _YEAR_NS:
         title += f", and will be full in about {duration(left)}"
+        title += f" if all {ranks} ranks on the host grow alike" if ranks > 1 else ""
     kept = next((row.kept_bytes for row in reversed(past.coarse) if row.kept_bytes), {})
     site = next((site for site, size in kept.items() if size > grown / steps / 3), "")
+    in_children = [row.children_bytes for row in past.coarse if early[0] <= row.last_number <= late[0]] or [0]
+    cause = f": tensors from {shown(site)} are kept" if site else ""
+    advice = (
+        "Use detach() or item() on what outlives its step, such as a running loss, and cap any list or cache."
+    )
+    if where == "Host" and 2 * (in_children[-1] - in_children[0]) > grown:
+        cause, site = ": most of that is in child processes, such as a DataLoader's workers", ""
+        advice = (
+            "A forked worker copies each Python object that it reads. Keep the dataset in NumPy arrays, "
+            "tensors or "
+            "Arrow, and cap any cache in it."
+        )
+    elif where == "Host" and not site and past.profiled_since is not None and past.profiled_since <= late[0]:
+        cause = f": torch.profiler has been recording since step {past.profiled_since}, and keeps every event"
+        advice = "Stop torch.profiler, or give it a schedule that records only a few steps."
     return Found(
         kind="memory_growth",
-        title=title + (f": tensors from {shown(site)} are kept." if site else "."),
-        advice="Use detach() or item() on what outlives its step, such as a running loss, "
-        "and cap any list or cache."
-        + ("" if site else " If tensors are the cause, `otelprof capture PID` finds their line."),
-        steps=(early[0], last.last_number),
+        title=f"{title}{cause}.",
+        advice=advice,
+        steps=(onset[0], last.last_number),
         subject=where.lower(),
         site=site or None,
         ends_run_in_ns=left,

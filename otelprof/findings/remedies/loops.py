@@ -14,6 +14,8 @@ _OWN_LOOPS = ("data", "optimizer", "decode", "prefill")
 _INDEXING = ("SelectBackward", "SliceBackward", "IndexBackward", "IndexSelectBackward")
 # Ops on whole tensors leave the cache, and must still be faster by this much.
 _LEAST_SPEED_UP = 3
+# What an op takes however small its tensors are.
+_FIXED_WORK_NS = 2000
 
 
 def _in_loops(work: Work) -> list[Call]:
@@ -71,8 +73,7 @@ def _batched_ns(work: Work, call: Call) -> float:
     """Weights are then read once, and their gradients need not be added up."""
     adds_gradients = call.is_backward and call.row.caller in ("aten::add", "aten::add_")
     is_shared = call.is_product or adds_gradients or call.row.backward_node.startswith(_INDEXING)
-    if not call.bytes:
-        return call.work / 4
-    return max(
-        work.compute_ns(call) * (not adds_gradients), work.memory_ns(call) / (call.turns if is_shared else 1)
-    )
+    if not is_shared:
+        # The arithmetic itself stays.
+        return call.work - _FIXED_WORK_NS * call.charged_calls
+    return max(work.compute_ns(call) * (not adds_gradients), work.memory_ns(call) / call.turns)

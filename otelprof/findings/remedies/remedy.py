@@ -44,7 +44,7 @@ def at(call: Call) -> str:
 
 def down_to(call: Call, time: float) -> float:
     """The part of its work that goes if it took this long."""
-    return max(1 - time / call.work, 0) if call.work else 0
+    return min(max(1 - time / call.work, 0), 1) if call.work else 0
 
 
 def with_fewer_tokens(work: Work, calls: Iterable[Call], saved: float) -> list[Saving]:

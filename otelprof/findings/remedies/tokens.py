@@ -60,21 +60,16 @@ def no_cache(work: Work) -> Iterator[Remedy]:
     blamed = Call(lookups[0].row.without_library(), "")
     latest = {row.shapes for row in work.steps[-1] if row.op == "aten::embedding"}
     lengths = sorted({call.shapes[1][1] for call in lookups if call.row.shapes in latest} - {1})
-    if sum(b - a == 1 for a, b in itertools.pairwise(lengths)) >= max(_LEAST_TOKENS, len(lengths) / 2):
+    grows = sum(b - a == 1 for a, b in itertools.pairwise(lengths)) >= max(_LEAST_TOKENS, len(lengths) / 2)
+    if lengths and (grows or _grows_from_step_to_step(work)):
         later = (call for call in work.calls if call.row.phase != "prefill")
         saved = 1 - 1 / statistics.mean(lengths)
         yield Remedy("kv_cache", does, advice, with_fewer_tokens(work, later, saved), blamed)
-    elif saved := _saved_between_steps(work):
-        yield Remedy("kv_cache", does, advice, [], blamed, {"": saved * work.step_ns})
 
 
-def _saved_between_steps(work: Work) -> float:
+def _grows_from_step_to_step(work: Work) -> bool:
     """In a loop of the user's, each call of the model is a step, with one more token than the last."""
     rows = [row for row in work.recent if not row.outcome]
     rises = Counter(b.elements - a.elements for a, b in itertools.pairwise(rows))
     (rise, count), *_ = rises.most_common(1) or [(0, 0)]
-    if rise <= 0 or count < max(2 * _LEAST_TOKENS, 0.7 * len(rows)):
-        return 0
-    times = [row.own_ns for row in rows]
-    slope, intercept = statistics.linear_regression([row.elements for row in rows], times)
-    return min(max(1 - (intercept + slope * rise) / statistics.mean(times), 0), 0.9)
+    return rise > 0 and count >= max(2 * _LEAST_TOKENS, 0.7 * len(rows))

@@ -32,7 +32,9 @@ def fused_optimizer(work: Work) -> Iterator[Remedy]:
 
 
 def zeroed_gradients(work: Work) -> Iterator[Remedy]:
-    if zeroing := [call for call in work.calls if call.row.range.startswith("Optimizer.zero_grad#")]:
+    zeroing = [call for call in work.calls if call.row.range.startswith("Optimizer.zero_grad#")]
+    # On the host, new gradients cost page faults, which can take longer than zeroing the old ones.
+    if zeroing and work.is_on_device:
         adding = (
             call for call in work.calls if call.row.backward_node.endswith("AccumulateGrad") and call.bytes
         )

@@ -128,7 +128,7 @@ def _series(
     groups = _groups(points, most)
     phases = _columns(([each.means(each.phases_ns) for each in group] for group in groups), len(groups))
     memory = {
-        "resident": [max(each.resident_bytes for each in group) // 1024 for group in groups],
+        "resident": [max(each.host_bytes for each in group) // 1024 for group in groups],
         "device": [max(each.device_bytes for each in group) // 1024 for group in groups],
     }
     places: dict[Place, int] = {}

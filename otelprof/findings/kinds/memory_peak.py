@@ -1,0 +1,74 @@
+"""`memory_peak`: a device is nearly full, or tensors of the step before hold much of the peak."""
+
+from collections.abc import Iterator
+
+from otelprof._native import format_bytes
+from otelprof.findings import memory, out_of_memory
+from otelprof.model.finding import Found
+from otelprof.model.memory import Peak
+from otelprof.model.run import Process
+from otelprof.model.site import shown
+
+_NEARLY_FULL = 0.9
+_LEAST_KEPT_SHARE, _LEAST_KEPT_BYTES = 0.2, 256 * 2**20
+
+
+def find(process: Process) -> Iterator[Found]:
+    peaks = {peak.device: peak for peak in memory.of_process(process)}
+    if failed := process.failed_allocation:
+        peak = peaks.get(failed.device)
+        yield Found(
+            kind="failed",
+            title=f"An allocation of {format_bytes(failed.requested_bytes)} failed on {failed.device}. "
+            f"Tensors held "
+            f"{format_bytes(failed.allocated_bytes)}, torch had reserved "
+            f"{format_bytes(failed.reserved_bytes)}, and "
+            f"{format_bytes(failed.free_bytes)} were free.{_mostly(peak)}",
+            advice=out_of_memory.FRAGMENTED
+            if out_of_memory.is_fragmented(failed)
+            else "Use a smaller batch or activation checkpointing.",
+            ends_run_in_ns=0,
+        )
+    # A job that has run out has a finding of its own, and so has one that leaks.
+    if (
+        failed
+        or any(each.memory for each in process.incidents)
+        or any(each.kind == "memory_growth" for each in process.history_findings)
+    ):
+        return
+    for device, peak in peaks.items():
+        capacity = process.device_memory[device].capacity_bytes if device in process.device_memory else 0
+        kept = next((each for each in peak.holders if each.category == "unknown" and each.site), None)
+        if (
+            kept
+            and kept.site
+            and peak.step is not None
+            and kept.bytes > max(_LEAST_KEPT_SHARE * peak.bytes, _LEAST_KEPT_BYTES)
+        ):
+            yield Found(
+                kind="memory_peak",
+                title=f"Tensors that an earlier step made at {shown(kept.site)} hold "
+                f"{format_bytes(kept.bytes)} of the "
+                f"peak of {format_bytes(peak.bytes)} on {device}.",
+                advice="Unless they are needed again, delete them with `del` before the next step.",
+                subject=device,
+                site=kept.site,
+            )
+        elif (
+            capacity
+            and peak.bytes > _NEARLY_FULL * capacity
+            and peak.scaling_bytes > capacity * (1 - _NEARLY_FULL)
+        ):
+            yield Found(
+                kind="memory_peak",
+                title=f"Tensors peak at {format_bytes(peak.bytes)} on {device}, which is "
+                f"{peak.bytes / capacity:.0%} of "
+                f"it, so a slightly larger batch would fail.{_mostly(peak)}",
+                advice=f"If batches vary, cap their size. {memory.advice_to_shrink(peak)}",
+                subject=device,
+                site=next((each.site for each in peak.holders if each.site), None),
+            )
+
+
+def _mostly(peak: Peak | None) -> str:
+    return f" The largest part is {memory.described(peak.holders[0])}." if peak and peak.holders else ""

@@ -1,0 +1,188 @@
+"""Reads what `torch.cuda.memory._dump_snapshot` writes: the allocator's last state, and the events before it.
+
+Sizes are those that were asked for, and a block is live until its free has completed.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otelprof.model.memory import CATEGORIES, Holder, Peak, Point
+from otelprof.model.run import NoRun, Process
+from otelprof.model.totals import DeviceMemory, FailedAllocation
+from otelprof.sources import pickles
+
+_START_BYTES = 256
+_KEYS = (b"segments", b"device_traces")
+_MAX_HOLDERS = 64
+_CURVE_POINTS = 64
+_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python3|^<frozen ")
+
+
+class _Block(NamedTuple):
+    bytes: int
+    site: str | None
+    category: str
+
+
+def find(paths: Iterable[Path]) -> list[Path]:
+    files = (file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
+    return [file for file in files if file.is_file() and _is_snapshot(file)]
+
+
+def _is_snapshot(file: Path) -> bool:
+    with open(file, "rb") as opened:
+        start = opened.read(_START_BYTES)
+    return start.startswith(pickles.MARK) and any(key in start for key in _KEYS)
+
+
+def read(paths: list[Path], service: str) -> list[Process]:
+    """Each file stands for a rank, in the order of the numbers in their names."""
+    found = []
+    for rank, path in enumerate(
+        sorted(paths, key=lambda each: list(map(int, re.findall(r"\d+", each.name))))
+    ):
+        try:
+            found.append(_as_process(pickles.read(path), service, rank, len(paths)))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise NoRun(
+                f"{path} cannot be read: it is not a CUDA memory snapshot as torch writes it ({error!r})"
+            ) from None
+    return found
+
+
+def _as_process(snapshot: Any, service: str, rank: int, world_size: int) -> Process:
+    segments = defaultdict(list)
+    for segment in snapshot["segments"]:
+        segments[segment["device"]].append(segment)
+    traces = dict(enumerate(snapshot.get("device_traces", ())))
+    devices = [
+        _Device(f"cuda:{number}", segments[number], traces.get(number, []))
+        for number in sorted({*segments, *(number for number, events in traces.items() if events)})
+    ]
+    return Process.of_file(
+        "snapshot",
+        service,
+        rank=rank,
+        world_size=world_size,
+        peaks=[each.peak for each in devices],
+        device_memory={each.peak.device: each.memory for each in devices},
+        failed_allocation=next((each.failed for each in devices if each.failed), None),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(file: str) -> bool:
+    return not _LIBRARY.search(file) and (
+        file.endswith(".py") or file.startswith(("<stdin", "<string", "<ipython"))
+    )
+
+
+def _block(size: int, frames: list[Any]) -> _Block:
+    """A snapshot has no categories, so they are guessed from the stack."""
+    own = next((each for each in frames if _is_users(each["filename"])), None)
+    names = {each["name"] for each in frames}
+    if any("torch/optim/" in each["filename"] for each in frames):
+        category = "optimizer_state" if "_init_group" in names else "temporary"
+    elif names & {"_engine_run_backward", "backward"}:
+        category = "temporary"
+    elif names & {"forward", "_call_impl"}:
+        category = "activations"
+    else:
+        category = "parameters" if names & {"_apply", "__init__"} else "unknown"
+    return _Block(int(size), f"{own['filename']}:{own['line']} in {own['name']}" if own else None, category)
+
+
+class _Device:
+    def __init__(self, name: str, segments: list[Any], events: list[Any]) -> None:
+        last = _live_blocks(segments)
+        reserved = sum(int(each["total_size"]) for each in segments)
+        self.failed: FailedAllocation | None = None
+        self._name, self._events = name, events
+        self._first = self._undone(last)
+        top, curve = self._replay(reserved - sum(map(_reserves, events)))
+        holders = self._holders_after(top)
+        self.peak = Peak(
+            device=name,
+            bytes=sum(each.bytes for each in holders),
+            holders=holders,
+            curve=curve,
+            offset_ns=self._offset(top),
+            step_ns=self._offset(len(events) - 1),
+        )
+        self.memory = DeviceMemory(sum(each.bytes for each in last.values()), reserved, self.peak.bytes, 0)
+
+    def _undone(self, last: dict[int, _Block]) -> dict[int, _Block]:
+        """The blocks before the first event. A free's stack is not that of its allocation."""
+        live = dict(last)
+        for event in reversed(self._events):
+            if event["action"] == "alloc":
+                live.pop(event["addr"], None)
+            elif event["action"] == "free_completed":
+                live[event["addr"]] = _Block(int(event["size"]), None, "unknown")
+        return live
+
+    def _offset(self, at: int) -> int:
+        times = [self._events[each].get("time_us", 0) for each in (0, at)] if at >= 0 else [0, 0]
+        return int(1000 * (times[1] - times[0]))
+
+    def _replay(self, reserved: int) -> tuple[int, list[Point]]:
+        """The event that reached the peak, or -1, and the highest point of each part of the events."""
+        live, sizes = dict(self._first), dict.fromkeys(CATEGORIES, 0)
+        for block in live.values():
+            sizes[block.category] += block.bytes
+        top, most = -1, sum(sizes.values())
+        curve: dict[int, Point] = {}
+        for at, event in enumerate(self._events):
+            reserved += _reserves(event)
+            if event["action"] == "alloc":
+                block = live[event["addr"]] = _block(event["size"], event.get("frames", []))
+                sizes[block.category] += block.bytes
+            elif event["action"] == "free_completed" and (freed := live.pop(event["addr"], None)):
+                sizes[freed.category] -= freed.bytes
+            held, part = sum(sizes.values()), at * _CURVE_POINTS // len(self._events)
+            if event["action"] == "oom":
+                self.failed = FailedAllocation(
+                    self._name, int(event["size"]), held, reserved, int(event.get("device_free", 0))
+                )
+            top, most = (at, held) if held > most else (top, most)
+            if part not in curve or held > sum(curve[part].bytes):
+                curve[part] = Point(self._offset(at), list(sizes.values()), 0)
+        return top, list(curve.values())
+
+    def _holders_after(self, top: int) -> list[Holder]:
+        older, newer = dict(self._first), {}
+        for event in self._events[: top + 1]:
+            if event["action"] == "alloc":
+                newer[event["addr"]] = event
+            elif event["action"] == "free_completed" and not newer.pop(event["addr"], None):
+                older.pop(event["addr"], None)
+        grouped: dict[tuple[str | None, str], Holder] = {}
+        for size, site, category in (
+            *older.values(),
+            *(_block(each["size"], each.get("frames", [])) for each in newer.values()),
+        ):
+            holder = grouped.setdefault((site, category), Holder(category, 0, site))
+            holder.bytes, holder.blocks = holder.bytes + size, holder.blocks + 1
+        holders = sorted(grouped.values(), key=lambda each: -each.bytes)
+        rest = sum(each.bytes for each in holders[_MAX_HOLDERS:])
+        return holders[:_MAX_HOLDERS] + [Holder("unknown", rest)] * bool(rest)
+
+
+def _reserves(event: Any) -> int:
+    signs = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+    return signs.get(event["action"], 0) * int(event.get("size", 0))
+
+
+def _live_blocks(segments: list[Any]) -> dict[int, _Block]:
+    live = {}
+    for segment in segments:
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                live[address] = _block(block.get("requested_size", block["size"]), block.get("frames", []))
+            address += block["size"]
+    return live

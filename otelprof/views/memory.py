@@ -1,0 +1,67 @@
+"""The section of a summary that says what the peak of memory is made of."""
+
+from otelprof._native import format_bytes
+from otelprof.model.memory import Peak, batch_of
+from otelprof.model.rows import total
+from otelprof.model.summary import Summary
+from otelprof.views.costs import short_module
+from otelprof.views.terminal import Terminal, duration
+
+_ROWS = 6
+_CHANGES = {
+    "checkpointing": "activation checkpointing",
+    "narrower_type": "activations in 16 bits",
+    "largest_line": "freeing the largest line's tensors",
+}
+
+
+class MemoryScreen(Terminal):
+    def _peak(self, summary: Summary) -> None:
+        """A device's matters more than the host's, however small it is."""
+        if not (
+            peak := max(summary.peaks, key=lambda each: (each.device != "cpu", each.bytes), default=None)
+        ):
+            return
+        rank = f" of rank {peak.rank}" if summary.world_size > 1 else ""
+        self.heading(f"Tensors peaked at {format_bytes(peak.bytes)} on {peak.device}{rank}{_when(peak)}")
+        sizes = total({each.category: each.bytes} for each in peak.holders)
+        self.indented(
+            "   ".join(f"{name.replace('_', ' ')} {format_bytes(size)}" for name, size in sizes.items()),
+            by=2,
+            style="",
+        )
+        self.table(
+            {"line": False, "holds": True, "category": False, "from": False, "largest": False},
+            [
+                (
+                    each.library_site or each.site or "",
+                    format_bytes(each.bytes),
+                    each.category,
+                    " in ".join(filter(None, (each.op.removeprefix("aten::"), short_module(each.module)))),
+                    each.shape.replace(", ", ",").replace("c10::", ""),
+                )
+                for each in peak.holders
+                if (each.site or each.library_site or each.op) and each.bytes >= peak.bytes / 100
+            ][:_ROWS],
+        )
+        notes = []
+        if peak.scaling_bytes and peak.input_shape:
+            notes.append(
+                f"{format_bytes(peak.scaling_bytes)} of it grows with the batch, which is "
+                f"{batch_of(peak.input_shape):,}."
+            )
+        if peak.largest_batch:
+            notes.append(f"A batch of about {peak.largest_batch:,} would fit.")
+        if saved := [
+            f"{format_bytes(size)} by {_CHANGES[change]}" for change, size in peak.savings_bytes.items()
+        ]:
+            notes.append(f"It would fall by about {', or '.join(saved)}.")
+        if notes:
+            self.indented(" ".join(notes), by=2, style="")
+
+
+def _when(peak: Peak) -> str:
+    if peak.step is None:
+        return ""
+    phase = f", in {peak.phase}" if peak.phase != "other" else ""
+    return f", {duration(peak.offset_ns)} into step {peak.step}{phase}"
