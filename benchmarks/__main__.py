@@ -21,6 +21,7 @@ BENCHMARKS = (
     "scale",
     "catalogue",
     "waste",
+    "memory",
     "rank_faults",
     "collectives",
     "catalogue_traceml",

@@ -7,15 +7,17 @@ import time
 from pathlib import Path
 
 _MAX_CHILDREN = 256
-_LEAST_SECONDS = 0.2
-# Reading takes time for each page. After its first allowance, it takes at most this share of a core.
-_CPU_SHARE, _ALLOWANCE_SECONDS = 0.0005, 0.25
+_LEAST_SECONDS = 0.25
+# Reading takes time for each page. Its share of a core falls from the first of these to the second.
+_FIRST_CPU_SHARE, _CPU_SHARE = 0.1, 0.0005
+# Until then it reads often enough to show a trend: after this part of the time so far.
+_PART = 1 / 20
 
 
 class ChildMemory:
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._due, self._allowance = 0.0, _ALLOWANCE_SECONDS
+        self._due = self._start = time.monotonic()
 
     def read_if_due(self) -> int | None:
         """The pages that they have written and do not share. The job's own figure has those that it
@@ -26,9 +28,9 @@ class ChildMemory:
         began = time.thread_time()
         size = sum(map(_private_bytes, _descendants(self._pid)))
         spent = time.thread_time() - began
-        self._allowance -= spent * bool(size)
-        wait = 0 if size and self._allowance > 0 else spent / _CPU_SHARE
-        self._due = time.monotonic() + max(wait, _LEAST_SECONDS)
+        now, wait = time.monotonic(), spent / _CPU_SHARE
+        wait = min(wait, max(_PART * (now - self._start), spent / _FIRST_CPU_SHARE)) if size else wait
+        self._due = now + max(wait, _LEAST_SECONDS)
         return size
 
 

@@ -13,6 +13,8 @@ from otelprof.model.totals import FailedAllocation, Incident
 _LEAST_SHARE = 0.05
 # The driver's context and its libraries may take this much, or a quarter of a small device.
 _CONTEXT_BYTES = 2 * 2**30
+# Batches of different sizes leave gaps between the allocator's blocks.
+_MARGIN = 0.85
 # The state that an optimizer will make, in times its parameters.
 _STATE = {
     "Adam": 2,
@@ -148,7 +150,7 @@ def _holders(peak: Peak | None, is_own: bool) -> str:
 
 
 def _on_larger_batch(incident: Incident, peak: Peak | None, room: float) -> str:
-    scale = memory.largest_scale(peak, room) if peak else None
+    scale = memory.largest_scale(peak, _MARGIN * room) if peak else None
     if not (peak and scale):
         return "Cap the size of a batch, or split such batches and accumulate their gradients."
     elements = math.floor(scale * elements_in(peak.input_shape))

@@ -1,0 +1,257 @@
+"""What the peak of memory is made of, why a job ran out, and CUDA snapshots."""
+
+import json
+import os
+import pickle
+import re
+import textwrap
+
+import pytest
+from click.testing import CliRunner
+from support import doubles
+from support.jobs import ROOT
+
+from otelprof.cli import main
+from otelprof.findings.kinds import memory_growth
+from otelprof.model.history import Past
+from otelprof.model.rows import Row
+from otelprof.sources import pickles
+
+EVIDENCE = ROOT.parent / "shared/evidence"
+MIB = 2**20
+MODELS = ["transformer", "convolutional", "lora_with_checkpointing"]
+
+
+def simulate(job, body, status=0):
+    start = "import gpu, otelprof\nfrom loops import sized\n"
+    return job.python(start + textwrap.dedent(body), status, **doubles.variables())
+
+
+def by_category(peak):
+    assert sum(each["bytes"] for each in peak["holders"]) == peak["bytes"]
+    categories = {each["category"] for each in peak["holders"]}
+    return {
+        name: sum(each["bytes"] for each in peak["holders"] if each["category"] == name)
+        for name in categories
+    }
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_on_a_device_the_peak_is_torchs_and_the_largest_batch_is_the_one_found_by_search(model, job):
+    simulate(
+        job,
+        f"""
+        step = sized.trainer(sized.{model}, "cuda")
+        for _ in range(6):
+            step(24)
+        peak = torch.cuda.max_memory_allocated()
+        otelprof.stop()
+        print(peak, sized.largest_batch(step), sum(each.nbytes for each in step.model.parameters()))
+        """,
+    )
+    counted, searched, parameters = map(int, job.stdout.split())
+    peak = next(each for each in job.summary["peaks"] if each["device"] == "cuda:0")
+    assert peak["bytes"] == counted
+    assert max(sum(point[1]) for point in peak["curve"]) == pytest.approx(counted, rel=0.02)
+    assert by_category(peak)["parameters"] == parameters
+    assert peak["largest_batch"] == pytest.approx(searched, rel=0.1)
+    assert not any(each["breakdown"] for each in job.summary["devices"])
+
+
+@pytest.mark.parametrize("model", ["transformer", "convolutional"])
+def test_on_the_cpu_the_peak_is_that_of_memtracker(model, job):
+    job.python(
+        f"""
+        import otelprof
+        from loops import sized
+        from torch.distributed._tools.mem_tracker import MemTracker
+
+        step = sized.trainer(sized.{model}, "cpu")
+        for _ in range(3):
+            step(8)
+        otelprof.stop()
+        tracker = MemTracker()
+        tracker.track_external(step.model, step.optimizer)
+        with tracker:
+            step(8)
+        print(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
+        """,
+        PYTHONPATH=ROOT / "tests",
+    )
+    (peak,) = job.summary["peaks"]
+    assert peak["bytes"] == pytest.approx(int(job.stdout), rel=0.02)
+    sizes = by_category(peak)
+    assert sizes["optimizer_state"] == pytest.approx(2 * sizes["parameters"], rel=0.01)
+
+
+def test_compare_counts_what_was_there_before_the_step(job):
+    for run, batch in (("a", 512), ("b", 128)):
+        job.python(
+            f"""
+            model = torch.nn.Sequential(torch.nn.Embedding(100_000, 256), torch.nn.Linear(256, 16))
+            optimizer = Descent(model[0].requires_grad_(False) and model[1].parameters())
+            for _ in range(5):
+                model(torch.randint(100_000, ({batch}, 16))).mean().backward()
+                optimizer.step()
+            """,
+            OTELPROF_RUN_ID=run,
+        )
+    found = json.loads(job.run("otelprof", "compare", "out/a", "out/b", "--json").stdout)
+    assert found["peak_memory"][-1]["change"] == pytest.approx(-0.06, abs=0.005)
+
+
+WAYS = {
+    "a larger batch": (
+        "for batch in [24] * 8 + [{batch}]: step(batch)",
+        {"batch": 400},
+        r"larger than usual: \[400, 128, 256\], against at most \[24, 128, 256\]",
+        "Cap a batch",
+    ),
+    "growth": (
+        "kept = []\nfor _ in range(90): kept.append(step.model(torch.zeros(4, 128, "
+        "256).cuda()){detach}), step(24)",
+        {"detach": ""},
+        r"had grown by .*: tensors from sized.py:\d+ in .* are kept",
+        "detach",
+    ),
+    "fragmentation": (
+        "step(4); held = [torch.empty(4 << 20, dtype=torch.uint8, device='cuda') for _ in range(220)][::5]\n"
+        "step(4); torch.empty(400 << 20, dtype=torch.uint8, device='cuda')",
+        {},
+        "reserved but unused",
+        "expandable_segments",
+    ),
+    "another process": (
+        "gpu.take_memory({taken})\nfor _ in range(3): step(64)",
+        {"taken": 700},
+        "held outside",
+        "another process",
+    ),
+    "too large a model": (
+        "step = sized.trainer(sized.transformer, 'cuda', width={width})\nfor _ in range(3): step(1)",
+        {"width": 1536},
+        r"The model cannot fit: .* it needs 1.5 GiB",
+        "No smaller batch will do",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_run_out_gets_its_reason_and_its_advice_works(way, job):
+    body, values, reason, advice = WAYS[way]
+    body = "step = sized.trainer(sized.transformer, 'cuda')\n" + body
+    simulate(job, body.format(**values), status=1)
+    summary = job.summary
+    assert re.search(reason, summary["verdict"]), summary["verdict"]
+    assert advice in summary["advice"]
+    if way == "a larger batch":
+        assert "pytorch.memory.holders" in "".join(each.read_text() for each in job.out.glob("*/*.jsonl"))
+        simulate(job, body.format(batch=re.search(r"which is (\d+) such", summary["advice"])[1]))
+    elif way in ("growth", "another process"):
+        simulate(job, body.format(detach=".detach()", taken=0))
+
+
+def growing(size_at, children_at=lambda number: 0, **fields):
+    rows = [
+        Row(
+            number,
+            "train",
+            number * 10**9,
+            10**9,
+            resident_bytes=size_at(number),
+            children_bytes=children_at(number),
+        )
+        for number in range(1, 240)
+    ]
+    (found,) = memory_growth.find(Past("train", rows, [], 1, **fields))
+    return found
+
+
+def test_growth_is_dated_to_its_start_and_allows_for_the_hosts_other_ranks():
+    found = growing(
+        lambda number: (500 + 2 * max(number - 130, 0)) * MIB, free_on_host=800 * MIB, ranks_on_host=4
+    )
+    assert "2.0 MiB a step, from 500.0 MiB at step 130 to 718.0 MiB" in found.title
+    assert (found.steps[0], found.ends_run_in_ns) == (130, pytest.approx(100e9))
+
+
+def test_growth_is_put_down_to_workers_or_to_a_profiler():
+    assert "child processes" in growing(lambda _: 500 * MIB, lambda number: number * MIB).title
+    assert (
+        "torch.profiler has been recording since step 0"
+        in growing(lambda number: number * MIB, profiled_since=0).title
+    )
+
+
+def test_childrens_own_pages_count_and_shared_ones_do_not(job):
+    job.python(
+        """
+        shared = torch.ones(100 << 20)
+
+        class Samples(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                self.own = self.own if index else torch.ones(25 << 20)
+                return torch.ones(2, 4)
+
+        loader = torch.utils.data.DataLoader(Samples(), None, sampler=range(600), num_workers=1)
+        train(time.sleep(0.01) for _ in loader)
+        """
+    )
+    assert 100 * MIB < job.summary["ranks"][0]["children_bytes"] < 250 * MIB
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+@pytest.mark.skipif(not EVIDENCE.is_dir(), reason="the public files are absent")
+@pytest.mark.parametrize("name", ["snapshots/training.pickle", "snapshots/inference.pickle"])
+def test_public_snapshots(name):
+    expected = json.loads((EVIDENCE / "expected.json").read_text())[name]
+    (peak,) = json.loads(invoke("summary", EVIDENCE / name, "--json").stdout)["peaks"]
+
+    def held_at(line):
+        return sum(
+            each["bytes"] for each in peak["holders"] if (each["site"] or "").partition(" in ")[0] == line
+        )
+
+    assert (peak["bytes"], held_at("")) == (expected["peak_bytes"], expected["bytes_without_a_line"])
+    assert {line: held_at(line) for line in expected["bytes_by_line"]} == expected["bytes_by_line"]
+
+
+def test_a_snapshot_that_torch_writes_after_running_out(job):
+    simulate(
+        job,
+        """
+        torch.cuda.memory._record_memory_history(stacks="python")
+        held = torch.empty(600 << 20, dtype=torch.uint8, device="cuda")
+        torch.cuda.memory._dump_snapshot("before.pickle")
+        try:
+            more = torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
+            torch.empty(600 << 20, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError:
+            torch.cuda.memory._dump_snapshot("after.pickle")
+        """,
+    )
+    before, after = job.folder / "before.pickle", job.folder / "after.pickle"
+    verdict = json.loads(invoke("summary", after, "--json").stdout)["verdict"]
+    assert re.search(r"600.0 MiB failed on cuda:0. Tensors held 700.0 MiB.* at train.py:\d+", verdict)
+    assert "from 600.0 MiB to 700.0 MiB: +16.7%" in invoke("compare", before, after).stdout
+
+
+def test_a_snapshot_runs_no_code_and_bad_ones_are_refused(tmp_path, monkeypatch):
+    class Runs:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    file = tmp_path / "memory.pickle"
+    for content, cause in (
+        ({"segments": Runs()}, "only plain values"),
+        ({"segments": [{}]}, "not a CUDA memory snapshot"),
+    ):
+        file.write_bytes(pickle.dumps(content))
+        assert cause in (result := invoke("summary", file)).stderr
+        assert result.exit_code != 0
+    assert not (tmp_path / "ran").exists()
+    monkeypatch.setattr(pickles, "MAX_BYTES", 8)
+    assert "over the limit" in invoke("summary", file).stderr
