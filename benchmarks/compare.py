@@ -11,10 +11,11 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import harness, pairs
-from otelprof.findings import comparison
+from otelprof.findings import comparison, repeats
 from otelprof.store import folders
 
-_SETS = 100
+_SETS = int(os.environ.get("SETS", "100"))
+_RUNS_A_SIDE = 5
 _IN_TRACEML = {"data": "input", "forward": "forward", "backward": "backward", "optimizer": "optimizer"}
 
 
@@ -55,6 +56,32 @@ def _traceml(base, new):
     return verdict, max(_IN_TRACEML, key=lambda phase: abs(metrics[f"{_IN_TRACEML[phase]}_ms"]["delta"]))
 
 
+def _with_several_runs(folder):
+    """Each comparison takes five sets that slow the same phase. Neighbouring ones share four of them."""
+    counts, phases = Counter(), len(pairs.PHASES)
+    for first in range(_SETS - phases * (_RUNS_A_SIDE - 1)):
+        numbers = range(first, first + phases * _RUNS_A_SIDE, phases)
+        base, same, slow = (
+            [folders.latest(folder / str(each) / name) for each in numbers]
+            for name in ("base", "same", "slow")
+        )
+        found = repeats.compare(base, slow)
+        counts["comparisons"] += 1
+        counts["identical runs called different"] += repeats.compare(base, same).verdict in (
+            "slower",
+            "faster",
+        )
+        counts["slowdowns found in the right phase"] += (found.verdict, found.phases[0].name) == (
+            "slower",
+            pairs.PHASES[first % phases],
+        )
+    harness.show(
+        f"With --all-runs, and {_RUNS_A_SIDE} runs a side",
+        ["", "measured"],
+        [(what, str(n)) for what, n in counts.items()],
+    )
+
+
 def run(effort):
     folder = Path(os.environ.get("PAIRS") or Path(os.environ["OTELPROF_DIR"], "pairs"))
     if not folder.exists():
@@ -86,3 +113,4 @@ def run(effort):
         ["", *tools, "target"],
         [(what, *(str(counts[tool, key]) for tool in tools), target) for what, key, target in rows],
     )
+    _with_several_runs(folder)

@@ -146,3 +146,20 @@ def test_format_1_and_trace_files(tmp_path):
     found = figures(tmp_path / "base.json", tmp_path / "new.json")
     assert (found["verdict"], found["change"]) == ("slower", pytest.approx(0.5))
     assert found["ops"] == [{"name": "aten::mm", "base_ns": 500_000, "new_ns": 800_000}]
+
+
+def test_all_runs_pairs_them_and_finds_what_one_pair_cannot(made_up, tmp_path):
+    speeds, sides = (1, 1.3, 0.9, 1.2, 1.05), {"base": {}, "same": {}, "new": {"backward": 1.11}}
+    runs = {
+        side: [made_up(each, drift=0.02, **factors) for each in speeds] for side, factors in sides.items()
+    }
+    for side, folders in runs.items():
+        (tmp_path / side).mkdir()
+        for at, folder in enumerate(folders):
+            file = next(folder.rename(tmp_path / side / str(at)).glob("*.summary.json"))
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"start_unix_ns": at}))
+    found = figures(tmp_path / "base", tmp_path / "new", "--all-runs")
+    assert (found["verdict"], found["phases"][0]["name"]) == ("slower", "backward")
+    assert found["change"] == pytest.approx(0.05, abs=0.01)
+    assert figures(tmp_path / "base", tmp_path / "same", "--all-runs")["verdict"] in ("same", "unclear")
+    assert "5 and 1" in compare(tmp_path / "base", tmp_path / "new/0", "--all-runs", status=2).stderr

@@ -1,5 +1,8 @@
 """`otelprof report`, in a real browser with its network off."""
 
+import itertools
+import json
+import re
 import time
 from pathlib import Path
 
@@ -7,14 +10,25 @@ import pytest
 import torch
 from click.testing import CliRunner
 from playwright.sync_api import expect, sync_playwright
-from support.jobs import program
+from support.jobs import ROOT, eventually, program
+from support.made_up import MS, made_up
 
 import otelprof
 from otelprof.cli import main
+from otelprof.model import SUMMARY_SUFFIX
+from otelprof.model.finding import Found
+from otelprof.store import summaries
 
 pytestmark = pytest.mark.slow
 
 DATA = Path(__file__).parent / "data/format-1"
+SHARED = ROOT.parent / "shared"
+PUBLIC = [
+    *sorted(SHARED.glob("traces/*.json.gz")),
+    *sorted(SHARED.glob("evidence/hang-*")),
+    *SHARED.glob("evidence/uneven-stages"),
+    *SHARED.glob("evidence/snapshots/training.pickle"),
+]
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"
 
 
@@ -56,10 +70,14 @@ def test_from_a_finding_to_the_line_of_an_op_by_keyboard(opened, record):
     expect(page.locator("#steps [role=status]")).not_to_have_text("Showing steps 0 to 99")
     expect(page.locator(".flame")).to_contain_text("test_report.py:")
     page.locator(".charts").press("0")
-    expect(page.locator("#steps [role=status]")).to_have_text("Showing steps 0 to 99")
+    expect(page.locator("#steps [role=status]")).to_have_text("Showing steps 0 to 99, with step 50 marked")
+    page.keyboard.press(".")
+    expect(page.locator(".readout")).to_contain_text("step 50: 2")
 
     finding.get_by_role("button", name="Open the timeline").press("Enter")
     expect(page.locator("#timeline h3")).to_contain_text(f"{HOSTILE} step 50")
+    page.get_by_label("Search the spans").fill("test_report.py:")
+    expect(page.locator("#traces [role=status]")).to_have_text(re.compile(r"^[1-9].* found in [1-9]"))
     page.get_by_label("Search the spans").fill("aten::linear")
     page.get_by_label("Search the spans").press("Enter")
     for text in ("aten::linear", "[3, 4], [8, 4], [8]", "Module0", "test_report.py:"):
@@ -96,10 +114,17 @@ def test_a_drag_zooms_a_click_opens_a_step_and_tables_sort(opened):
 def test_a_gpu_run_has_its_kernels_and_says_what_it_lacks(opened):
     page = opened(DATA / "gpu")
     expect(page.get_by_role("group", name="Kernels", exact=True)).to_contain_text("gemm")
-    expect(page.locator("#python .empty")).to_contain_text("No stack was sampled")
+    expect(page.locator("#python")).to_have_count(0)
+    expect(page.locator("#left-out")).to_contain_text("format 1")
     page.get_by_label("Search the spans").fill("gemm")
     page.get_by_label("Search the spans").press("Enter")
     expect(page.locator(".details")).to_contain_text("pytorch.gpu.stream7")
+    launcher = page.locator("dt:text('Launched by') + dd").inner_text()
+    page.get_by_label("Timeline of the step").press("ArrowUp")
+    expect(page.locator(".details h4")).to_contain_text(launcher)
+    page.locator("dt:text('Launches') + dd button").first.click()
+    page.keyboard.press("g")
+    expect(page.locator(".details h4")).to_contain_text("stream 7 gap")
 
 
 def test_a_trace_that_went_to_a_collector_has_its_id(opened, record, http_receiver):
@@ -109,3 +134,154 @@ def test_a_trace_that_went_to_a_collector_has_its_id(opened, record, http_receiv
     page.get_by_role("button", name="Show the trace id").click()
     expect(page.locator("#timeline code")).to_have_text(http_receiver.steps[0].proto.trace_id.hex())
     expect(page.locator("#timeline .empty")).to_contain_text("went to a collector")
+
+
+def follow_every_button(page):
+    """Each must bring what its finding names into view, marked. Gives the labels by kind of finding."""
+    findings = page.evaluate("JSON.parse(document.getElementById('data').textContent).summary.findings")
+    followed = {}
+    for at, finding in enumerate(findings):
+        for button in page.locator("#findings .card").nth(at).get_by_role("button").all():
+            followed.setdefault(finding["kind"], []).append(label := button.inner_text())
+            button.click()
+            if "timeline" in label or "gap" in label:
+                named = finding["blamed"] or (finding["site"] or "").partition(" in ")[0]
+                shown = page.locator(".details")
+                if label == "Show it in a timeline":
+                    assert (
+                        named in shown.inner_text()
+                        or finding["site"].partition(" in ")[0] in shown.inner_text()
+                    )
+                expect(shown).to_contain_text("gap" if "gap" in label else "Time")
+            elif "trace id" in label:
+                expect(shown := page.locator("#timeline code")).to_have_text(finding["trace_id"])
+            elif label == "Show the ranks":
+                expect(page.locator("#ranks [role=status]")).to_contain_text(f"rank {finding['ranks'][0]}")
+                shown = page.get_by_label("Heat map")
+            elif re.match(r"Show (the )?steps?\b", label):
+                first, last = finding["steps"] or (0, 0)
+                marked = f"steps {first:,} to {last:,}" if last > first else f"step {first:,}"
+                expect(page.locator("#steps [role=status]")).to_contain_text(
+                    f"{marked} marked" if finding["steps"] else "Showing"
+                )
+                expect(shown := page.locator(".charts")).to_be_focused()
+            else:
+                shown = page.locator(
+                    ".marked:focus" if finding["site"] or "Python" not in label else ".flame"
+                )
+            expect(shown).to_be_in_viewport()
+    return followed
+
+
+@pytest.mark.parametrize("path", PUBLIC, ids=lambda path: path.name)
+def test_every_finding_of_a_public_file_leads_to_its_evidence(path, opened):
+    page = opened(path)
+    followed = follow_every_button(page)
+    kinds = {each.replace(" ", "_").lower() for each in page.locator("#findings .tag").all_inner_texts()}
+    assert kinds - {"setting"} == followed.keys()
+
+
+def test_a_live_jobs_findings_and_the_address(opened, job):
+    job.python(
+        """
+        from benchmarks.catalogue import wasteful
+        step, kept = wasteful.select_in_a_loop(False), []
+        compiled = torch.compile(lambda x: x.item() + x, backend="eager")
+        compiled(torch.ones(()))
+
+        def check():
+            time.sleep(0.02)
+
+        for number in range(120):
+            step(), check(), kept.append(torch.ones(1 << 19)), time.sleep(0.06 * (number >= 80))
+        os.kill(os.getpid(), 9)
+        """,
+        status=-9,
+        PYTHONPATH=ROOT,
+    )
+    eventually(lambda: job.summary["findings"][0]["kind"] == "died")
+    page = opened(job.out)
+    assert follow_every_button(page).keys() >= {"died", "waste", "compile", "memory_growth"}
+    expect(page.get_by_role("group", name="Holders at the peak")).to_contain_text("wasteful.py:")
+    page.get_by_role("button", name="Show step 120").click()
+    expect(page.locator(".readout")).to_contain_text("SIGKILL")
+    status = page.locator("#steps [role=status]")
+    expect(status).to_contain_text("to 120, with step 120 marked")
+    page.get_by_role("button", name="Show it in a timeline").first.click()
+    details = page.locator(".details").inner_text()
+    page.reload()
+    expect(page.locator(".details")).to_have_text(details, use_inner_text=True)
+    page.go_back()
+    expect(status).to_contain_text("to 120, with step 120 marked")
+    expect(page.locator(".charts")).to_be_in_viewport()
+    page.set_viewport_size({"width": 800, "height": 720})
+    page.locator(".charts").press(".")
+    assert page.locator(".u-legend").first.evaluate(
+        "each => each.scrollWidth <= each.parentElement.clientWidth"
+    )
+
+
+def test_200_ranks_a_restart_and_each_other_kind(opened, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    kinds = [
+        "regression",
+        "drift",
+        "periodic",
+        "slow_steps",
+        "host",
+        "late_rank",
+        "imbalance",
+        "gpu_throttled",
+    ]
+    for attempt, rank in itertools.product((0, 1), range(200)):
+        process = made_up({"forward": 100}, rank=rank, world_size=200, attempt=attempt, pid=attempt)
+        process.run_ns = {
+            "start_up": 9000 * MS,
+            "steps": 10_000 * MS,
+            "between_steps": 0,
+            "after_last_step": 5000 * MS,
+        }
+        process.last_step_unix_ns += attempt * 30_000 * MS
+        process.history_findings = [
+            Found(
+                kind=kind,
+                title=kind,
+                advice="",
+                steps=None if kind == "gpu_throttled" else (10 * at, 10 * at + 5),
+            )
+            for at, kind in enumerate(kinds)
+            if (attempt, rank) == (0, 137)
+        ]
+        (folder / f"rank{rank}-{attempt}{SUMMARY_SUFFIX}").write_text(
+            json.dumps(summaries.as_stored(process))
+        )
+    followed = follow_every_button(opened(folder))
+    assert followed.keys() == {*kinds, "restarts"} - {"gpu_throttled"}
+
+
+def test_ranks_side_by_side_and_the_heat_map_by_keyboard(opened):
+    page = opened(DATA / "two-ranks")
+    page.get_by_role("button", name="train 1", exact=True).first.click()
+    page.get_by_role("button", name="Show 2 ranks side by side").click()
+    expect(page.get_by_role("button", name=re.compile("Show only rank"))).to_be_visible()
+    page.get_by_label("Heat map").press("ArrowRight")
+    expect(page.locator("#ranks [role=status]")).to_contain_text("near step 1")
+    plot = page.locator(".u-over").first
+    plot.dblclick(position={"x": plot.bounding_box()["width"] / 58, "y": 5})
+    plot.click(position={"x": plot.bounding_box()["width"] / 58, "y": 5}, button="right")
+    page.wait_for_timeout(500)
+    expect(plot).to_be_in_viewport()
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ms", "steps"),
+    [("slower", 150, 50), ("faster", 50, 50), ("same", 100, 50), ("unclear", 100, 1)],
+)
+def test_each_verdict_of_a_comparison(verdict, ms, steps, opened, tmp_path):
+    for name, length in (("base", 100), ("new", ms)):
+        process = made_up({"forward": length}, steps=steps)
+        process.steps["train"].timeline = [(number, length * MS) for number in range(steps)]
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"rank0{SUMMARY_SUFFIX}").write_text(json.dumps(summaries.as_stored(process)))
+    page = opened(tmp_path / "new", "--base", tmp_path / "base")
+    expect(page.locator("#comparison .tag")).to_have_text(verdict)

@@ -115,7 +115,8 @@ def test_how_many_workers_would_do(running, cores, advice):
 @pytest.mark.skipif(not EVIDENCE.is_dir(), reason="the public files are absent")
 @pytest.mark.parametrize("name", ["products/qwen-h100.json.gz", "products/vit-mi300.json.gz"])
 def test_products_equal_tracelens(name):
-    query = """SELECT op, shapes, sum(calls)::BIGINT AS calls, (sum(flops) / sum(calls))::BIGINT AS flops_per_call,
+    query = """SELECT op, shapes, sum(calls)::BIGINT AS calls,
+        (sum(flops) / sum(calls))::BIGINT AS flops_per_call,
         (sum(bytes) / sum(calls))::BIGINT AS bytes_per_call, sum(device_ns)::BIGINT AS device_ns
         FROM ops WHERE op LIKE 'aten::%mm' GROUP BY ALL ORDER BY device_ns DESC"""
     found = json.loads(CliRunner().invoke(main, ["query", str(EVIDENCE / name), query, "--json"]).stdout)
@@ -124,11 +125,8 @@ def test_products_equal_tracelens(name):
 
 
 def catalogued(job, name, mended):
-    body = (
-        f"from benchmarks.catalogue import wasteful\nstep = wasteful.{name}({mended})\nfor _ in "
-        f"range(12): step()"
-    )
-    job.python(body, PYTHONPATH=ROOT, OTELPROF_RUN_ID=mended)
+    body = f"from benchmarks.catalogue import wasteful\nstep = wasteful.{name}({mended})\n"
+    job.python(body + "for _ in range(12): step()", PYTHONPATH=ROOT, OTELPROF_RUN_ID=mended)
     return [each for each in job.summary["findings"] if each["kind"] == "waste"]
 
 

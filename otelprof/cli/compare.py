@@ -5,7 +5,7 @@ import click
 import msgspec
 
 from otelprof.cli import runs
-from otelprof.findings import comparison
+from otelprof.findings import comparison, repeats
 from otelprof.views import comparison as view
 
 
@@ -33,14 +33,23 @@ def _share(context: object, option: object, text: str | None) -> float | None:
     help="Exit with status 1 if steps are surely more than this much slower, such as 5%.",
 )
 @click.option("--step-name", metavar="NAME", help="Default: the steps that take most time in both runs.")
-def compare(base: str, new: str, as_json: bool, fail_above: float | None, step_name: str | None) -> None:
+@click.option(
+    "--all-runs", is_flag=True, help="Take every run in the two folders, paired in the order of their starts."
+)
+def compare(
+    base: str, new: str, as_json: bool, fail_above: float | None, step_name: str | None, all_runs: bool
+) -> None:
     """Say how the steps of NEW differ from those of BASE. The status is 2 on an error.
 
     Each is a run's folder, a folder of runs (the latest is taken), a torch.profiler trace file, or a folder
     of those. It may be a URL.
     """
-    with runs.opened([base]) as before, runs.opened([new]) as after:
-        found = comparison.compare(before, after, step_name)
+    if all_runs:
+        with runs.all_opened(base) as bases, runs.all_opened(new) as news:
+            found = repeats.compare(bases, news, step_name)
+    else:
+        with runs.opened([base]) as before, runs.opened([new]) as after:
+            found = comparison.compare(before, after, step_name)
     click.echo(json.dumps(msgspec.to_builtins(found), indent=2)) if as_json else view.show(found)
     if fail_above is not None and found.interval is not None and found.interval[0] > fail_above:
         sys.exit(1)

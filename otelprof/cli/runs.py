@@ -35,6 +35,13 @@ def explained() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def all_opened(name: str) -> Iterator[list[Run]]:
+    with explained(), opening.Source([name], every_run=True) as source:
+        source.refresh()
+        yield opening.all_runs(source.folder, source.fetch)
+
+
+@contextlib.contextmanager
 def opened(names: Sequence[str], max_spans: int | None = None) -> Iterator[Run]:
     with explained(), opening.Source(names) as source:
         source.refresh()

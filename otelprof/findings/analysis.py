@@ -130,7 +130,10 @@ def _late_rank(
 def published(found: Found) -> Finding:
     fields = {name: getattr(found, name) for name in Finding.__struct_fields__}
     return structs.replace(
-        Finding(**fields), subject=shown(found.subject), site=found.site and shown(found.site)
+        Finding(**fields),
+        subject=shown(found.subject),
+        site=found.site and shown(found.site),
+        step_name=found.step_name or found.name,
     )
 
 

@@ -131,16 +131,16 @@ def compare(base_run: Run, new_run: Run, name: str | None = None) -> Comparison:
     before = max(base.sample.mean.time, 1)
     measured = new.sample.mean.time / before - 1
     factor = found.host_factor
-    phases = _parts(
+    phases = parts_of(
         base.phases(),
         {key: time / (factor if key in found.scaled else 1) for key, time in new.phases().items()},
     )
-    verdict = _verdict(interval, measured - found.change)
+    verdict = verdict_of(interval, measured - found.change)
     # A host that is ahead of its device spends its time in whichever op finds the queue full.
     with_host = not (base.is_device_bound or new.is_device_bound)
     return Comparison(
         verdict=verdict,
-        title=_title(name, verdict, found.change, interval, phases),
+        title=title_of(name, verdict, found.change, interval, phases),
         change=found.change,
         interval=interval,
         base_ns=before,
@@ -157,10 +157,10 @@ def compare(base_run: Run, new_run: Run, name: str | None = None) -> Comparison:
         ),
         peak_memory=list(_peak_memory(base, new)),
         phases=phases,
-        functions=_parts(base.functions(), new.functions(), factor),
-        modules=_parts(base.modules(with_host), new.modules(with_host), factor),
-        ops=_parts(base.ops(with_host), new.ops(with_host), factor),
-        kernels=_parts(base.kernels(), new.kernels()),
+        functions=parts_of(base.functions(), new.functions(), factor),
+        modules=parts_of(base.modules(with_host), new.modules(with_host), factor),
+        ops=parts_of(base.ops(with_host), new.ops(with_host), factor),
+        kernels=parts_of(base.kernels(), new.kernels()),
         differences=differences,
         notes=list(_notes(name, base, new, found)),
     )
@@ -212,14 +212,14 @@ def _step_name(base: Run, new: Run, chosen: str | None) -> str:
     )
 
 
-def _parts(before: Mapping[str, float], after: Mapping[str, float], host_factor: float = 1) -> list[Part]:
+def parts_of(before: Mapping[str, float], after: Mapping[str, float], host_factor: float = 1) -> list[Part]:
     """If one run recorded none, nothing is known of the change."""
     names = {**before, **after} if before and after else {}
     parts = (Part(name, before.get(name, 0), after.get(name, 0) / host_factor) for name in names)
     return sorted(parts, key=lambda each: -abs(each.new_ns - each.base_ns))[:_TOP]
 
 
-def _verdict(interval: Interval | None, due_to_host: float) -> str:
+def verdict_of(interval: Interval | None, due_to_host: float) -> str:
     if interval is None:
         return "unclear"
     low, high = interval
@@ -228,7 +228,7 @@ def _verdict(interval: Interval | None, due_to_host: float) -> str:
     return "same" if max(-low, high, abs(due_to_host)) <= _SAME_WITHIN else "unclear"
 
 
-def _title(name: str, verdict: str, change: float, interval: Interval | None, phases: list[Part]) -> str:
+def title_of(name: str, verdict: str, change: float, interval: Interval | None, phases: list[Part]) -> str:
     steps = "Steps" if name == "train" else f"{name} steps"
     within = f" ({interval[0]:+.1%} to {interval[1]:+.1%})" if interval else ""
     if verdict == "same":

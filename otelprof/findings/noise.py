@@ -34,6 +34,10 @@ _COST_OF_A_CHANGE = 7
 _AS_GOOD = 1
 
 
+def t_for(freedom: int) -> float:
+    return _T[min(freedom, len(_T) - 1)]
+
+
 @dataclass(frozen=True)
 class Block:
     """Means of steps that follow each other."""
@@ -78,7 +82,7 @@ class Sample:
         kept = len(values) - 2 * self._trimmed
         if kept < 2:
             return math.inf
-        return _T[kept - 1] * statistics.stdev(values) * math.sqrt(len(values)) / kept
+        return t_for(kept - 1) * statistics.stdev(values) * math.sqrt(len(values)) / kept
 
     def wander(self) -> float:
         """How far the speed of computing moves within the run. It may move as far between runs."""

@@ -19,6 +19,9 @@ class Finding(Struct, kw_only=True):
     site: str | None = None
     # Of its best evidence within that trace.
     interval_unix_ns: tuple[int, int] | None = None
+    # Of the steps that it is about, and of the op or kernel that it names. Each may be empty.
+    step_name: str = ""
+    blamed: str = ""
 
 
 class Found(Finding, kw_only=True):

@@ -29,6 +29,9 @@ def _track_of(node: Node) -> Track:
         return Track(
             True, f"GPU {found.get('pytorch.gpu.device', '?')} stream {found.get('pytorch.gpu.stream', '?')}"
         )
+    # torch.profiler repeats the host's ranges on the device, where their work ran.
+    if str(found.get("kineto.category")).startswith(("gpu_", "cuda_sync")):
+        return Track(True, "ranges on the GPU")
     return Track(False, f"thread {found.get('thread.id', '?')}", int(bool(found.get("pytorch.async"))))
 
 

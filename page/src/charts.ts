@@ -1,6 +1,7 @@
 // Step time by phase, memory and the host's waits, on one axis of step numbers.
 import uPlot from "uplot";
-import { type Columns, processLabel, report, type Series, seriesOf } from "./data";
+import { navigate } from "./address";
+import { type Columns, processLabel, type Range, report, type Series, seriesOf } from "./data";
 import { button, choice, empty, figure, fill, h, note, onKeys, onResize, section } from "./dom";
 import { bytes, count, duration, steps } from "./format";
 import { type Kept, kept, open } from "./kept";
@@ -10,6 +11,7 @@ import { indexAt, view } from "./view";
 // The heat map uses these too, so that its columns lie under the charts' steps.
 export const [LEFT, RIGHT] = [84, 32];
 const MARK = 14;
+const DOUBLE_CLICK_MS = 350;
 const PHASE_ORDER = ["forward", "no_grad", "prefill", "decode", "backward", "optimizer"];
 const WAITS = new Map([
   ["core", "for a core"],
@@ -35,6 +37,9 @@ const frame = h("div", {
 });
 let plots: uPlot[] = [];
 let fitsUsual = false;
+// The point that the keyboard is at.
+let cursor: number | undefined;
+const readout = h("p", { class: "readout", "aria-live": "polite" });
 
 const linesOf = (columns: Columns, stacks: boolean, label = (key: string) => key): Line[] =>
   Object.entries(columns).map(([key, values]) => ({
@@ -65,6 +70,50 @@ function drawMarks(plot: uPlot, marks: Kept[]): void {
   }
 }
 
+// The steps that a finding names, and the bars that go beyond the axis.
+function drawOver(plot: uPlot, series: Series, tops: number[]): void {
+  const { ctx: context, bbox: box } = plot;
+  const xOf = (step: number) =>
+    Math.min(Math.max(plot.valToPos(step, "x", true), box.left), box.left + box.width);
+  context.save();
+  Object.assign(context, {
+    fillStyle: style("text"),
+    font: `${11 * devicePixelRatio}px system-ui`,
+    textAlign: "left",
+    textBaseline: "top",
+  });
+  let labelledTo = 0;
+  tops.forEach((top, at) => {
+    const [left, right] = [xOf(series.numbers[at]), xOf(series.numbers[at + 1])];
+    if (top <= (plot.scales.y.max ?? 0) || right === left) return;
+    context.fillRect(left - 1, box.top + 14 * devicePixelRatio, right - left + 2, 2 * devicePixelRatio);
+    if (left < labelledTo) return;
+    context.fillText(`↑ ${time(top)}`, right + 3, box.top + 10 * devicePixelRatio);
+    labelledTo = right + 70 * devicePixelRatio;
+  });
+  if (view.marked) {
+    const [left, right] = view.marked.map(xOf);
+    Object.assign(context, { fillStyle: style("accent"), strokeStyle: style("accent"), lineWidth: 2 });
+    context.strokeRect(left, box.top, Math.max(right - left, 2), box.height);
+    context.globalAlpha = 0.1;
+    context.fillRect(left, box.top, right - left, box.height);
+  }
+  context.restore();
+}
+
+const valuesIn = ({ numbers }: Series, values: number[], [first, end]: Range) =>
+  values.filter((_, at) => numbers[at + 1] > first && numbers[at] < end).sort((a, b) => a - b);
+
+const quantile = (sorted: number[], share: number) => sorted[Math.round(share * (sorted.length - 1))] ?? 0;
+
+// A spike elsewhere must not flatten the steps that a finding names.
+function limitOf(series: Series): number {
+  const usual = 2 * quantile(valuesIn(series, series.time, view.range), 0.9);
+  const marked = view.marked ? valuesIn(series, series.longest, view.marked) : [];
+  if (view.markedIsLasting && marked.length) return 1.5 * Math.max(quantile(marked, 0.9), usual / 2);
+  return fitsUsual ? usual : Infinity;
+}
+
 function markAt(plot: uPlot, marks: Kept[], x: number): Kept | undefined {
   const reach = Math.max(MARK / 2, (plot.valToPos(1, "x") - plot.valToPos(0, "x")) / 2);
   const distance = (mark: Kept) => Math.abs(plot.valToPos(mark.number + 0.5, "x") - x);
@@ -93,10 +142,6 @@ function chart(
     ticks: { show: false },
     font: "11px system-ui, sans-serif",
   };
-  const limit =
-    marks && fitsUsual
-      ? 2 * series.time.toSorted((a, b) => a - b)[Math.floor(0.9 * (series.time.length - 1))]
-      : Infinity;
   const last = series.time.length - 1;
   const plot = new uPlot(
     {
@@ -105,7 +150,9 @@ function chart(
       padding: [6, RIGHT, 0, 0],
       scales: {
         x: { time: false, range: () => view.range },
-        y: { range: (_plot, _least, most) => [0, Math.min(1.12 * most, limit) || 1] },
+        y: {
+          range: (_plot, _least, most) => [0, Math.min(1.12 * most, marks ? limitOf(series) : Infinity) || 1],
+        },
       },
       axes: [
         {
@@ -160,7 +207,10 @@ function chart(
             if (width > 4) view.show([own.posToVal(left, "x"), own.posToVal(left + width, "x")]);
           },
         ],
-        draw: [(own) => marks && drawMarks(own, marks)],
+        draw: [
+          (own) => drawOver(own, series, marks ? series.longest : []),
+          (own) => marks && drawMarks(own, marks),
+        ],
       },
     },
     [series.numbers, ...order.map((at) => [...tops[at], tops[at][last]])],
@@ -172,7 +222,8 @@ function chart(
 }
 
 function openMarksOnClick(plot: uPlot, marks: Kept[]): void {
-  let pressedAt = 0;
+  let [pressedAt, due] = [0, 0];
+  plot.over.addEventListener("dblclick", () => clearTimeout(due));
   plot.over.addEventListener("pointerdown", (event) => {
     pressedAt = event.clientX;
   });
@@ -181,7 +232,9 @@ function openMarksOnClick(plot: uPlot, marks: Kept[]): void {
   });
   plot.over.addEventListener("pointerup", (event) => {
     const mark = Math.abs(event.clientX - pressedAt) <= 4 && markAt(plot, marks, event.offsetX);
-    if (mark) open(mark);
+    clearTimeout(due);
+    // It may yet become a double click, which only zooms out.
+    if (mark && event.button === 0) due = setTimeout(() => navigate(() => open(mark)), DOUBLE_CLICK_MS);
   });
 }
 
@@ -203,22 +256,47 @@ function drawCharts(): void {
   if (series.steps_a_point > 1 && !series.is_longest)
     phases.push({ label: "longest", color: style("faint"), values: series.longest, stacks: false });
   plots.push(chart("Step time", series, phases, 240, time, marksOf(series)));
-  const others: [string, Line[], (value: number) => string, string][] = [
-    ["Memory", linesOf(series.memory, false), memory, "This run has no readings of memory."],
-    [
-      "Host's waits",
-      linesOf(series.waits, true, (key) => WAITS.get(key) ?? key),
-      time,
-      "No wait for the host was recorded.",
-    ],
+  const others: [string, Line[], (value: number) => string][] = [
+    ["Memory", linesOf(series.memory, false), memory],
+    ["Host's waits", linesOf(series.waits, true, (key) => WAITS.get(key) ?? key), time],
   ];
-  for (const [title, lines, format, absent] of others) {
+  for (const [title, lines, format] of others)
     if (lines.length) plots.push(chart(title, series, lines, 100, format));
-    else frame.append(note(absent));
-  }
+}
+
+// Moves the charts' cursor by one point, and says what is there.
+function readNext(by: number): void {
+  const { series, range } = view;
+  if (!series) return;
+  const { numbers, phases, memory: sizes } = series;
+  const [first, last] = [range[0], range[1] - 1].map((step) =>
+    Math.min(indexAt(numbers, step), series.time.length - 1),
+  );
+  const start = view.marked ? indexAt(numbers, view.marked[0]) : first;
+  const at = Math.min(Math.max(cursor === undefined ? start : cursor + by, first), last);
+  cursor = at;
+  for (const plot of plots)
+    plot.setCursor({ left: plot.valToPos((numbers[at] + numbers[at + 1]) / 2, "x"), top: 1 });
+  const values = (columns: Columns, format: (value: number) => string) =>
+    Object.entries(columns).flatMap(([name, column]) =>
+      column[at] ? [`${name} ${format(column[at])}`] : [],
+    );
+  const parts = [time(series.time[at]), ...values(phases, time), ...values(sizes, memory)];
+  readout.textContent = `${steps(numbers[at], numbers[at + 1] - 1)}: ${parts.join(", ")}`;
 }
 
 function figures(): HTMLElement[] {
+  const { series, range, whole } = view;
+  if (series && (range[0] > whole[0] || range[1] < whole[1])) {
+    const times = valuesIn(series, series.time, range);
+    const of = series.steps_a_point > 1 ? " of points" : "";
+    return [
+      figure("Steps in view", count(range[1] - range[0])),
+      figure(`Median${of}`, time(quantile(times, 0.5))),
+      figure(`p90${of}`, time(quantile(times, 0.9))),
+      figure("Longest", time(quantile(valuesIn(series, series.longest, range), 1))),
+    ];
+  }
   const own = report.summary.steps.find((each) => each.name === view.name);
   if (!own) return [];
   const { percentiles_ns: times, time_to_first_token_ns: first, time_per_output_token_ns: further } = own;
@@ -231,14 +309,13 @@ function figures(): HTMLElement[] {
     "Further token, median": further.p50,
   };
   return [
-    figure("Steps", count(own.count)),
+    figure(report.processes.length > 1 ? "Steps, with times of all ranks" : "Steps", count(own.count)),
     ...Object.entries(shown).flatMap(([label, value]) => (value ? [figure(label, duration(value))] : [])),
   ];
 }
 
 export function chartsSection(): HTMLElement {
   const names = report.summary.steps.map((each) => each.name);
-  if (!names.length) return section("steps", "Steps", empty("No step has ended in this run."));
   const [numbers, processes, shown] = [
     h("dl", { class: "figures" }),
     h("span"),
@@ -252,7 +329,16 @@ export function chartsSection(): HTMLElement {
   });
   let offered = "";
   const update = (change: string) => {
-    shown.textContent = view.series ? `Showing ${steps(view.range[0], view.range[1] - 1)}` : "";
+    const marked = view.marked ? `, with ${steps(view.marked[0], view.marked[1] - 1)} marked` : "";
+    shown.textContent = view.series ? `Showing ${steps(view.range[0], view.range[1] - 1)}${marked}` : "";
+    const ended = report.summary.incidents.find(
+      (each) => each.kind !== "slow" && each.step_name === view.name && each.number === view.marked?.[0],
+    );
+    [cursor, readout.textContent] = [
+      undefined,
+      ended ? `Step ${count(ended.number)}: ${ended.explanation}` : "",
+    ];
+    fill(numbers, ...figures());
     if (change === "range") {
       for (const plot of plots) plot.setScale("x", { min: view.range[0], max: view.range[1] });
       return;
@@ -278,7 +364,6 @@ export function chartsSection(): HTMLElement {
       const select = label.querySelector("select");
       if (select) select.selectedIndex = at;
     }
-    fill(numbers, ...figures());
     drawCharts();
   };
   view.on(update);
@@ -290,6 +375,8 @@ export function chartsSection(): HTMLElement {
     "=": zoomIn,
     "-": zoomOut,
     0: showAll,
+    ",": () => readNext(-1),
+    ".": () => readNext(1),
     ArrowLeft: () => view.pan(-0.2),
     ArrowRight: () => view.pan(0.2),
   });
@@ -308,9 +395,10 @@ export function chartsSection(): HTMLElement {
       button("Zoom out", zoomOut),
       button("Show all", showAll),
     ),
+    readout,
     frame,
     note(
-      "Drag across a chart to zoom, or use +, −, 0 and the arrow keys. A triangle marks a kept step, and is red for a slow or failed one: click it for its timeline. Start-up, evaluation and checkpoints are left out.",
+      "Drag across a chart to zoom, or use +, −, 0 and the arrow keys. Comma and full stop read the steps one by one. A triangle marks a kept step, and is red for a slow or failed one: click it for its timeline. Start-up, evaluation and checkpoints are left out.",
     ),
   );
 }

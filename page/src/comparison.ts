@@ -24,7 +24,7 @@ export function comparisonSection(found: Comparison): HTMLElement {
   const shown = (format: (value: number) => string) => (each: Measure) => ({ ...each, format });
   const { base_ns: base, new_ns, change, interval } = found;
   const measures = [
-    shown(duration)({ name: "step time", base, new: new_ns, change, interval }),
+    ...(base ? [shown(duration)({ name: "step time", base, new: new_ns, change, interval })] : []),
     ...found.throughput.map(shown((rate) => count(rate, 2))),
     ...found.peak_memory.map(shown(bytes)),
   ];
@@ -53,9 +53,10 @@ export function comparisonSection(found: Comparison): HTMLElement {
         value: (row) => row.interval?.map((share) => signed(share, percent)).join(" to ") ?? "",
       },
     ]),
-    note(
-      "Phases rest on every step. Functions come from stack samples, and the rest from the few steps that were recorded, so small changes in those may be noise.",
-    ),
+    base > 0 &&
+      note(
+        "Phases rest on every step. Functions come from stack samples, and the rest from the few steps that were recorded, so small changes in those may be noise.",
+      ),
     h(
       "div",
       { class: "columns short" },

@@ -12,6 +12,54 @@ export interface Finding {
   steps: [number, number] | null;
   ranks: number[];
   trace_id: string | null;
+  subject: string;
+  site: string | null;
+  step_name: string;
+  blamed: string;
+}
+
+export interface Costs {
+  steps: number;
+  timed_by: string;
+  lines: (Record<"site" | "library_site" | "module" | "op", string> &
+    Record<"forward_ns" | "backward_ns", number>)[];
+  floors: (Record<"op" | "shapes" | "dtypes" | "site" | "bound", string> &
+    Record<"calls" | "time_ns" | "floor_ns", number>)[];
+  parts_ns: Table;
+}
+
+export interface CompiledFrame {
+  site: string;
+  recompiles: number;
+  guard: string;
+  gave_up_at: number | null;
+  breaks: Record<string, string>;
+}
+
+export interface Peak {
+  rank: number;
+  device: string;
+  bytes: number;
+  holders: (Record<"category" | "library_site" | "op" | "module" | "shape", string> & {
+    site: string | null;
+    bytes: number;
+  })[];
+  step: number | null;
+  offset_ns: number;
+  step_ns: number;
+  curve: [offset: number, bytes: number[], scaling: number][];
+  largest_batch: number | null;
+  savings_bytes: Table;
+}
+
+export interface Collectives
+  extends Record<"wait_ns_per_step" | "transfer_ns_per_step" | "bus_bytes_per_second", number | null> {
+  process_group: string;
+  description: string;
+  kind: string;
+  calls_per_step: number;
+  bytes_per_step: number;
+  came_last: [rank: number, count: number][];
 }
 
 export interface Incident {
@@ -51,6 +99,7 @@ export interface Steps {
   ops: Op[];
   kernels: Op[];
   modules: Module[];
+  costs: Costs | null;
 }
 
 export interface Device {
@@ -75,6 +124,12 @@ export interface Summary {
   devices: Device[];
   work_per_second: Table;
   training_share: number | null;
+  compiled_frames: CompiledFrame[];
+  peaks: Peak[];
+  collectives: Collectives[];
+  goodput: number | null;
+  lost_ns: Table;
+  source: string;
 }
 
 export interface Series {
@@ -96,7 +151,10 @@ export interface Timeline {
   process: number;
   step_name: string;
   number: number;
+  start_unix_us: number;
+  folded: number;
   tracks: string[];
+  parent: number[];
   track: number[];
   depth: number[];
   start: number[];
@@ -146,6 +204,8 @@ export interface Report {
   texts: string[];
   details: number[][];
   has_local_traces: boolean;
+  waits: (Record<"who" | "call" | "shape" | "site" | "awaited", string> & { ranks: number[] })[];
+  attempts: { number: number; last_step: number; parts_ns: Table }[];
   comparison: Comparison | null;
   left_out: string[];
 }
@@ -160,7 +220,8 @@ const processesOfRank = new Map<number, number>();
 for (const { rank } of report.processes) processesOfRank.set(rank, (processesOfRank.get(rank) ?? 0) + 1);
 
 export function processLabel(index: number): string {
-  const { rank, pid } = report.processes[index];
+  const { rank, pid, attempt } = report.processes[index];
+  if (report.attempts.length) return `rank ${rank}, attempt ${attempt}`;
   if (processesOfRank.get(rank) === 1) return `rank ${rank}`;
   return processesOfRank.size === 1 ? `pid ${pid}` : `rank ${rank}, pid ${pid}`;
 }

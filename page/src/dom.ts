@@ -1,5 +1,7 @@
 // Builds elements. A string always becomes a text node, so no name from the job is read as markup.
 
+import { remember } from "./address";
+
 export type Child = Node | string | null | false | undefined;
 
 export function h<Tag extends keyof HTMLElementTagNameMap>(
@@ -40,11 +42,22 @@ export const note = (text: string) => h("p", { class: "quiet" }, text);
 export const figure = (label: string, value: string) =>
   h("div", { class: "figure" }, h("dt", {}, label), h("dd", {}, value));
 
-// Moves the keyboard's focus too.
+// Moves the keyboard's focus too, to the part that takes keys if there is one.
 export function goTo(id: string): void {
   const target = document.getElementById(id);
   target?.scrollIntoView();
-  target?.focus({ preventScroll: true });
+  const part =
+    target?.querySelector<HTMLElement>(".marked") ?? target?.querySelector<HTMLElement>("[role=application]");
+  (part ?? target)?.focus({ preventScroll: true });
+  remember({ at: id });
+}
+
+export function mark(rows: HTMLElement[]): void {
+  for (const row of document.querySelectorAll("tr.marked")) row.classList.remove("marked");
+  for (const row of rows) Object.assign(row, { className: "marked", tabIndex: -1 });
+  rows[0]?.scrollIntoView({ block: "center" });
+  rows[0]?.focus({ preventScroll: true });
+  remember({ at: undefined });
 }
 
 export function onKeys(element: HTMLElement, actions: Record<string, () => void>): void {

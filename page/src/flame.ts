@@ -1,4 +1,5 @@
 // Python's time in the steps that the charts show. It is made of buttons, since it has few frames.
+import { processLabel, report } from "./data";
 import { button, empty, fill, h, note, section } from "./dom";
 import { duration, percent, steps } from "./format";
 import { colorOf } from "./theme";
@@ -61,6 +62,7 @@ function draw(root: Frame, focus = root, takesFocus = false): void {
       "aria-label": label(frame),
     });
     element.style.background = frame.color;
+    element.classList.toggle("marked", frame.name === view.site);
     for (const event of ["pointerenter", "focus"]) {
       element.addEventListener(event, () => {
         status.textContent = label(frame);
@@ -92,14 +94,10 @@ function draw(root: Frame, focus = root, takesFocus = false): void {
 export function flameSection(): HTMLElement {
   const update = () => {
     const root = tree();
+    if (view.series && report.processes.length > 1) root.name += ` on ${processLabel(view.series.process)}`;
     if (root.time) return draw(root);
     status.textContent = "";
-    fill(
-      graph,
-      empty(
-        "No stack was sampled in these steps. Trace files and runs of format 1 have none, and a short step may get none.",
-      ),
-    );
+    fill(graph, empty("No stack was sampled in these steps. A short step may get none."));
   };
   view.on(update);
   update();

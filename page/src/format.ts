@@ -16,6 +16,15 @@ export const duration = (nanoseconds: number) =>
     [1e9, "s"],
   ]);
 
+// With enough digits to tell it from a time that is `resolution` away.
+export function moment(nanoseconds: number, resolution: number): string {
+  const power = Math.min(Math.floor(Math.log10(Math.max(Math.abs(nanoseconds), 1)) / 3), 3);
+  const digits = Math.min(Math.max(Math.ceil(3 * power - Math.log10(Math.max(resolution, 1))), 0), 9);
+  return nanoseconds
+    ? `${count(nanoseconds / 1000 ** power, digits)} ${["ns", "µs", "ms", "s"][power]}`
+    : "0";
+}
+
 export const bytes = (size: number) =>
   inUnits(size, [
     [1, "B"],
@@ -23,6 +32,12 @@ export const bytes = (size: number) =>
     [2 ** 20, "MiB"],
     [2 ** 30, "GiB"],
   ]);
+
+// The first of 1, 2, 5, 10 and so on that is at least `rough`.
+export function tickFor(rough: number): number {
+  const power = 10 ** Math.floor(Math.log10(rough));
+  return power * ([1, 2, 5].find((each) => each * power >= rough) ?? 10);
+}
 
 export const percent = (share: number) => `${count(100 * share, 1)}%`;
 

@@ -2,7 +2,7 @@
 import { LEFT, RIGHT } from "./charts";
 import { processLabel, type Series, seriesOf } from "./data";
 import { choice, h, note, onKeys, onResize, section, surface } from "./dom";
-import { duration, steps } from "./format";
+import { count, duration, steps, tickFor } from "./format";
 import { onTheme, style } from "./theme";
 import { indexAt, view } from "./view";
 
@@ -21,6 +21,8 @@ const canvas = h("canvas", {
 });
 const [status, low, high] = [h("span", { class: "quiet grow", role: "status" }), h("span"), h("span")];
 let measure = MEASURES[0][1];
+// The step that the keyboard is at.
+let cursor: number | undefined;
 
 const rowsOf = () => seriesOf(view.name).toSorted((a, b) => a.process - b.process);
 const rowHeight = (rows: number) => Math.max(Math.min(Math.floor(384 / rows), 28), 3);
@@ -81,10 +83,43 @@ function draw(): void {
       LEFT - 6,
     );
   });
-  context.fillStyle = quiet;
-  context.fillText(steps(end - 1, 0), LEFT + width, rows.length * height + 16);
-  context.textAlign = "left";
-  context.fillText(steps(first, 0), LEFT, rows.length * height + 16);
+  Object.assign(context, { fillStyle: quiet, textAlign: "center" });
+  const tick = Math.max(tickFor(((end - first) * 80) / width), 1);
+  for (let step = Math.ceil(first / tick) * tick; step < end; step += tick) {
+    context.fillRect(xOf(step), rows.length * height + 4, 1, 4);
+    context.fillText(count(step), xOf(step), rows.length * height + 16);
+  }
+  Object.assign(context, { strokeStyle: style("accent"), lineWidth: 2 });
+  const [from, to] = cursor === undefined ? (view.marked ?? [first, end]) : [cursor, cursor + 1];
+  const [left, right] = [xOf(Math.max(from, first)), xOf(Math.min(to, end))];
+  if (chosen >= 0 && right >= left)
+    context.strokeRect(left, 4 + chosen * height, Math.max(right - left, 2), height);
+}
+
+function readOut(series: Series | undefined, step: number | undefined): void {
+  const value = series && step !== undefined ? valueIn(series, step, step + 1) : undefined;
+  status.textContent =
+    series && step !== undefined && value !== undefined
+      ? `${processLabel(series.process)}, near ${steps(step, 0)}: ${duration(1000 * value)}`
+      : view.series
+        ? `The charts show ${processLabel(view.series.process)}`
+        : "";
+}
+
+function update(): void {
+  if (cursor !== undefined && (cursor < view.range[0] || cursor >= view.range[1])) cursor = undefined;
+  draw();
+  readOut(view.series, cursor);
+}
+
+function moveCursor(by: number): void {
+  const [first, end] = view.range;
+  const stride = Math.ceil(((end - first) * CELL) / (canvas.clientWidth - LEFT - RIGHT));
+  cursor = Math.min(
+    Math.max(cursor === undefined ? (view.marked?.[0] ?? first) : cursor + by * stride, first),
+    end - 1,
+  );
+  update();
 }
 
 function rowAt({ offsetY }: MouseEvent): Series | undefined {
@@ -93,38 +128,39 @@ function rowAt({ offsetY }: MouseEvent): Series | undefined {
 }
 
 function choose(series: Series | undefined): void {
-  if (!series) return;
-  view.choose(view.name, series);
-  status.textContent = `The charts show ${processLabel(series.process)}`;
+  if (series) view.choose(view.name, series);
 }
 
 export function heatmapSection(): HTMLElement {
   const move = (by: number) => choose(rowsOf()[rowsOf().indexOf(view.series as Series) + by]);
-  onKeys(canvas, { ArrowUp: () => move(-1), ArrowDown: () => move(1) });
+  onKeys(canvas, {
+    ArrowUp: () => move(-1),
+    ArrowDown: () => move(1),
+    ArrowLeft: () => moveCursor(-1),
+    ArrowRight: () => moveCursor(1),
+  });
+  canvas.addEventListener("pointerleave", update);
   canvas.addEventListener("click", (event) => choose(rowAt(event)));
   canvas.addEventListener("pointermove", (event) => {
     const [series, [first, end]] = [rowAt(event), view.range];
     const step = Math.floor(
       first + ((event.offsetX - LEFT) / (canvas.clientWidth - LEFT - RIGHT)) * (end - first),
     );
-    const value = series && valueIn(series, step, step + 1);
-    status.textContent =
-      series && value !== undefined
-        ? `${processLabel(series.process)}, near ${steps(step, 0)}: ${duration(1000 * value)}`
-        : "";
+    readOut(series, step);
   });
-  view.on(draw);
+  view.on(update);
   onTheme(draw);
   onResize(canvas, draw);
   // Format 1 stored no phases for each step.
   const measures = view.series && Object.keys(view.series.phases).length ? MEASURES : MEASURES.slice(-1);
+  measure = measures[0][1];
   const choices = choice(
     "Colour by",
     measures.map(([label]) => label),
     0,
     (at) => {
       measure = measures[at][1];
-      draw();
+      update();
     },
   );
   return section(
@@ -133,7 +169,7 @@ export function heatmapSection(): HTMLElement {
     h("div", { class: "controls" }, choices, status, h("span", { class: "scale quiet" }, low, h("i"), high)),
     canvas,
     note(
-      "A rank that the others wait for has the most own work. Click a row, or use the arrow keys, to show it in the charts.",
+      "A rank that the others wait for has the most own work. Click a row to show it in the charts. The up and down arrows do that too, and left and right read its cells.",
     ),
   );
 }

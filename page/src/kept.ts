@@ -1,9 +1,11 @@
 // The steps that have a trace or an incident. A trace may be in the page, in the run's folder or in a collector.
+import { navigate, numberIn, onRestore, remember } from "./address";
 import { type Incident, processLabel, report, type Timeline } from "./data";
-import { button, empty, fill, goTo, h, note, section } from "./dom";
+import { button, empty, fill, goTo, h, note, onKeys, section } from "./dom";
 import { count, duration } from "./format";
+import { search, sideBySide } from "./spans";
 import { numeric, table } from "./table";
-import { timelineOf } from "./timeline";
+import { highlight, reveal, shownTimeline, timelineOf } from "./timeline";
 
 export interface Kept {
   name: string;
@@ -54,7 +56,29 @@ export const kept = gather();
 const panel = h("div", { id: "timeline", tabindex: "-1" });
 const whose = (step: Kept) => (step.process === undefined ? `rank ${step.rank}` : processLabel(step.process));
 
-function draw(step: Kept): void {
+const MAX_RANKS = 16;
+let current: Kept | undefined;
+
+const onAllRanks = ({ name, number }: Kept) =>
+  report.timelines
+    .filter((each) => each.step_name === name && each.number === number)
+    .slice(0, MAX_RANKS)
+    .sort((a, b) => a.process - b.process);
+
+function draw(step: Kept, withOthers = false): void {
+  current = step;
+  const ranks = onAllRanks(step);
+  const toggle = () =>
+    navigate(() => {
+      draw(step, !withOthers);
+      remember({
+        kept: kept.indexOf(step),
+        ranks: withOthers ? undefined : 1,
+        span: undefined,
+        gap: undefined,
+      });
+      goTo("timeline");
+    });
   const where = report.has_local_traces
     ? "This page had no room for its trace. “otelprof export --format perfetto” writes those that the run's folder still has."
     : "Its trace went to a collector. Search for the trace id above in Grafana or Jaeger.";
@@ -66,24 +90,74 @@ function draw(step: Kept): void {
       `${step.name} step ${count(step.number)}${report.processes.length > 1 ? ` on ${whose(step)}` : ""}, ${duration(step.duration)}`,
     ),
     step.incident && h("p", {}, step.incident.explanation),
-    step.traceId && h("p", { class: "quiet" }, "Trace id ", h("code", {}, step.traceId)),
+    h(
+      "div",
+      { class: "controls" },
+      step.traceId && h("p", { class: "quiet grow" }, "Trace id ", h("code", {}, step.traceId)),
+      ranks.length > 1 &&
+        button(withOthers ? `Show only ${whose(step)}` : `Show ${ranks.length} ranks side by side`, toggle),
+    ),
     step.timeline
-      ? timelineOf(step.timeline)
+      ? timelineOf(withOthers ? sideBySide(ranks) : step.timeline)
       : empty(step.traceId ? where : "No trace was kept of this step."),
   );
 }
 
-export function open(step: Kept): void {
+export function open(step: Kept, span = 0, isGap = false): void {
   draw(step);
+  remember({ kept: kept.indexOf(step), ranks: undefined, span: undefined, gap: undefined });
   goTo("timeline");
+  if (step.timeline && span) reveal(span, isGap);
 }
 
-export function keptSection(): HTMLElement {
-  if (!kept.length) {
-    const why =
-      "This run has no traces in its folder, and no slow step. Its traces may have gone to a collector.";
-    return section("traces", "Kept steps", empty(why));
-  }
+// It covers all kept steps, from the one that is shown on.
+function searchBox(): HTMLElement {
+  const input = h("input", {
+    type: "search",
+    placeholder: "Search names, shapes, modules, lines",
+    "aria-label": "Search the spans",
+  });
+  const status = h("span", { class: "quiet", role: "status" });
+  let [found, next]: [[Timeline, number][], number] = [[], 0];
+  const highlightOwn = () =>
+    highlight(
+      input.value.trim()
+        ? found.filter(([step]) => step === current?.timeline).map(([, span]) => span)
+        : null,
+    );
+  input.addEventListener("input", () => {
+    const own = current?.timeline;
+    const inOrder = report.timelines.toSorted((a, b) => Number(b === own) - Number(a === own));
+    [found, next] = [search(inOrder, input.value), 0];
+    const within = new Set(found.map(([step]) => step)).size;
+    status.textContent =
+      input.value.trim() &&
+      `${count(found.length)} found in ${count(within)} of ${count(inOrder.length)} kept steps. Enter goes to the next`;
+    highlightOwn();
+  });
+  onKeys(input, {
+    Enter: () => {
+      if (!found.length) return;
+      const [timeline, span] = found[next % found.length];
+      const step = kept.find((each) => each.timeline === timeline) as Kept;
+      if (step !== current || isSideBySide()) draw(step);
+      remember({ kept: kept.indexOf(step), ranks: undefined });
+      highlightOwn();
+      reveal(span, false);
+      status.textContent = `${count((next++ % found.length) + 1)} of ${count(found.length)} found`;
+    },
+  });
+  return h("div", { class: "controls" }, input, status);
+}
+
+export function keptSection(): HTMLElement | undefined {
+  if (!kept.length) return undefined;
+  onRestore((state) => {
+    const [step, span] = [kept[numberIn(state, "kept") ?? -1], numberIn(state, "span")];
+    if (!step) return;
+    draw(step, state.has("ranks"));
+    if (step.timeline && span) reveal(span, state.has("gap"));
+  });
   // The first step is start-up, which says least about the job.
   draw(kept.find((each) => each.incident || each.number > 0) ?? kept[0]);
   return section(
@@ -97,7 +171,8 @@ export function keptSection(): HTMLElement {
         {
           title: "Step",
           value: (row) => row.number,
-          show: (row) => button(`${row.name} ${count(row.number)}`, () => open(row), { class: "link" }),
+          show: (row) =>
+            button(`${row.name} ${count(row.number)}`, () => navigate(() => open(row)), { class: "link" }),
         },
         { title: "Process", value: (row) => (report.processes.length > 1 ? whose(row) : "") },
         numeric("Time", (row) => row.duration, duration),
@@ -109,6 +184,9 @@ export function keptSection(): HTMLElement {
         { title: "Explanation", value: (row) => row.incident?.explanation ?? "" },
       ]),
     ),
+    report.timelines.length > 0 && searchBox(),
     panel,
   );
 }
+
+const isSideBySide = () => !report.timelines.includes(shownTimeline() as Timeline);

@@ -1,12 +1,16 @@
+import { navigate, onRestore, restore } from "./address";
+import { betweenSection, restartsSection } from "./between";
 import { chartsSection } from "./charts";
 import { comparisonSection } from "./comparison";
+import { costsSection } from "./costs";
 import { report } from "./data";
-import { button, h, note, section } from "./dom";
-import { findingsSection } from "./findings";
+import { button, goTo, h, note, section } from "./dom";
+import { addFindings, findingsSection } from "./findings";
 import { flameSection } from "./flame";
 import { count, percent } from "./format";
 import { heatmapSection } from "./heatmap";
 import { keptSection } from "./kept";
+import { memorySection } from "./memory";
 import { toggleTheme } from "./theme";
 import { totalsSection } from "./totals";
 
@@ -26,28 +30,40 @@ const facts = [
   ),
   !summary.finished && "not finished",
 ];
-const sections = {
+const hasSeries = Object.keys(report.series).length > 0;
+const isSampled = Object.values(report.series).some((all) => all.some((each) => each.stretches.length));
+const sections = Object.entries({
   Findings: findingsSection(),
-  ...(comparison && { Comparison: comparisonSection(comparison) }),
-  Steps: chartsSection(),
-  ...(processes.length > 1 && { Ranks: heatmapSection() }),
-  Python: flameSection(),
+  Comparison: comparison && comparisonSection(comparison),
+  Steps: hasSeries && chartsSection(),
+  Ranks: hasSeries && processes.length > 1 && heatmapSection(),
+  Collectives: betweenSection(),
+  Restarts: restartsSection(),
+  Python: isSampled && flameSection(),
+  Costs: costsSection(),
+  Memory: memorySection(),
   Timelines: keptSection(),
   Ops: totalsSection(),
-  "Left out": section(
-    "left-out",
-    "Left out",
-    leftOut.length
-      ? h("ul", {}, ...leftOut.map((each) => h("li", {}, each)))
-      : note("This page has all the steps and traces that the run's folder holds."),
-  ),
-};
+  "Left out":
+    leftOut.length > 0 &&
+    section("left-out", "Left out", h("ul", {}, ...leftOut.map((each) => h("li", {}, each)))),
+}).filter((entry): entry is [string, HTMLElement] => Boolean(entry[1]));
+
+function linkTo(label: string, id: string): HTMLElement {
+  const link = h("a", { href: `#at=${id}` }, label);
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    navigate(() => goTo(id));
+  });
+  return link;
+}
+
 document.body.append(
   h(
     "nav",
     { "aria-label": "Sections" },
     h("strong", {}, "otelprof"),
-    ...Object.entries(sections).map(([label, { id }]) => h("a", { href: `#${id}` }, label)),
+    ...sections.map(([label, { id }]) => linkTo(label, id)),
     h("span", { class: "grow" }),
     button("Light or dark", toggleTheme),
   ),
@@ -55,7 +71,16 @@ document.body.append(
     "main",
     {},
     h("header", {}, h("h1", {}, summary.service), note(facts.filter(Boolean).join(" · "))),
-    ...Object.values(sections),
+    ...sections.map(([, each]) => each),
     note(`Written by otelprof ${report.version}.`),
   ),
 );
+addFindings();
+history.scrollRestoration = "manual";
+onRestore((state) => {
+  // The charts have their height only after the first frame.
+  const id = state.get("at");
+  if (id) requestAnimationFrame(() => requestAnimationFrame(() => goTo(id)));
+  else if (!state.has("evidence")) scrollTo(0, 0);
+});
+restore();

@@ -17,7 +17,13 @@ export const numeric = <Row>(
 });
 
 // A click on a heading sorts by it. Columns that are empty throughout are left out.
-export function table<Row>(label: string, rows: Row[], all: Column<Row>[]): HTMLElement {
+// `keysOf` names what a row is evidence for.
+export function table<Row>(
+  label: string,
+  rows: Row[],
+  all: Column<Row>[],
+  keysOf?: (row: Row) => string[],
+): HTMLElement {
   const columns = all.filter((column, at) => at === 0 || rows.some((row) => column.value(row)));
   const isNumber = columns.map((column) => typeof column.value(rows[0]) === "number");
   const align = (at: number) => ({ class: isNumber[at] && at > 0 ? "number" : "" });
@@ -28,7 +34,7 @@ export function table<Row>(label: string, rows: Row[], all: Column<Row>[]): HTML
       ...sorted.map((row) =>
         h(
           "tr",
-          {},
+          keysOf ? { "data-for": keysOf(row).join("\n") } : {},
           ...columns.map((column, at) =>
             h("td", align(at), column.show ? column.show(row) : String(column.value(row))),
           ),

@@ -18,7 +18,16 @@ apply(prefersDark.matches);
 
 // Each is light enough for dark text, and stands out on both backgrounds.
 export const INK = "#10151c";
-const PALETTE = ["#6aa9e9", "#f2a65a", "#6cc79b", "#e58fb8", "#a995e8", "#d9c45c", "#5fc6d1", "#ee8277"];
+export const PALETTE = [
+  "#6aa9e9",
+  "#f2a65a",
+  "#6cc79b",
+  "#e58fb8",
+  "#a995e8",
+  "#d9c45c",
+  "#5fc6d1",
+  "#ee8277",
+];
 const KNOWN = new Map([
   ["forward", 0],
   ["decode", 4],

@@ -1,54 +1,20 @@
 // One step's spans on a canvas. It draws at most one box for each pixel of a row, however many spans there are.
+import { remember } from "./address";
 import { report, type Timeline } from "./data";
+import { describeGap, describeSpan } from "./details";
 import { fill, h, note, onKeys, onResize, surface } from "./dom";
-import { count, duration } from "./format";
+import { count, duration, moment, percent, tickFor } from "./format";
+import { endOf, isDeviceWork, isStream, launchedBy, launcherOf } from "./spans";
 import { colorOf, INK, onTheme, style } from "./theme";
 import { indexAt } from "./view";
 
-const [ROW, GAP, AXIS, LABELS] = [18, 8, 22, 150];
-const FIRST = new Map([
-  ["pytorch.input.shapes", "Shapes"],
-  ["pytorch.input.dtypes", "Types"],
-  ["pytorch.module.path", "Module"],
-  ["pytorch.module.class", "Class"],
-]);
+const [ROW, GAP, AXIS, LABELS] = [18, 8, 22, 210];
 
 interface Row {
   y: number;
+  track: number;
   spans: number[];
   starts: number[];
-}
-
-function detailsOf(step: Timeline, span: number): Map<string, string> {
-  const texts = report.details[step.details[span]].map((at) => report.texts[at]);
-  return new Map(texts.flatMap((key, at) => (at % 2 ? [] : [[key, texts[at + 1]] as const])));
-}
-
-function describe(step: Timeline, span: number): HTMLElement[] {
-  const details = detailsOf(step, span);
-  const take = (key: string) => {
-    const value = details.get(key);
-    details.delete(key);
-    return value;
-  };
-  const [file, line, name] = ["code.file.path", "code.line.number", "code.function.name"].map(take);
-  const pairs: [string, string | undefined][] = [
-    ["Time", `${duration(step.duration[span])}, of which ${duration(step.self_time[span])} is its own`],
-    ["Starts at", duration(step.start[span])],
-    ...[...FIRST].map(([key, label]): [string, string | undefined] => [label, take(key)]),
-    ["Line", file && `${file}:${line} in ${name}`],
-    ...details,
-  ];
-  return [
-    h(
-      "h4",
-      {},
-      report.texts[step.name[span]],
-      " ",
-      h("span", { class: "tag" }, report.texts[step.kind[span]]),
-    ),
-    h("dl", {}, ...pairs.flatMap(([key, value]) => (value ? [h("dt", {}, key), h("dd", {}, value)] : []))),
-  ];
 }
 
 class Viewer {
@@ -63,18 +29,20 @@ class Viewer {
   private from: number;
   private length: number;
   private selected = 0;
-  private matches: Set<number> | null = null;
+  // The span after the chosen gap, which follows `selected`.
+  private gapTo: number | undefined;
+  matches: Set<number> | null = null;
   private isDue = false;
 
-  constructor(private readonly step: Timeline) {
+  constructor(readonly step: Timeline) {
     const depths = step.tracks.map(() => 0);
     step.track.forEach((track, span) => {
       depths[track] = Math.max(depths[track], step.depth[span] + 1);
     });
     let y = AXIS;
-    const firstRows = depths.map((depth) => {
+    const firstRows = depths.map((depth, track) => {
       this.tops.push(y);
-      for (let row = 0; row < depth; row++, y += ROW) this.rows.push({ y, spans: [], starts: [] });
+      for (let row = 0; row < depth; row++, y += ROW) this.rows.push({ y, track, spans: [], starts: [] });
       y += GAP;
       return this.rows.length - depth;
     });
@@ -92,11 +60,17 @@ class Viewer {
       colorOf(report.texts[step.kind[span]] === "step" ? "other" : report.texts[name]),
     );
     this.listen();
-    this.select(0);
+    fill(this.details, ...describeSpan(step, 0, this.follow));
   }
 
+  private readonly follow = (span: number) => {
+    this.select(span);
+    this.fit();
+    this.canvas.focus({ preventScroll: true });
+  };
+
   private get width(): number {
-    return this.canvas.clientWidth - LABELS;
+    return Math.max(this.canvas.clientWidth - LABELS, 1);
   }
 
   private listen(): void {
@@ -119,7 +93,10 @@ class Viewer {
             : `${report.texts[this.step.name[span]]}, ${duration(this.step.duration[span])}`;
       }
     });
-    canvas.addEventListener("click", (event) => dragged < 4 && this.select(this.spanAt(event)));
+    canvas.addEventListener("click", (event) => {
+      const span = this.spanAt(event);
+      if (dragged < 4) this.select(span ?? this.spanBefore(event), span === undefined);
+    });
     canvas.addEventListener("dblclick", () => this.fit());
     canvas.addEventListener(
       "wheel",
@@ -143,6 +120,7 @@ class Viewer {
       d: () => this.pan(0.1),
       0: () => this.show(...this.whole),
       Enter: () => this.fit(),
+      g: () => this.select(this.selected, true),
       ArrowLeft: () => this.move(0, -1),
       ArrowRight: () => this.move(0, 1),
       ArrowUp: () => this.move(-1, 0),
@@ -151,58 +129,69 @@ class Viewer {
     onResize(canvas, () => this.redraw());
   }
 
-  private spanAt({ offsetX, offsetY }: MouseEvent): number | undefined {
-    const row = this.rows.find(({ y }) => offsetY >= y && offsetY < y + ROW);
-    const [time, slack] = [
-      this.from + ((offsetX - LABELS) / this.width) * this.length,
-      this.length / this.width,
-    ];
-    const span = row?.spans[indexAt(row.starts, time + slack)];
-    if (span === undefined || offsetX < LABELS) return undefined;
-    const start = this.step.start[span];
-    return time + slack >= start && time - slack <= start + this.step.duration[span] ? span : undefined;
+  private timeAt({ offsetX }: MouseEvent): number {
+    return this.from + ((offsetX - LABELS) / this.width) * this.length;
   }
 
+  private spanBefore(event: MouseEvent): number | undefined {
+    const row = this.rows.find(({ y }) => event.offsetY >= y && event.offsetY < y + ROW);
+    const time = this.timeAt(event) + this.length / this.width;
+    const span = row?.spans[indexAt(row.starts, time)];
+    return span !== undefined && event.offsetX >= LABELS && this.step.start[span] <= time ? span : undefined;
+  }
+
+  private spanAt(event: MouseEvent): number | undefined {
+    const span = this.spanBefore(event);
+    return span !== undefined && this.timeAt(event) - this.length / this.width <= endOf(this.step, span)
+      ? span
+      : undefined;
+  }
+
+  // Up is what called or launched it, and down is the first that it called or launched.
   private move(down: number, right: number): void {
-    const row = this.rows[this.rowOf[this.selected] + down];
-    if (!row) return;
-    const start = this.step.start[this.selected];
-    let at = down ? indexAt(row.starts, start) : row.spans.indexOf(this.selected) + right;
-    // Going down leads to the first child, and not to a span that has ended already.
-    if (down > 0 && row.starts[at] + this.step.duration[row.spans[at]] <= start)
-      at = Math.min(at + 1, row.spans.length - 1);
-    this.select(row.spans[at]);
+    const { step, selected } = this;
+    const { spans } = this.rows[this.rowOf[selected]];
+    if (right) this.select(spans[spans.indexOf(selected) + right]);
+    else if (down < 0)
+      this.select(isDeviceWork(step, selected) ? launcherOf(step, selected) : step.parent[selected]);
+    else {
+      const child = step.parent.findIndex((parent, span) => parent === selected && span !== selected);
+      this.select(child >= 0 ? child : launchedBy(step, selected)[0]);
+    }
   }
 
-  select(span: number | undefined): void {
-    if (span === undefined) return;
-    this.selected = span;
-    fill(this.details, ...describe(this.step, span));
-    const [start, length] = [this.step.start[span], this.step.duration[span]];
-    if (start > this.from + this.length || start + length < this.from)
-      this.show(start - this.length / 2, this.length);
-    const [frame, y] = [this.canvas.parentElement, this.rows[this.rowOf[span]].y];
-    if (frame && (y < frame.scrollTop || y + ROW > frame.scrollTop + frame.clientHeight))
-      frame.scrollTop = y - 3 * ROW;
+  private get chosen(): [start: number, end: number] {
+    const { step, selected, gapTo } = this;
+    return gapTo === undefined
+      ? [step.start[selected], endOf(step, selected)]
+      : [endOf(step, selected), step.start[gapTo]];
+  }
+
+  // With `isGap`, it selects the gap after that span.
+  select(span: number | undefined, isGap = false): void {
+    if (span === undefined || this.rowOf[span] === undefined) return;
+    const { y, spans } = this.rows[this.rowOf[span]];
+    const next = isGap ? spans[spans.indexOf(span) + 1] : undefined;
+    if (isGap && next === undefined) return;
+    [this.selected, this.gapTo] = [span, next];
+    remember({ span, gap: isGap ? 1 : undefined });
+    fill(
+      this.details,
+      ...(next === undefined
+        ? describeSpan(this.step, span, this.follow)
+        : describeGap(this.step, [span, next], this.follow)),
+    );
+    const [start, end] = this.chosen;
+    if (start > this.from + this.length || end < this.from) this.show(start - this.length / 2, this.length);
+    const frame = this.canvas.parentElement;
+    if (frame && (y < frame.scrollTop + AXIS || y + ROW > frame.scrollTop + frame.clientHeight))
+      frame.scrollTop = y - 4 * ROW;
     this.redraw();
   }
 
   fit(): void {
-    const length = this.step.duration[this.selected];
-    this.show(this.step.start[this.selected] - length / 2, 2 * length);
-  }
-
-  // Looks in names, shapes, modules and lines.
-  search(text: string): number[] {
-    const hit = report.texts.map((each) => each.toLowerCase().includes(text.toLowerCase()));
-    const { name, details } = this.step;
-    const found = [...name.keys()].filter(
-      (span) => hit[name[span]] || report.details[details[span]].some((each, at) => at % 2 && hit[each]),
-    );
-    this.matches = text ? new Set(found) : null;
-    this.redraw();
-    // Spans that have the name come before those that only mention it.
-    return text ? found.sort((a, b) => Number(hit[name[b]]) - Number(hit[name[a]])) : [];
+    const [start, end] = this.chosen;
+    this.show(start - (end - start), 3 * (end - start));
   }
 
   private zoom(factor: number, share: number): void {
@@ -234,98 +223,122 @@ class Viewer {
     const context = surface(this.canvas, full, this.height);
     const scale = this.width / this.length;
     const xOf = (time: number) => Math.min(Math.max(LABELS + (time - this.from) * scale, LABELS), full);
-    this.drawFrame(context, full, xOf);
-    const { start, duration: lengths, name } = this.step;
-    for (const { y, spans, starts } of this.rows) {
-      let drawnTo = 0;
-      for (
-        let at = indexAt(starts, this.from);
-        at < spans.length && starts[at] <= this.from + this.length;
-        at++
-      ) {
-        const span = spans[at];
-        const [left, right] = [xOf(start[span]), xOf(start[span] + lengths[span])];
-        const isMatch = this.matches?.has(span);
-        if (start[span] + lengths[span] < this.from || (right <= drawnTo && !isMatch)) continue;
-        drawnTo = Math.max(right, left + 1);
-        context.globalAlpha = isMatch === false ? 0.2 : 1;
-        context.fillStyle = this.colors[span];
-        context.fillRect(left, y, Math.max(right - left - 0.5, 1), ROW - 1);
-        if (right - left > 24) {
-          context.fillStyle = INK;
-          context.fillText(
-            report.texts[name[span]].slice(0, (right - left - 6) / 6),
-            left + 3,
-            y + ROW / 2,
-            right - left - 6,
-          );
-        }
-      }
-    }
-    const [left, right] = [xOf(start[this.selected]), xOf(start[this.selected] + lengths[this.selected])];
-    Object.assign(context, { globalAlpha: 1, strokeStyle: style("text"), lineWidth: 1.5 });
-    context.strokeRect(left, this.rows[this.rowOf[this.selected]].y, right - left, ROW - 1);
+    const tick = tickFor((this.length * 130) / this.width);
+    const ticks: number[] = [];
+    for (let time = Math.ceil(this.from / tick) * tick; time < this.from + this.length; time += tick)
+      ticks.push(time);
+    context.fillStyle = style("line");
+    for (const time of ticks) context.fillRect(xOf(time), 0, 1, this.height);
+    const busy = this.rows.map((row) => this.drawRow(context, row, xOf));
+    context.globalAlpha = 1;
+    this.tops.forEach((top, track) => {
+      const label = this.step.tracks[track];
+      const share = busy[this.rows.findIndex((row) => row.track === track)] / this.width;
+      context.fillStyle = style("line");
+      context.fillRect(0, top - GAP / 2, full, 1);
+      context.fillStyle = style("quiet");
+      context.fillText(
+        isStream(label) ? `${label}, ${percent(share)} busy` : label,
+        8,
+        top + ROW / 2,
+        LABELS - 14,
+      );
+    });
+    const [left, right] = this.chosen.map(xOf);
+    Object.assign(context, { strokeStyle: style("text"), lineWidth: 2 });
+    context.strokeRect(left, this.rows[this.rowOf[this.selected]].y, Math.max(right - left, 1), ROW - 1);
+    // The axis stays in view while the tracks scroll under it.
+    const top = this.canvas.parentElement?.scrollTop ?? 0;
+    context.fillStyle = style("panel");
+    context.fillRect(0, top, full, AXIS - GAP / 2);
+    context.fillStyle = style("quiet");
+    for (const time of ticks) context.fillText(moment(time, tick), xOf(time) + 4, top + AXIS / 2);
   }
 
-  private drawFrame(context: CanvasRenderingContext2D, full: number, xOf: (time: number) => number): void {
-    const [line, quiet] = [style("line"), style("quiet")];
-    const rough = (this.length * 110) / this.width;
-    const power = 10 ** Math.floor(Math.log10(rough));
-    const tick = power * ([1, 2, 5].find((each) => each * power >= rough) ?? 10);
-    const first = Math.ceil(this.from / tick) * tick;
-    for (let time = first; time < this.from + this.length; time += tick) {
-      context.fillStyle = line;
-      context.fillRect(xOf(time), 0, 1, this.height);
-      context.fillStyle = quiet;
-      // Close ticks would all round to the same time.
-      context.fillText(
-        time > first && first > 50 * tick ? `+${duration(time - first)}` : duration(time),
-        xOf(time) + 4,
-        AXIS / 2,
-      );
+  // Spans narrower than a pixel share it. On a stream, its bar is as high as that pixel is busy.
+  // Gives the pixels that are busy.
+  private drawRow(
+    context: CanvasRenderingContext2D,
+    { y, track, spans, starts }: Row,
+    xOf: (time: number) => number,
+  ): number {
+    const { step } = this;
+    const [isDevice, dimInk] = [isStream(step.tracks[track]), this.matches ? style("text") : INK];
+    let [busy, pixel, covered, shownSpan] = [0, -1, 0, 0];
+    const paint = (span: number, left: number, width: number, share: number) => {
+      context.globalAlpha = this.matches?.has(span) === false ? 0.25 : 1;
+      context.fillStyle = this.colors[span];
+      context.fillRect(left, y + (1 - share) * (ROW - 1), width, share * (ROW - 1));
+    };
+    const flush = () => {
+      const isWhole = !isDevice || this.matches?.has(shownSpan);
+      if (covered) paint(shownSpan, pixel, 1, isWhole ? 1 : Math.min(Math.max(covered, 1 / ROW), 1));
+      covered = 0;
+    };
+    for (
+      let at = indexAt(starts, this.from);
+      at < spans.length && starts[at] <= this.from + this.length;
+      at++
+    ) {
+      const span = spans[at];
+      const [left, right] = [xOf(starts[at]), xOf(endOf(step, span))];
+      busy += right - left;
+      if (right - left < 1) {
+        if (Math.floor(left) !== pixel) flush();
+        if (!covered || this.matches?.has(span)) shownSpan = span;
+        [pixel, covered] = [Math.floor(left), covered + right - left];
+        continue;
+      }
+      paint(span, left, right - left - (right - left > 4 ? 0.5 : 0), 1);
+      if (right - left > 24) {
+        Object.assign(context, {
+          globalAlpha: 1,
+          fillStyle: this.matches?.has(span) === false ? dimInk : INK,
+        });
+        context.fillText(
+          report.texts[step.name[span]].slice(0, (right - left - 6) / 6),
+          left + 3,
+          y + ROW / 2,
+          right - left - 6,
+        );
+      }
     }
-    this.tops.forEach((top, track) => {
-      context.fillStyle = line;
-      context.fillRect(0, top - GAP / 2, full, 1);
-      context.fillStyle = quiet;
-      context.fillText(this.step.tracks[track], 8, top + ROW / 2, LABELS - 14);
-    });
+    flush();
+    return busy;
   }
 }
 
 let shown: Viewer | undefined;
 onTheme(() => shown?.redraw());
 
+export const shownTimeline = () => shown?.step;
+
+export function reveal(span: number, isGap: boolean): void {
+  shown?.select(span, isGap);
+  shown?.fit();
+}
+
+export function highlight(spans: number[] | null): void {
+  if (!shown) return;
+  shown.matches = spans && new Set(spans);
+  shown.redraw();
+}
+
 export function timelineOf(step: Timeline): HTMLElement {
   const viewer = new Viewer(step);
   shown = viewer;
-  const search = h("input", {
-    type: "search",
-    placeholder: "Search names, shapes, modules, lines",
-    "aria-label": "Search the spans",
-  });
-  const status = h("span", { class: "quiet", role: "status" }, `${count(step.start.length)} spans`);
-  let [found, next]: [number[], number] = [[], 0];
-  search.addEventListener("input", () => {
-    [found, next] = [viewer.search(search.value), 0];
-    status.textContent = search.value
-      ? `${count(found.length)} found. Enter goes to the next`
-      : `${count(step.start.length)} spans`;
-  });
-  onKeys(search, {
-    Enter: () => {
-      if (!found.length) return;
-      viewer.select(found[next++ % found.length]);
-      viewer.fit();
-    },
-  });
+  const frame = h("div", { class: "scroll" }, viewer.canvas);
+  frame.addEventListener("scroll", () => viewer.redraw());
+  const folded = step.folded
+    ? `, and ${count(step.folded)} short ones that were folded into their parents`
+    : "";
   return h(
     "div",
     {},
-    h("div", { class: "controls" }, search, status),
-    h("div", { class: "timeline" }, h("div", { class: "scroll" }, viewer.canvas), viewer.details),
+    note(`${count(step.start.length)} spans${folded}.`),
+    h("div", { class: "timeline" }, frame, viewer.details),
     note(
-      "Drag to pan, and hold Ctrl while scrolling to zoom. Keys: W and S zoom, A and D pan, arrows choose a span, Enter zooms to it, 0 shows all.",
+      "Drag to pan, and hold Ctrl while scrolling to zoom. Keys: W and S zoom, A and D pan, arrows choose a span, G the gap after it, Enter zooms to it, 0 shows all. A click chooses a span or a gap.",
     ),
   );
 }

@@ -1,4 +1,5 @@
 // What the reader has chosen. Each section draws itself from this.
+import { numberIn, onRestore, remember } from "./address";
 import { type Range, report, type Series, seriesOf } from "./data";
 
 type Listener = (change: "series" | "range") => void;
@@ -7,12 +8,23 @@ class View {
   name = report.summary.steps[0]?.name ?? "";
   series: Series | undefined = seriesOf(this.name)[0];
   range: Range = this.whole;
+  // The steps and the line that a finding names.
+  marked: Range | undefined;
+  // It is about all of those steps, and not about a few among them.
+  markedIsLasting = false;
+  site = "";
   private listeners: Listener[] = [];
 
-  // All processes share one axis.
+  // All processes share one axis. A step that never ended is on it too.
   get whole(): Range {
     const all = seriesOf(this.name).map((each) => each.numbers);
-    return [Math.min(...all.map((each) => each[0])), Math.max(...all.map((each) => each.at(-1) ?? 0))];
+    const unended = report.summary.incidents.filter(
+      (each) => each.step_name === this.name && each.kind !== "slow",
+    );
+    return [
+      Math.min(...all.map((each) => each[0]), ...unended.map((each) => each.number)),
+      Math.max(...all.map((each) => each.at(-1) ?? 0), ...unended.map((each) => each.number + 1)),
+    ];
   }
 
   on(listener: Listener): void {
@@ -22,7 +34,8 @@ class View {
   choose(name: string, series = seriesOf(name)[0]): void {
     const keepsRange = name === this.name;
     [this.name, this.series] = [name, series];
-    if (!keepsRange) this.range = this.whole;
+    if (!keepsRange) [this.range, this.marked] = [this.whole, undefined];
+    remember({ name, process: series?.process, first: this.range[0], end: this.range[1] });
     for (const listener of this.listeners) listener("series");
   }
 
@@ -31,6 +44,7 @@ class View {
     const length = Math.min(Math.max(Math.round(end - first), 1), most - least);
     const start = Math.min(Math.max(Math.round(first), least), most - length);
     this.range = [start, start + length];
+    remember({ first: start, end: start + length });
     for (const listener of this.listeners) listener("range");
   }
 
@@ -48,6 +62,17 @@ class View {
 }
 
 export const view = new View();
+
+onRestore((state) => {
+  if (!state.has("evidence")) [view.marked, view.site] = [undefined, ""];
+  const name = state.get("name") ?? report.summary.steps[0]?.name ?? "";
+  const series =
+    seriesOf(name).find((each) => each.process === numberIn(state, "process")) ?? seriesOf(name)[0];
+  if (!series) return;
+  // Choosing draws the tables afresh, which would take a mark off their rows.
+  if (name !== view.name || series !== view.series) view.choose(name, series);
+  view.show([numberIn(state, "first") ?? view.whole[0], numberIn(state, "end") ?? view.whole[1]]);
+});
 
 // The index of the last value that is at most `value`, or 0.
 export function indexAt(sorted: ArrayLike<number>, value: number): number {

@@ -71,6 +71,7 @@ class _Waits:
             else wording.on_launches(self._process, self._device),
             share=self._without_syncs(time),
             subject="host",
+            blamed=top.name,
             site=top.site or None,
             place=top.name if top.kind == "phase" else "other" if top.kind == "python" else "gaps",
         )
@@ -91,6 +92,7 @@ class _Waits:
             share=self._without_syncs(time),
             subject="launches",
             place="launches",
+            blamed=next(iter(ops), ""),
         )
 
     def sync(self) -> Found | None:
@@ -106,6 +108,7 @@ class _Waits:
             "and copy them with non_blocking=True.",
             site=top.site or None,
             place="syncs",
+            blamed=top.name if top.kind == "op" else top.call,
             share=self._share(time),
         )
 
@@ -130,6 +133,7 @@ class _Waits:
             + wording.ADVICE["transfer"],
             subject="collective",
             place="collective",
+            blamed=next(iter(kernels), ""),
             share=self._share(time),
         )
 
@@ -148,6 +152,7 @@ class _Waits:
             "and copy with non_blocking=True.",
             site=copies[0].site or None,
             place="copies",
+            blamed=copies[0].call,
             share=self._share(time),
         )
 

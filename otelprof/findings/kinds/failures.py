@@ -293,6 +293,7 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
         subject="collective" if _only_waited(process, incident) else incident.error_type or incident.phase,
         site=incident.site or (step and step.site) or None,
         interval_unix_ns=incident.interval,
+        step_name=incident.step_name,
     )
 
 

@@ -41,6 +41,7 @@ def find(run: Run) -> Iterator[Found]:
             subject=function_of(worst.site) if worst.site and cause in ("code", "op") else cause,
             site=worst.site or None,
             interval_unix_ns=worst.interval,
+            blamed=worst.blamed,
             name=name,
             place=worst.detail if worst.detail in (*wording.WAITS, "allocator") else _PLACES.get(cause, ""),
             outcome="slow",

@@ -32,4 +32,5 @@ def find(process: Process) -> Iterator[Found]:
             'From Ampere on, torch.set_float32_matmul_precision("high") does it for float32.',
             share=min(sum(slow.values()) / observed, 1),
             place="kernels",
+            blamed=next(iter(slow)),
         )

@@ -70,6 +70,7 @@ def _describe(work: Work, remedy: Remedy, gain: float) -> Found:
         subject=remedy.subject,
         site=blamed.row.site or blamed.row.library_site or None,
         name=work.name,
+        blamed=blamed.row.caller,
         place="kernels" if remedy.subject == "mixed_precision" else next(iter(phases), "forward"),
         outcome="usual",
     )

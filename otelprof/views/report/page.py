@@ -13,11 +13,12 @@ from otelprof.findings import analysis
 from otelprof.model.comparison import Comparison
 from otelprof.model.run import Run
 from otelprof.model.summary import Summary
-from otelprof.views.report import series
+from otelprof.views.report import between_ranks, series
 from otelprof.views.report.timelines import Timelines
 
 _MAX_INCIDENTS = 500
 _MAX_DEVICES = 128
+_MAX_PEAKS = 8
 # The policy lets the page run its own script and nothing else, and fetch nothing.
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -40,6 +41,11 @@ _PAGE = """<!doctype html>
 
 def render(run: Run, comparison: Comparison | None) -> bytes:
     summary, left_out = analysis.analyse(run), list[str]()
+    if any(each.usual is None for each in run.first.steps.values()):
+        left_out.append(
+            "This run is in format 1, which has no phases, memory or stack samples for each step, and no "
+            "modules."
+        )
     order = _most_telling_first(run, summary)
     timelines = Timelines()
     wanted = [each.trace_id or "" for each in summary.findings] + [
@@ -62,6 +68,8 @@ def render(run: Run, comparison: Comparison | None) -> bytes:
         "details": list(timelines.details),
         "has_local_traces": bool(run.trace_files()),
         "summary": _trimmed(summary, left_out),
+        "waits": between_ranks.waits(run, summary),
+        "attempts": between_ranks.attempts(run),
         "comparison": comparison,
         "left_out": left_out,
     }
@@ -111,6 +119,8 @@ def _trimmed(summary: Summary, left_out: list[str]) -> Summary:
         summary,
         incidents=summary.incidents[:_MAX_INCIDENTS],
         devices=summary.devices[:_MAX_DEVICES],
+        collectives=[msgspec.structs.replace(each, ranks=[]) for each in summary.collectives[:_MAX_DEVICES]],
+        peaks=summary.peaks[:_MAX_PEAKS],
         ranks=[],
         missing_ranks=[],
     )

@@ -31,7 +31,12 @@ class Timeline(Struct):
     process: int
     step_name: str
     number: int
+    start_unix_us: int
+    # The spans that have been left out of its trace.
+    folded: int
     tracks: list[str]
+    # The step is its own.
+    parent: list[int]
     track: list[int]
     depth: list[int]
     start: list[int]
@@ -123,16 +128,23 @@ class Timelines:
             placed = [placed[at] for at in sorted({0, *longest[:_MAX_SPANS_A_STEP]})]
         own = placed[0].track
         order = sorted(
-            {each.track for each in placed}, key=lambda track: (track != own, not track.on_device, track)
+            {each.track for each in placed}, key=lambda track: (track != own, track.on_device, track)
         )
         place_of = {track: place for place, track in enumerate(order)}
         nodes = [each.node for each in placed]
+        index_of = {id(node): at for at, node in enumerate(nodes)}
+        parents = {id(child): index_of[id(node)] for node in nodes for child in node.children}
+        backward = {each.track.name for each in placed if each.node.name.startswith("autograd::engine::")}
+        roles = dict.fromkeys(backward, "autograd's ") | {own.name: "the step's "}
         timeline = Timeline(
             trace_id=trace_id,
             process=process,
             step_name=step.name,
             number=number,
-            tracks=[track.label for track in order],
+            start_unix_us=step.start // 1000,
+            folded=sum(int(str(node.attributes.get("otelprof.folded.spans", 0))) for node in nodes),
+            tracks=[roles.get(track.name, "") + track.label for track in order],
+            parent=[parents.get(id(node), 0) for node in nodes],
             track=[place_of[each.track] for each in placed],
             depth=[each.depth for each in placed],
             start=[node.start - step.start for node in nodes],
