@@ -176,7 +176,7 @@ def test_capture_keeps_the_next_steps_of_a_launchers_children(job):
 
 
 def test_capture_of_a_process_that_is_not_recording_fails(job):
-    result = invoke("capture", job.start("sleep", "60").pid)
+    result = invoke("capture", job.start("sleep", "60", OTELPROF=None).pid)
     assert (result.exit_code, "OTELPROF=1" in result.output) == (1, True)
 
 

@@ -140,6 +140,8 @@ def test_under_auto_cupti_goes_off_after_its_window(on_gpu):
         OTELPROF_GPU="auto",
         OTELPROF_LEVEL="auto",
         OTELPROF_BUDGET=1e-9,
+        # A step that may turn out slow would switch it on again.
+        OTELPROF_SLOW_FACTOR=1e6,
     )
     usual = [step for step in run.steps[:300] if "otelprof.step.partial" not in step.attributes]
     assert {(step["otelprof.step.level"], bool(work_of(step))) for step in usual if step.number} == {

@@ -44,7 +44,12 @@ def check(folder):
         unused = truth["wall"] - sum(truth["busy"].values()) - times.get("collective", 0)
         assert steps.host_bound_share * steps.mean_ns == pytest.approx(unused, **near), name
         # A machine that is busy with other tests really does keep the job waiting.
-        found = [each.kind for each in summary.findings if each.kind != "host"]
+        # And these jobs really do multiply in float32.
+        found = [
+            each.kind
+            for each in summary.findings
+            if each.kind != "host" and each.subject != "mixed_precision"
+        ]
         if folder.name in STARVED:
             kind, phase = STARVED[folder.name]
             assert kind in found, name
@@ -99,7 +104,7 @@ def test_two_devices_in_one_process_get_no_verdict(job):
     )
     (steps,) = job.summary["steps"]
     assert (steps["host_bound_share"], len(steps["timed_devices"])) == (None, 1)
-    assert {each["kind"] for each in job.summary["findings"]} <= {"host"}
+    assert {each["kind"] for each in job.summary["findings"]} <= {"host"}, job.summary["findings"]
     assert "no verdict" in " ".join(job.run("otelprof", "summary").stdout.split())
 
 

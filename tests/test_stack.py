@@ -1,5 +1,6 @@
 """From an alert to the slow step's trace, and the files in deploy/grafana."""
 
+import contextlib
 import json
 import re
 import runpy
@@ -99,10 +100,18 @@ def test_from_an_alert_to_the_trace_of_the_slow_step(job):
         ]
         assert any(root.get("otelprof.step.cause") == "data" for root in roots), roots
 
-        for panel in PANELS:
-            for target in panel["targets"]:
-                found = stack.ask("query", query=filled_in(target["expr"]))["result"]
-                assert any(each["value"][1] != "NaN" for each in found), (panel["title"], target["expr"])
+        def without_data():
+            found = {
+                target["expr"]: stack.ask("query", query=filled_in(target["expr"]))["result"]
+                for panel in PANELS
+                for target in panel["targets"]
+            }
+            return [query for query, own in found.items() if all(each["value"][1] == "NaN" for each in own)]
+
+        # The series of groups follow the history, which is updated only every few seconds.
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not without_data(), 40)
+        assert without_data() == []
         for board in DASHBOARDS.values():
             assert stack.ask("query", query=filled_in(board["annotations"]["list"][0]["expr"]))["result"]
         for variable in DASHBOARDS["overview.json"]["templating"]["list"][1:]:

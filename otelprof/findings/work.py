@@ -106,16 +106,11 @@ class Work:
 
     def _estimate_kernels(self) -> None:
         """With no kernel times, the device's time in each phase is divided by the floors of its ops."""
-        idle = device_idle([self.usual])
-        timed = (
-            self.phases
-            if idle is not None
-            else per_step([self.usual.gpu_phases_ns], self.usual.timed_on_device)
-        )
+        idle = device_idle([self.usual]) or {}
         for phase, own in self._by_phase().items():
             own = [each for each in own if each.bytes and each.row.devices == own_device(each)]
             times = [max(self.floor_of(each), _LEAST_KERNEL_NS * each.calls) for each in own]
-            busy = max(timed.get(phase, 0) - (idle or {}).get(phase, 0), 0)
+            busy = max(self.phases.get(phase, 0) - idle.get(phase, 0), 0)
             scale = busy / max(sum(times), 1)
             # The rest is taken by ops that have no formula.
             scale = min(scale, 2 / EFFICIENCY) if self.knows_rates else scale

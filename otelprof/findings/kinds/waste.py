@@ -7,6 +7,7 @@ from otelprof.findings import attribution, wording
 from otelprof.findings.calls import Call
 from otelprof.findings.remedies import REMEDIES
 from otelprof.findings.remedies.remedy import Remedy, at
+from otelprof.findings.steps import device_idle
 from otelprof.findings.sums import duration
 from otelprof.findings.work import Work
 from otelprof.model.costs import Costs
@@ -25,6 +26,9 @@ def analyse(
     """`rows` are the ops of the steps of this name."""
     work = Work(name, process, rows, recent)
     if not (work.calls and work.step_ns):
+        return None, []
+    # Without kernels, a GPU's times are known only where the steps follow one stream.
+    if work.is_on_device and not work.has_kernels and device_idle([work.usual]) is None:
         return None, []
     is_usual = name != "window" and not work.steps[0][0].outcome
     return attribution.costs(work), list(find(work)) if is_usual else []
