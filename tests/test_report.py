@@ -123,6 +123,7 @@ def test_a_gpu_run_has_its_kernels_and_says_what_it_lacks(opened):
     page.get_by_label("Timeline of the step").press("ArrowUp")
     expect(page.locator(".details h4")).to_contain_text(launcher)
     page.locator("dt:text('Launches') + dd button").first.click()
+    page.get_by_label("Timeline of the step").press("ArrowLeft")
     page.keyboard.press("g")
     expect(page.locator(".details h4")).to_contain_text("stream 7 gap")
 

@@ -95,17 +95,17 @@ void Lifetimes::freed(Step* step, const Free& free, Nanos time) {
 
 bool Lifetimes::take(const Tensor& tensor, Nanos time, bool is_new) {
   const auto known = live_.find(tensor.storage);
-  Live* block = known != live_.end() ? &known->second : nullptr;
   // The host's allocator has no count of its own.
-  if (block == nullptr && device_name(tensor.device) == "cpu" &&
-      (block = insert(tensor.storage)) != nullptr) {
+  const bool is_unseen = known == live_.end();
+  Live* block = !is_unseen || device_name(tensor.device) == "cpu" ? insert(tensor.storage) : nullptr;
+  if (block == nullptr) {
+    return true;
+  }
+  if (is_unseen) {
     block->device = tensor.device;
     // Memory that torch did not allocate, such as NumPy's, is known to live only while ops take it.
     block->from = is_new ? time : INT64_MIN;
     block->until = is_new ? time : INT64_MAX;
-  }
-  if (block == nullptr) {
-    return true;
   }
   if (!block->is_watched && !block->is_listed) {
     block->bytes = std::max(block->bytes, extent_of(tensor));

@@ -55,7 +55,7 @@ std::vector<Holder> holders_among(const Blocks& live) {
   for (auto& [key, holder] : grouped) {
     holders.push_back(std::move(holder));
   }
-  std::ranges::stable_sort(holders, std::greater(), &Holder::bytes);
+  std::ranges::sort(holders, std::greater(), &Holder::bytes);
   std::map<Category, Holder> rest;
   for (; holders.size() > kMaxHolders; holders.pop_back()) {
     Holder& sum = rest.try_emplace(holders.back().category, Holder{holders.back().category}).first->second;
