@@ -39,7 +39,7 @@ def _write_snapshot(file):
             "time_us": number,
             "frames": frames(number),
         }
-        for number in range(112_000)
+        for number in range(138_000)
         for action, back in (("alloc", 0), ("free_completed", 1000))
     ]
     file.write_bytes(pickle.dumps({"segments": [], "device_traces": [events]}))

@@ -84,6 +84,13 @@ def test_on_the_cpu_the_peak_is_that_of_memtracker(model, job):
     assert sizes["optimizer_state"] == pytest.approx(2 * sizes["parameters"], rel=0.01)
 
 
+def test_a_job_with_ample_room_does_not_pay_for_the_allocators_tracker(job):
+    body = "import gpu\nfrom loops import sized\nstep = sized.trainer(sized.transformer, 'cuda')\n"
+    job.python(body + "for _ in range(4): step(8)", SIMGPU_MIB=40_000, **doubles.variables())
+    peak = next(each for each in job.summary["peaks"] if each["device"] == "cuda:0")
+    assert by_category(peak).keys() == {"parameters", "gradients", "optimizer_state", "unknown"}
+
+
 def test_compare_counts_what_was_there_before_the_step(job):
     for run, batch in (("a", 512), ("b", 128)):
         job.python(

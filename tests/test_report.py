@@ -123,9 +123,7 @@ def test_a_gpu_run_has_its_kernels_and_says_what_it_lacks(opened):
     page.get_by_label("Timeline of the step").press("ArrowUp")
     expect(page.locator(".details h4")).to_contain_text(launcher)
     page.locator("dt:text('Launches') + dd button").first.click()
-    page.get_by_label("Timeline of the step").press("ArrowLeft")
-    page.keyboard.press("g")
-    expect(page.locator(".details h4")).to_contain_text("stream 7 gap")
+    expect(page.locator(".details h4")).to_have_text("gemm kernel")
 
 
 def test_a_trace_that_went_to_a_collector_has_its_id(opened, record, http_receiver):
@@ -265,6 +263,9 @@ def test_ranks_side_by_side_and_the_heat_map_by_keyboard(opened):
     page.get_by_role("button", name="train 1", exact=True).first.click()
     page.get_by_role("button", name="Show 2 ranks side by side").click()
     expect(page.get_by_role("button", name=re.compile("Show only rank"))).to_be_visible()
+    for key in ("ArrowDown", "g"):
+        page.get_by_label("Timeline of the step").press(key)
+    expect(page.locator(".details h4")).to_have_text(re.compile(r"rank 0: the step's thread \d+ gap"))
     page.get_by_label("Heat map").press("ArrowRight")
     expect(page.locator("#ranks [role=status]")).to_contain_text("near step 1")
     plot = page.locator(".u-over").first

@@ -44,7 +44,7 @@ void Gpu::attach() {
       driver.cuDeviceTotalMem_v2(&bytes, device);
       capacities_.push_back(bytes);
     }
-    probe_.watch_device_allocator(callbacks::deep());
+    probe_.watch_device_allocator(false);
     if (!cupti::watch_blocking_calls(callbacks::awake)) {
       const Lock lock(mutex_);
       results_.warnings.emplace_back(
@@ -89,14 +89,31 @@ void Gpu::announce() {
   }
 }
 
+// The allocator's tracker costs the host time for good. Jobs that hold little are those that the host limits,
+// and have least need of it.
+bool Gpu::may_run_out() const {
+  constexpr uint64_t kAmple = uint64_t{8} << 30U;
+  for (int device = 0; attached_ && device < std::ssize(capacities_); ++device) {
+    const uint64_t capacity = capacities_[static_cast<size_t>(device)];
+    if (OtelprofDeviceMemory memory{}; probe_.read_device_memory(device, &memory) && memory.peak != 0 &&
+                                       (4 * memory.peak > capacity || memory.peak + kAmple > capacity)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void Gpu::want(Level level, bool requested) {
   Lock lock(mutex_);
   const bool may_trace = always_ || requested || mode_ == GpuMode::Auto;
   wanted_ = may_trace && level >= Level::Ops;
   was_wanted_ = was_wanted_ || wanted_;
   ever_wanted_ = ever_wanted_ || wanted_;
-  if (level == Level::Deep && !std::exchange(wants_allocations_, true) && attached_) {
-    probe_.watch_device_allocator(true);
+  if (level == Level::Deep && !wants_allocations_ && (may_trace || may_run_out())) {
+    wants_allocations_ = true;
+    if (attached_) {
+      probe_.watch_device_allocator(true);
+    }
   }
   if (wanted_ && !cupti_is_on_ && !demand_.last) {
     ask(lock, kStepPatience);

@@ -67,6 +67,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   // Wakes the worker, and waits until it has followed the demand.
   void ask(Lock& lock, std::chrono::milliseconds patience);
   void announce();
+  [[nodiscard]] bool may_run_out() const;
   [[nodiscard]] cupti::Demand demand() const;
   void work();
   void hand_in(const cupti::Captured& captured);

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from otelprof.findings import comparison, noise
 from otelprof.findings.sums import per_step
-from otelprof.model.comparison import Comparison, Measure, Part
+from otelprof.model.comparison import Comparison, Interval, Measure, Part
 from otelprof.model.run import NoRun, Run
 
 _PARTS = ("phases", "functions", "modules", "ops", "kernels")
@@ -26,8 +26,8 @@ def compare(bases: Sequence[Run], news: Sequence[Run], name: str | None = None) 
     pairs = [comparison.compare(base, new, name) for base, new in zip(*in_order, strict=True)]
     if len({each.step_name for each in pairs}) > 1 or not all(each.base_steps for each in pairs):
         raise NoRun("the runs do not all have steps of one name. Choose one with --step-name")
-    change, interval = _mean_change([each.change for each in pairs])
-    measured = _mean_change([each.measured_change for each in pairs])[0]
+    change, interval = _mean_change([each.change for each in pairs], [each.interval for each in pairs])
+    measured = _mean_change([each.measured_change for each in pairs], [each.interval for each in pairs])[0]
     parts = {key: _mean_parts([getattr(each, key) for each in pairs]) for key in _PARTS}
     verdict, before = (
         comparison.verdict_of(interval, measured - change),
@@ -50,17 +50,32 @@ def compare(bases: Sequence[Run], news: Sequence[Run], name: str | None = None) 
         new_steps=sum(each.new_steps for each in pairs),
         throughput=_mean_measures([each.throughput for each in pairs]),
         peak_memory=_mean_measures([each.peak_memory for each in pairs]),
-        notes=[f"This is the mean of {len(pairs)} pairs of runs: {changes}."],
+        notes=[f"This is the weighted mean of {len(pairs)} pairs of runs: {changes}."],
         **parts,
     )
 
 
-def _mean_change(changes: list[float]) -> tuple[float, tuple[float, float]]:
-    logarithms = [math.log(max(1 + each, 1e-9)) for each in changes]
-    mean = statistics.mean(logarithms)
-    margin = noise.t_for(len(changes) - 1) * statistics.stdev(logarithms) / math.sqrt(len(changes))
+def _mean_change(changes: list[float], intervals: Sequence[Interval | None] = ()) -> tuple[float, Interval]:
+    """A pair counts by its own precision, so that a noisy one cannot spoil the others."""
+    logarithms = list(map(_logarithm, changes))
+    margins = [
+        max(_logarithm(each[1]) - _logarithm(each[0]), _LEAST_MARGIN) / 2 for each in intervals if each
+    ]
+    are_known = len(margins) == len(changes)
+    weights = [each**-2 for each in margins] if are_known else [1.0] * len(changes)
+    pairs = list(zip(weights, logarithms, strict=True))
+    mean = sum(weight * each for weight, each in pairs) / sum(weights)
+    spread = math.sqrt(
+        sum(weight * (each - mean) ** 2 for weight, each in pairs) / sum(weights) / (len(pairs) - 1)
+    )
+    # The pairs' own intervals give the margin, unless they disagree by more than those allow.
+    margin = max(sum(weights) ** -0.5, 2 * spread) if are_known else noise.t_for(len(pairs) - 1) * spread
     margin = math.hypot(margin, _LEAST_MARGIN)
     return math.expm1(mean), (math.expm1(mean - margin), math.expm1(mean + margin))
+
+
+def _logarithm(change: float) -> float:
+    return math.log(max(1 + change, 1e-9))
 
 
 def _mean_parts(lists: list[list[Part]]) -> list[Part]:

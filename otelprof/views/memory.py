@@ -61,7 +61,8 @@ class MemoryScreen(Terminal):
 
 
 def _when(peak: Peak) -> str:
-    if peak.step is None:
+    # With no op, its allocations were not seen.
+    if peak.step is None or not peak.op:
         return ""
     phase = f", in {peak.phase}" if peak.phase != "other" else ""
     return f", {duration(peak.offset_ns)} into step {peak.step}{phase}"

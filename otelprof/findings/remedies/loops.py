@@ -16,6 +16,7 @@ _INDEXING = ("SelectBackward", "SliceBackward", "IndexBackward", "IndexSelectBac
 _LEAST_SPEED_UP = 3
 # What an op takes however small its tensors are.
 _FIXED_WORK_NS = 2000
+_TINY_BYTES = 16 * 2**10
 
 
 def _in_loops(work: Work) -> list[Call]:
@@ -57,7 +58,7 @@ def tiny_ops(work: Work) -> Iterator[Remedy]:
         savings = [Saving(call, down_to(call, _batched_ns(work, call)), 1 - 1 / call.turns) for call in calls]
         whole = sum(call.work + call.launch for call in calls)
         left = sum(call.work * (1 - part) + call.launch * (1 - launch) for call, part, launch in savings)
-        if whole > _LEAST_SPEED_UP * left:
+        if whole > _LEAST_SPEED_UP * left and _are_tiny(work, calls):
             ops = sum(call.outer_calls for call in calls if not call.is_backward)
             yield Remedy(
                 "vectorize",
@@ -67,6 +68,13 @@ def tiny_ops(work: Work) -> Iterator[Remedy]:
                 "a built-in such as nn.LSTM or cumsum, or torch.compile. Whole tensors need more memory.",
                 savings,
             )
+
+
+def _are_tiny(work: Work, calls: list[Call]) -> bool:
+    """On the host, a loop over larger pieces keeps them in the cache, and whole tensors would not be."""
+    own = [call for call in calls if call.bytes and not call.is_backward]
+    size = sum(call.bytes for call in own) / max(sum(call.calls for call in own), 1)
+    return work.is_on_device or size < _TINY_BYTES or any(call.is_product for call in own)
 
 
 def _batched_ns(work: Work, call: Call) -> float:
