@@ -235,7 +235,8 @@ def test_the_exporter_reads_throttling_from_nvml(on_gpu):
     assert (clocks["throttled_ns"]["thermal"], clocks["lowest_mhz"]) == (clocks["watched_ns"], 700)
     (file,) = run.out.glob("*/*.summary.json")
     run.totals["clocks"] |= {"watched_ns": 10**11, "throttled_ns": {"thermal": 10**11}}
-    file.write_text(json.dumps(run.totals))
+    # The job's sleeping would claim the same time.
+    file.write_text(json.dumps(run.totals | {"steps": {}}))
     assert any(
         "heat for 100% of the time, down to 700 MHz" in each["title"] for each in run.summary["findings"]
     )

@@ -35,7 +35,9 @@ def check(folder):
         times, idle = steps.phase_ns_per_step, steps.gpu_idle_ns_per_step
         # Events cannot tell when a device idles because other tests have taken the job's core.
         taken = sum(each.host_waits_ns["core"] for each in processes)
-        near = {"abs": 0.05 * truth["wall"] + 2 * taken / steps.count}
+        # Nor when one rank's first step waits inside a phase for another's start-up.
+        stalled = max(steps.mean_ns - steps.percentiles_ns["p50"], 0) * (len(processes) > 1)
+        near = {"abs": 0.05 * truth["wall"] + 2 * taken / steps.count + stalled}
         assert (steps.count, steps.timed_devices) == (truth["steps"], [truth["device"]]), name
         assert steps.mean_ns == pytest.approx(truth["wall"], **near), name
         busy = {phase: times.get(phase, 0) - idle.get(phase, 0) for phase in truth["busy"]}

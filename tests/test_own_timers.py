@@ -30,9 +30,9 @@ def mismatches(process, own):
             statistics.mean(step.get(phase, 0) for step in own[1:]),
         )
     print(f"largest difference: {max(abs(a - b) for a, b in pairs.values()) / median:.2%}")
-    return {
-        name: pair for name, pair in pairs.items() if pair[0] != pytest.approx(pair[1], abs=0.03 * median)
-    }
+    # Other tests may take the job's core just outside one of its timers.
+    near = 0.03 * median + 1.5 * sum(process.host_waits_ns.values()) / (found.count - 1)
+    return {name: pair for name, pair in pairs.items() if pair[0] != pytest.approx(pair[1], abs=near)}
 
 
 def check(job, loops):
