@@ -47,6 +47,9 @@ def test_on_a_device_the_peak_is_torchs_and_the_largest_batch_is_the_one_found_b
         peak = torch.cuda.max_memory_allocated()
         otelprof.stop()
         print(peak, sized.largest_batch(step), sum(each.nbytes for each in step.model.parameters()))
+        # After a failed backward pass, autograd's thread may still need the GIL as Python exits.
+        sys.stdout.flush()
+        os._exit(0)
         """,
     )
     counted, searched, parameters = map(int, job.stdout.split())

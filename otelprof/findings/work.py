@@ -29,11 +29,14 @@ class Work:
         self.steps = calls.recorded_steps(rows, [number for number, _ in self.totals.rejudged])
         self.calls = calls.merged(self.steps)
         self.phases = without_pauses(per_step([self.usual.phases_ns], self.usual.steps))
-        self.step_ns = sum(self.phases.values())
         self.backward_passes = max((each.backward_passes for each in self.usual.kinds[:1]), default=0)
         self.has_kernels = any(call.device_ns for call in self.calls)
         on_device = (call.flops and call.row.devices not in ("", "cpu") for call in self.calls)
         self.is_on_device = self.has_kernels or any(on_device)
+        # What a busy host has added would not be saved. A device's times do not have it.
+        waited = min(sum(process.host_waits_ns.values()) / process.time_ns, 0.9) * (not self.is_on_device)
+        self.phases = {phase: (1 - waited) * time for phase, time in self.phases.items()}
+        self.step_ns = sum(self.phases.values())
         self._time_host()
         self._find_rates()
         if self.is_on_device and not self.has_kernels:

@@ -16,6 +16,7 @@ _INDEXING = ("SelectBackward", "SliceBackward", "IndexBackward", "IndexSelectBac
 _LEAST_SPEED_UP = 3
 # What an op takes however small its tensors are.
 _FIXED_WORK_NS = 2000
+_MOST_FLOORS = 10
 _TINY_BYTES = 16 * 2**10
 
 
@@ -82,6 +83,6 @@ def _batched_ns(work: Work, call: Call) -> float:
     adds_gradients = call.is_backward and call.row.caller in ("aten::add", "aten::add_")
     is_shared = call.is_product or adds_gradients or call.row.backward_node.startswith(_INDEXING)
     if not is_shared:
-        # The arithmetic itself stays.
-        return call.work - _FIXED_WORK_NS * call.charged_calls
+        # The arithmetic itself stays. A tiny op that was preempted seems to have far more of that.
+        return min(call.work - _FIXED_WORK_NS * call.charged_calls, _MOST_FLOORS * work.floor_of(call))
     return max(work.compute_ns(call) * (not adds_gradients), work.memory_ns(call) / call.turns)
