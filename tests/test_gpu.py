@@ -217,8 +217,12 @@ def test_live_kernels_name_the_synchronising_line(on_gpu):
         """,
         OTELPROF_LEVEL="deep",
     )
-    said = {each["kind"]: each["title"] for each in run.summary["findings"]}
-    assert re.search(r"in gpu::item \(cudaDeviceSynchronize\) at train.py:\d+ in read_loss", said["gpu_sync"])
+    (found,) = (each for each in run.summary["findings"] if each["kind"] == "gpu_sync")
+    assert re.search(r"in gpu::item \(cudaDeviceSynchronize\) at train.py:\d+ in read_loss", found["title"])
+    (step,) = (each for each in run.steps if each.proto.trace_id.hex() == found["trace_id"])
+    (item,) = step.find("gpu::item")
+    start, end = found["interval_unix_ns"]
+    assert item.start <= start < end <= item.start + item.duration
 
 
 def test_the_exporter_reads_throttling_from_nvml(on_gpu):

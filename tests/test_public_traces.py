@@ -1,5 +1,6 @@
 """Real GPU traces with known answers. They are not part of the project: set PUBLIC_TRACES to their folder."""
 
+import gzip
 import json
 import os
 from collections import Counter
@@ -93,6 +94,20 @@ def test_breakdown_and_verdict(name, verdict):
     expected = json.loads((FOLDER / "breakdown.json").read_text()).get(f"{name}.json.gz")
     assert [each["breakdown"] for each in summary["devices"]] == ([expected] if expected else [])
     assert verdict in summary["verdict"]
+
+
+@pytest.mark.parametrize("name", ["alexnet-no-steps", "ddp-nccl", "triton", "two-ranks-0"])
+def test_a_findings_interval_lies_in_what_it_names(name):
+    file = FOLDER / f"{name}.json.gz"
+    trace = json.loads(gzip.decompress(file.read_bytes()))
+    findings = [each for each in summary_of(file)["findings"] if each["kind"] != "waste"]
+    assert findings
+    for finding in findings:
+        start, end = (
+            (each - trace.get("baseTimeNanoseconds", 0)) / 1000 for each in finding["interval_unix_ns"]
+        )
+        named = (each for each in trace["traceEvents"] if finding["blamed"] in each.get("name", ""))
+        assert any(each["ts"] < end and start < each["ts"] + each.get("dur", 0) for each in named), finding
 
 
 @pytest.mark.skipif(not EVIDENCE.is_dir(), reason="the evidence is not here")

@@ -131,7 +131,6 @@ def test_parquet_has_the_same_tables_and_load_needs_no_torch(tmp_path):
     assert len(counts) == 8
     code = (
         f"import gc, sys, otelprof; found = otelprof.load({str(DATA / 'format-2')!r}).sql('FROM steps'); "
-        f"gc.collect(); "
-        "assert len(found.fetchall()) == 180 and 'torch' not in sys.modules"
+        "gc.collect(); assert len(found.fetchall()) == 180 and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

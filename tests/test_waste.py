@@ -15,7 +15,8 @@ from otelprof.findings import claims, loading
 from otelprof.findings.kinds import waste
 from otelprof.model.rows import OpRow
 from otelprof.model.run import Run
-from otelprof.model.totals import WorkerLine
+from otelprof.model.totals import DeviceMemory, OpTotal, WorkerLine
+from otelprof.store import folders
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 
@@ -90,6 +91,64 @@ def test_two_remedies_do_not_claim_the_same_ops():
     }
 
 
+def test_changes_of_layout_around_convolutions():
+    process = made_up({"forward": 100}, device_name="NVIDIA A100-SXM4-80GB")
+    usual = process.steps["train"].usual
+    usual.sampled, usual.kernels = 2, {"cudnn::nchwToNhwcKernel": OpTotal(10, 0, 40 * MS)}
+    convolution = row("aten::convolution", 90, dtypes="[c10::Half]", shapes="[[8, 64, 56, 56]]", bytes=1)
+    (found,) = waste.analyse("train", process, [convolution], [])[1]
+    assert (found.subject, found.share) == ("channels_last", pytest.approx(0.2))
+
+
+def test_unused_gradients_save_half_where_others_must_pass_through():
+    def shares(unused):
+        own = msgspec.structs.replace(product("c10::Half", 60), backward_node="Mm", unused_gradients=unused)
+        return {each.subject: round(each.share, 2) for each in analysed(own)[1]}
+
+    assert [shares(each) for each in ("all", "weights", "")] == [{"freeze": 0.6}, {"freeze": 0.3}, {}]
+
+
+@pytest.mark.parametrize(("peak_gib", "subjects"), [(10, ["no_checkpointing"]), (63.9, [])])
+def test_checkpointing_is_questioned_only_where_there_is_room(peak_gib, subjects):
+    again = msgspec.structs.replace(product("c10::Half", 25), caller="aten::linear", backward_node="Mm")
+    forward = msgspec.structs.replace(again, backward_node="")
+    memory = DeviceMemory(0, 0, peak_bytes=int(peak_gib * 2**30), capacity_bytes=80 * 2**30)
+    found = analysed(forward, again, device_memory={"cuda:0": memory})[1]
+    assert [each.subject for each in found] == subjects
+
+
+def test_a_table_is_constant_only_without_gradients_or_chance():
+    model = row("aten::mul", 1, "backward", site="/job/model.py:9 in g", backward_node="Mul")
+    table = [row("aten::arange", 1), row("aten::sin", 20, bytes=1, flops=1), model]
+    assert [each.subject for each in analysed(*table)[1]] == ["precompute"]
+    for other in (row("aten::uniform_", 1), row("aten::cos", 1, "backward", backward_node="Sin")):
+        assert analysed(*table, other)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "unused"),
+    [
+        ("Descent(model[1].parameters()),", {"0": "all", "2": "weights"}),
+        ("Descent(model[1].parameters()), Descent(model[::2].parameters())", {}),
+        ("Descent([copy]),", {}),
+    ],
+    ids=["some", "another optimizer has yet to step", "the optimizer holds copies"],
+)
+def test_which_gradients_no_optimizer_uses(optimizers, unused, job):
+    job.python(
+        f"""
+        model, copy = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))), torch.ones(1)
+        first, *others = {optimizers}
+        for _ in range(3):
+            model(torch.ones(2, 4)).sum().backward()
+            copy.grad = torch.ones(1)
+            first.step()
+        """
+    )
+    rows = folders.latest(job.out).first.tables.ops()
+    assert {each.module[-1]: each.unused_gradients for each in rows if each.unused_gradients} == unused
+
+
 def test_zeroed_gradients_count_only_on_a_device():
     zeroing = {"phase": "optimizer", "range": "Optimizer.zero_grad#SGD.zero_grad", "bytes": 1}
     assert [each.subject for each in analysed(row("aten::zero_", 20, **zeroing))[1]] == ["set_to_none"]
@@ -138,6 +197,8 @@ def catalogued(job, name, mended):
         ("causal_attention_by_hand", "fused_attention"),
         ("dense_embedding", "sparse_gradients"),
         ("padded_to_the_maximum", "padding"),
+        ("backbone_that_was_not_frozen", "freeze"),
+        ("checkpointing_with_room_to_spare", "no_checkpointing"),
         ("server_generates_with_no_cache", "kv_cache"),
     ],
 )

@@ -6,6 +6,7 @@ import time
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 JOBS = {}
 
@@ -277,6 +278,36 @@ def layer_norm_by_hand(mended):
         return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt()
 
     return around(nn.Linear(16, 512), normalised, torch.randn(2048, 16))
+
+
+@wastes("freeze")
+def backbone_that_was_not_frozen(mended):
+    model = nn.Sequential(mlp(*[512] * 6).requires_grad_(not mended), nn.Linear(512, 10))
+    return fitting(model, torch.randn(256, 512), torch.optim.SGD(model[1].parameters()))
+
+
+@wastes("freeze")
+def prompt_before_a_network_that_was_not_frozen(mended):
+    model = nn.Sequential(nn.Linear(16, 512), mlp(*[512] * 6).requires_grad_(not mended))
+    return fitting(model, torch.randn(256, 16), torch.optim.SGD(model[0].parameters()))
+
+
+@wastes("no_checkpointing")
+def checkpointing_with_room_to_spare(mended):
+    model, batch = mlp(*[512] * 9), torch.randn(256, 512)
+    return training(
+        model, lambda: (model(batch) if mended else checkpoint(model, batch, use_reentrant=False)).mean()
+    )
+
+
+@wastes("precompute")
+def positions_in_every_step(mended):
+    def table():
+        angles = torch.arange(5000)[:, None] * torch.exp(torch.arange(128) * -0.07)
+        return torch.cat([angles.sin(), angles.cos()], 1)
+
+    kept = table()
+    return around(mlp(256, 256), lambda x: x + (kept if mended else table())[:64], torch.randn(8, 64, 256))
 
 
 def reading_tokens(batches):

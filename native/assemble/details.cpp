@@ -93,7 +93,7 @@ void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp, const 
     const size_t split = stamp.text.size() - std::min<size_t>(module.model_size, stamp.text.size());
     place.step->tree.add_detail(
         place.node, ModuleFacts{valid_utf8(stamp.text.substr(0, split)), valid_utf8(stamp.text.substr(split)),
-                                module.outermost, sites_[stamp.thread]});
+                                module.outermost, sites_[stamp.thread], module.gradients});
   }
 }
 

@@ -120,6 +120,7 @@ struct ModuleFacts {
   std::string model;
   bool outermost = false;
   std::shared_ptr<const Site> site;
+  GradientUse gradients = GradientUse::Unknown;
 };
 
 // The line at which a span's stack samples were most often. See `StackSample`.

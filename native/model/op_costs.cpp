@@ -22,7 +22,8 @@ constexpr std::string_view kElementwise =
     " leaky_relu leaky_relu_backward lerp log log1p logical_and logical_not logical_or masked_fill maximum"
     " minimum mul native_dropout native_dropout_backward neg pow reciprocal relu rsqrt sigmoid"
     " sigmoid_backward silu silu_backward sin softplus sqrt sub tanh tanh_backward threshold_backward where"
-    " tril triu cumsum _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data ";
+    " tril triu cumsum cumprod sort flip roll _softmax _log_softmax _softmax_backward_data"
+    " _log_softmax_backward_data ";
 constexpr std::string_view kComparisons = " eq ge gt le lt ne isnan ";
 // The result has the size of the first argument.
 constexpr std::string_view kNormalisations =
@@ -30,7 +31,8 @@ constexpr std::string_view kNormalisations =
     " cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm native_group_norm"
     " native_group_norm_backward _fused_rms_norm _fused_rms_norm_backward ";
 constexpr std::string_view kReductions =
-    " all amax amin any argmax argmin linalg_vector_norm max mean min prod std sum var ";
+    " all amax amin any argmax argmin linalg_vector_norm max mean min prod std sum var topk median kthvalue"
+    " _unique2 nonzero avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices ";
 constexpr std::string_view kFills = " fill zero bernoulli normal uniform ";
 
 bool is_among(std::string_view names, std::string_view op) {

@@ -1,5 +1,6 @@
 #include "python/footprint.h"
 
+#include <algorithm>
 #include <map>
 #include <unordered_map>
 #include <unordered_set>
@@ -24,6 +25,10 @@ struct Shared {
   py::object without_overrides;
   Owners models;
   Owners optimizers;
+  // These may not have stepped yet.
+  Owners built_optimizers;
+  // By a module's address. It is empty unless some gradients are unused.
+  std::unordered_map<PyObject*, GradientUse> gradient_uses;
   // An optimizer makes its state in its first step, so the footprint is measured then, at any level.
   bool has_new_optimizer = false;
 };
@@ -76,13 +81,23 @@ void add_tensors(PyObject* value, Tensors& tensors, int depth = 0) {
   }
 }
 
-void add_parameters(py::handle module, Tensors& parameters, std::unordered_set<PyObject*>& seen, int depth) {
+// Each module with its own parameters.
+using Modules = std::unordered_map<PyObject*, Tensors>;
+
+void add_modules(py::handle module, Modules& modules, int depth) {
   static PyObject* const own = PyUnicode_InternFromString("_parameters");
   static PyObject* const children = PyUnicode_InternFromString("_modules");
-  if (depth <= kMaxDepth && seen.insert(module.ptr()).second) {
-    add_tensors(member(module.ptr(), own), parameters);
+  if (const auto [added, is_new] = modules.try_emplace(module.ptr()); is_new && depth <= kMaxDepth) {
+    add_tensors(member(module.ptr(), own), added->second);
     for_each_item(member(module.ptr(), children),
-                  [&](py::handle, py::handle child) { add_parameters(child, parameters, seen, depth + 1); });
+                  [&](py::handle, py::handle child) { add_modules(child, modules, depth + 1); });
+  }
+}
+
+void add_optimized(const py::object& optimizer, Tensors& parameters) {
+  PyObject* groups = member(optimizer.ptr(), py::str("param_groups").ptr());
+  for (Py_ssize_t at = 0; groups != nullptr && PyList_Check(groups) && at < PyList_GET_SIZE(groups); ++at) {
+    add_tensors(PyDict_GetItemString(PyList_GET_ITEM(groups, at), "params"), parameters);
   }
 }
 
@@ -154,31 +169,62 @@ std::vector<py::object> living(const Owners& owners) {
   return all;
 }
 
+void note_gradient_uses(const Modules& modules, const Tensors& with_gradients, Tensors optimized) {
+  for (const py::object& optimizer : living(shared.built_optimizers)) {
+    add_optimized(optimizer, optimized);
+  }
+  std::unordered_set<PyObject*> in_modules;
+  bool has_unused = false;
+  shared.gradient_uses.clear();
+  for (const auto& [module, parameters] : modules) {
+    for (const auto& [address, parameter] : parameters) {
+      if (optimized.contains(address)) {
+        in_modules.insert(address);
+        shared.gradient_uses[module] = GradientUse::Optimized;
+      } else if (with_gradients.contains(address)) {
+        has_unused = true;
+        shared.gradient_uses.try_emplace(module, GradientUse::Unused);
+      }
+    }
+  }
+  // An optimizer may hold copies of the parameters, as DeepSpeed's does, and the job may have none at all.
+  if (!has_unused || optimized.empty() || in_modules.size() < optimized.size()) {
+    shared.gradient_uses.clear();
+  }
+}
+
 Footprint count() {
-  Tensors parameters;
+  Tensors optimized;
   Tensors state;
   for (const py::object& optimizer : living(shared.optimizers)) {
-    PyObject* groups = member(optimizer.ptr(), py::str("param_groups").ptr());
-    for (Py_ssize_t at = 0; groups != nullptr && PyList_Check(groups) && at < PyList_GET_SIZE(groups); ++at) {
-      add_tensors(PyDict_GetItemString(PyList_GET_ITEM(groups, at), "params"), parameters);
-    }
+    add_optimized(optimizer, optimized);
     add_tensors(member(optimizer.ptr(), py::str("state").ptr()), state);
   }
-  std::unordered_set<PyObject*> seen;
+  Modules modules;
   for (const py::object& model : living(shared.models)) {
-    add_parameters(model, parameters, seen, 0);
+    add_modules(model, modules, 0);
+  }
+  Tensors parameters = optimized;
+  for (const auto& [module, own] : modules) {
+    parameters.insert(own.begin(), own.end());
   }
   const Property is_leaf("is_leaf");
   const Property gradient("grad");
   const Property requires_grad("requires_grad");
   Tensors gradients;
   Tensors trainable;
+  Tensors with_gradients;
   for (const auto& [address, parameter] : parameters) {
     add_tensors(requires_grad.of(parameter).ptr() == Py_True ? address : nullptr, trainable);
     // A backward pass replaces gradients without the GIL, and reading one meanwhile can crash.
     if (is_leaf.of(parameter).ptr() == Py_True && callbacks::may_read_gradients()) {
-      add_tensors(gradient.of(parameter).ptr(), gradients);
+      const py::object own = gradient.of(parameter);
+      add_tensors(own.ptr(), gradients);
+      add_tensors(!own.is_none() && trainable.contains(address) ? address : nullptr, with_gradients);
     }
+  }
+  if (!with_gradients.empty()) {
+    note_gradient_uses(modules, with_gradients, std::move(optimized));
   }
   std::map<uint64_t, Storage> storages;
   auto* wanted = callbacks::deep() ? &storages : nullptr;
@@ -195,6 +241,11 @@ void note_model(PyObject* model) noexcept { add(shared.models, model); }
 
 void note_optimizer(PyObject* optimizer) noexcept {
   shared.has_new_optimizer = add(shared.optimizers, optimizer) || shared.has_new_optimizer;
+}
+
+GradientUse gradient_use(PyObject* module) noexcept {
+  const auto found = shared.gradient_uses.find(module);
+  return found != shared.gradient_uses.end() ? found->second : GradientUse::Unknown;
 }
 
 void measure(bool always) noexcept {
@@ -226,5 +277,7 @@ void otelprof::python::bind_footprint(py::module_& module) {
              [](const py::type& tensor_class, const py::object& strided, const py::type& without_overrides) {
                shared = {tensor_class, strided, without_overrides};
              });
+  module.def("note_built_optimizer",
+             [](py::handle optimizer) { footprint::add(shared.built_optimizers, optimizer.ptr()); });
   module.def("forget_footprint", [] { shared = {}; });
 }

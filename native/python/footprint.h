@@ -4,12 +4,15 @@
 
 #include <Python.h>
 
+#include "record/events.h"
+
 namespace otelprof::python::footprint {
 
 void note_model(PyObject* model) noexcept;
 void note_optimizer(PyObject* optimizer) noexcept;
-// Records the bytes, if a step is deep or an optimizer is new.
-// Otherwise it measures only in deep steps, and once an optimizer has made its state.
+// Without `always`, it measures only in deep steps, and once an optimizer has made its state.
 void measure(bool always = false) noexcept;
+// As of the last measurement.
+GradientUse gradient_use(PyObject* module) noexcept;
 
 }  // namespace otelprof::python::footprint

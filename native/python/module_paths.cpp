@@ -88,7 +88,9 @@ uint64_t begin_call(PyObject* module, PyObject* model) noexcept {
       const std::string classes = std::string(type) + found->model;
       call_sites::emit();
       Recorder::emit(RangeBegin{++last_token, Kind::Module}, found->path.empty() ? type : found->path);
-      Recorder::emit(ModuleClass{found->path.empty(), static_cast<uint32_t>(found->model.size())}, classes);
+      Recorder::emit(ModuleClass{found->path.empty(), static_cast<uint32_t>(found->model.size()),
+                                 footprint::gradient_use(module)},
+                     classes);
       return last_token;
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

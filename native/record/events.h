@@ -294,11 +294,15 @@ struct OpDescription : OtelprofOp {};
 // Text: the process group's name.
 struct CollectiveDescription : OtelprofCollective {};
 
+// What becomes of the gradients of a module's own parameters. A later value outranks an earlier one.
+enum class GradientUse : uint8_t { Unknown, Unused, Optimized };
+
 // Text: the class of the module whose range has just begun, then that of the model which holds it.
 struct ModuleClass {
   // The outermost module has no path, so its range is named for its class.
   bool outermost = false;
   uint32_t model_size = 0;
+  GradientUse gradients = GradientUse::Unknown;
 };
 
 // Text: a file, then a function. The thread's ops come from this line until it says otherwise.

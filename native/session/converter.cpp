@@ -246,6 +246,9 @@ void Converter::publish(Step& step, Keep incident, const std::string* histogram_
     }
     step.outcome.trace = export_trace(step, keep, std::move(exemplar), timing);
   }
+  for (auto& [name, device] : totals_.gpu.devices) {
+    device.waits.note_published(step.outcome.trace, timing.unix_offset);
+  }
   if (incident != Keep::No) {
     report(step, incident, timing.unix_offset);
   }

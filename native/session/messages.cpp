@@ -70,9 +70,13 @@ void write(Json& out, const OpTotal& total) {
   out.object("calls", total.calls, "self_ns", total.self, "gpu_ns", total.device);
 }
 
+void write(Json& out, const Longest& longest) {
+  out.array(longest.interval.start, longest.interval.end, longest.trace);
+}
+
 void write(Json& out, const HostCost& cost) {
   out.object("kind", cost.kind, "name", cost.name, "call", cost.call, "site", cost.site, "count", cost.count,
-             "time_ns", cost.time, "amount", cost.amount);
+             "time_ns", cost.time, "amount", cost.amount, "longest", cost.longest);
 }
 
 // The costliest few, and then the sum of the others, which has no kind.
@@ -98,7 +102,8 @@ std::vector<HostCost> costliest_of(const SortedMap<HostCost>& table) {
 void write(Json& out, const DeviceWaits& waits) {
   out.object("steps", waits.steps, "time_ns", waits.time, "busy_ns", waits.busy, "exposed_ns", waits.exposed,
              "gaps", costliest_of(waits.gaps), "small_kernels", costliest_of(waits.small_kernels), "syncs",
-             costliest_of(waits.syncs), "pageable_copies", costliest_of(waits.pageable_copies));
+             costliest_of(waits.syncs), "pageable_copies", costliest_of(waits.pageable_copies), "kernels",
+             costliest_of(waits.kernels), "longest_exposed", waits.longest_exposed);
 }
 
 void write(Json& out, const DeviceTotals::Device& device) {

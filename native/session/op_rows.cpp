@@ -93,6 +93,7 @@ class OpTable {
       if (pieces.empty() || pieces.back().size() > kPieceBytes) {
         pieces.emplace_back();
       }
+      const auto unused = unused_gradients_.find(module);
       pieces.back() +=
           json_object("name", step_.name.text, "number", step_.begin.number, "outcome", outcome, "op", op,
                       "caller", caller, "shapes", signature->shapes, "dtypes", signature->dtypes, "module",
@@ -101,7 +102,8 @@ class OpTable {
                       "flops", sums.cost.flops, "bytes", sums.cost.bytes, "devices", signature->devices,
                       "backward_node", node, "range", range, "outer_calls", sums.outer_calls, "charged_calls",
                       sums.charged.calls, "charged_host_ns", sums.charged.self, "charged_device_ns",
-                      sums.charged.device, "phase_ns", step_.time_in(phase)) +
+                      sums.charged.device, "phase_ns", step_.time_in(phase), "unused_gradients",
+                      unused != unused_gradients_.end() ? unused->second : "") +
           "\n";
     }
     return pieces;
@@ -116,6 +118,7 @@ class OpTable {
     Context& own = contexts_[index] = contexts_[node.parent];
     if (node.kind == Kind::Module) {
       own = {.module = index, .site = own.site, .node = own.node, .range = own.range};
+      note_gradient_use(index);
     } else if (node.kind == Kind::Annotation) {
       own.range = node.name->text;
     } else if (node.kind == Kind::Op && node.name->text.starts_with(kAutogradEnginePrefix)) {
@@ -132,6 +135,17 @@ class OpTable {
     if (node.kind == Kind::Op &&
         (own.caller == nullptr || own.caller->text.starts_with(kAutogradEnginePrefix))) {
       own.caller = node.name;
+    }
+  }
+
+  // Once an optimized module has run, those after it must still pass gradients back to it.
+  void note_gradient_use(NodeIndex module) {
+    const auto* facts = tree_.find_detail<ModuleFacts>(module);
+    const GradientUse use = facts != nullptr ? facts->gradients : GradientUse::Unknown;
+    use_so_far_ = std::max(use_so_far_, use);
+    if (use_so_far_ == GradientUse::Unused || use == GradientUse::Unused) {
+      unused_gradients_.try_emplace(module_text(module),
+                                    use_so_far_ == GradientUse::Unused ? "all" : "weights");
     }
   }
 
@@ -210,6 +224,9 @@ class OpTable {
   std::unordered_map<std::string, Signature> signatures_;
   std::unordered_map<NodeIndex, std::string> modules_;
   std::unordered_map<const Site*, std::string> sites_;
+  // By module. See `OpRow`.
+  std::unordered_map<Text, Text> unused_gradients_;
+  GradientUse use_so_far_ = GradientUse::Unknown;
   OpTotals seen_;
   std::map<Key, Sums> rows_;
 };

@@ -68,6 +68,9 @@ void DeviceTotals::Device::add(const Step& step, const DeviceUse& use) {
     waits.time += until - std::clamp(from, stretch.observed_until, until);
     waits.busy += busy_time;
     waits.exposed += exposed;
+    for (const Interval& each : uncovered(use.collectives, compute.recent)) {
+      waits.longest_exposed.offer({each});
+    }
     waits.add(step, number, uncovered({{from, host_end}}, busy.recent));
     waits.steps -= step.begin.remainder ? 1 : 0;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "model/range_index.h"
 #include "model/stacks.h"
@@ -61,14 +62,13 @@ std::string sampled_line(const Step& step) {
   return longest != nullptr ? longest->site : "";
 }
 
-std::string add_cost(SortedMap<HostCost>& table, HostCost cost, uint64_t count, Nanos time, int64_t amount) {
-  const std::string key = std::string(cost.kind) + cost.name + "\n" + cost.call + "\n" + cost.site;
-  cost.count = count;
-  cost.time = time;
-  cost.amount = amount;
-  if (const auto [known, is_new] = table.try_emplace(key, cost); !is_new) {
-    known->second += cost;
-  }
+HostCost once(Interval interval, int64_t amount = 0) {
+  return {.count = 1, .time = interval.length(), .amount = amount, .longest = {interval}};
+}
+
+std::string add_cost(SortedMap<HostCost>& table, const HostCost& cause, const HostCost& figures) {
+  const std::string key = std::string(cause.kind) + cause.name + "\n" + cause.call + "\n" + cause.site;
+  table.try_emplace(key, cause).first->second += figures;
   return key;
 }
 
@@ -81,6 +81,9 @@ class WaitFinder {
       if (work != nullptr && work->device == device) {
         work_.emplace_back(node, work);
         add_if_copy(node, *work);
+        if (work->kind == Kind::Kernel) {
+          by_kernel_[tree_.nodes[node].name->text] += once({work->start, work->end});
+        }
       } else if (is_sync_call(tree_.nodes[node])) {
         syncs_.push_back(node);
       }
@@ -102,7 +105,10 @@ class WaitFinder {
         cost.site = sampled_line(step_);
         cost.name = cost.site.empty() ? host_activity(tree_, launch).name : "";
       }
-      add_cost(waits_.gaps, cost, total.calls, total.self, 0);
+      add_cost(waits_.gaps, cost, total);
+    }
+    for (const auto& [name, total] : by_kernel_) {
+      add_cost(waits_.kernels, {.kind = "kernel", .name = std::string(name)}, total);
     }
   }
 
@@ -118,8 +124,8 @@ class WaitFinder {
     }
     const NodeIndex launch = tree_.nodes[node].parent;
     if (contains(work.name, "Pageable")) {
-      add_cost(waits_.pageable_copies, host_activity(tree_, node), 1, work.end - work.start,
-               std::max<int64_t>(work.bytes, 0));
+      add_cost(waits_.pageable_copies, host_activity(tree_, node),
+               once({work.start, work.end}, std::max<int64_t>(work.bytes, 0)));
     }
     // A call that outlasted its own copy to the host has waited for all the work before that.
     if (launch != kRoot && contains(work.name, "DtoH") && tree_.nodes[launch].end >= work.end) {
@@ -135,7 +141,8 @@ class WaitFinder {
       if (waited > waits_.lost_lead) {
         HostCost cost = host_activity(tree_, syncs_[next_sync_]);
         cost.site = cost.site.empty() ? step_.gpu.wait_site : cost.site;
-        waits_.last_sync = add_cost(waits_.syncs, cost, 1, 0, waited);
+        waits_.last_sync =
+            add_cost(waits_.syncs, cost, {.count = 1, .amount = waited, .longest = {{sync.start, sync.end}}});
         waits_.lost_lead = waited;
         waited_until_ = sync.end;
       }
@@ -160,7 +167,7 @@ class WaitFinder {
         work->end - work->start < length && length < kLongestLaunch) {
       HostCost cost = host_activity(tree_, launch);
       cost.call.clear();
-      add_cost(waits_.small_kernels, cost, 1, length, work->end - work->start);
+      add_cost(waits_.small_kernels, cost, once(gap, work->end - work->start));
     } else {
       divide(gap, launch);
     }
@@ -175,7 +182,7 @@ class WaitFinder {
       const NodeIndex node = ranges_.find(thread, time).value_or(ranges_.find(own, time).value_or(kRoot));
       end = std::min({gap.end, node != kRoot ? tree_.nodes[node].end : INT64_MAX,
                       ranges_.next_start(thread, time), ranges_.next_start(own, time)});
-      by_node_[{node, node == kRoot ? launch : kRoot}] += {.calls = 1, .self = end - gap.start};
+      by_node_[{node, node == kRoot ? launch : kRoot}] += once({gap.start, end});
     }
   }
 
@@ -188,12 +195,20 @@ class WaitFinder {
   size_t next_sync_ = 0;
   Nanos waited_until_ = INT64_MIN;
   // By the range that the host was in and, if it was in none, by the launch that followed.
-  std::map<std::pair<NodeIndex, NodeIndex>, OpTotal> by_node_;
+  std::map<std::pair<NodeIndex, NodeIndex>, HostCost> by_node_;
+  std::map<std::string_view, HostCost> by_kernel_;
 };
 
 }  // namespace
 
+void Longest::offer(const Longest& other) {
+  if (other.interval.length() > interval.length()) {
+    *this = other;
+  }
+}
+
 void HostCost::operator+=(const HostCost& other) {
+  longest.offer(other.longest);
   count += other.count;
   time += other.time;
   amount += other.amount;
@@ -202,8 +217,26 @@ void HostCost::operator+=(const HostCost& other) {
 void DeviceWaits::add(const Step& step, int64_t device, const std::vector<Interval>& idle) {
   ++steps;
   WaitFinder(step, device, *this).explain(idle);
-  for (SortedMap<HostCost>* table : {&gaps, &small_kernels, &syncs, &pageable_copies}) {
+  for (SortedMap<HostCost>* table : {&gaps, &small_kernels, &syncs, &pageable_copies, &kernels}) {
     keep_costliest(*table, kMaxHostCosts, [](const HostCost& each) { return each.time; });
+  }
+  has_unpublished = true;
+}
+
+void DeviceWaits::note_published(TraceId trace, Nanos unix_offset) {
+  if (!std::exchange(has_unpublished, false)) {
+    return;
+  }
+  const auto note = [&](Longest& each) {
+    if (!each.is_published) {
+      each = {{each.interval.start + unix_offset, each.interval.end + unix_offset}, trace, true};
+    }
+  };
+  note(longest_exposed);
+  for (SortedMap<HostCost>* table : {&gaps, &small_kernels, &syncs, &pageable_copies, &kernels}) {
+    for (auto& [key, cost] : *table) {
+      note(cost.longest);
+    }
   }
 }
 

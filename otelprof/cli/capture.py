@@ -28,8 +28,8 @@ def capture(pid: int, steps: int) -> None:
             break
         if time.monotonic() > deadline:
             raise click.ClickException(
-                f"process {pid} has OTELPROF=1, but has not ended a step in {_START_SECONDS} s. Try "
-                f"again later"
+                f"process {pid} has OTELPROF=1, but has not ended a step in "
+                f"{_START_SECONDS} s. Try again later"
             )
         log.say_once("starting", f"process {pid} is starting. Waiting for its first step")
         time.sleep(0.2)

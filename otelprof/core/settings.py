@@ -100,9 +100,7 @@ class Settings:
 
 
 def _logs(traces_protocol: str) -> Endpoint | None:
-    """The application may have set these for its own logs, so a value that otelprof cannot use is no
-    error.
-    """
+    """A value that otelprof cannot use is no error, because it may be meant for the application's logs."""
     names = _names("OTEL_LOGS_EXPORTER", "otlp" if _text(_otlp_variable("logs", "ENDPOINT")) else "")
     protocol = _take_protocol(names)
     # One address speaks one protocol.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 _MAX_CHILDREN = 256
 _LEAST_SECONDS = 0.25
-# Reading takes time for each page. Its share of a core falls from the first of these to the second.
-_FIRST_CPU_SHARE, _CPU_SHARE = 0.1, 0.0005
-# Until then it reads often enough to show a trend: after this part of the time so far.
-_PART = 1 / 20
+# Reading takes time for each page, so in the long run it is held to this share of a core.
+_CPU_SHARE = 0.0005
+# A young job needs enough readings for a trend. It waits only this part of its age, within a larger share.
+_PART, _FIRST_CPU_SHARE = 1 / 20, 0.1
 
 
 class ChildMemory:
@@ -20,9 +20,7 @@ class ChildMemory:
         self._due = self._start = time.monotonic()
 
     def read_if_due(self) -> int | None:
-        """The pages that they have written and do not share. The job's own figure has those that it
-        shares.
-        """
+        """The pages that they have written and do not share. Shared ones are in the job's own figure."""
         if time.monotonic() < self._due:
             return None
         began = time.thread_time()

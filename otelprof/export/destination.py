@@ -181,6 +181,6 @@ def warn_undelivered(name: str, failure: Undelivered) -> None:
         lost = "What it refuses" if failure.retry_after is None else "Retrying; what is lost"
         log.say_once(
             f"undelivered {failure.reason}",
-            f"cannot export to {name} ({failure}). {lost} "
-            "is counted in otelprof_dropped_total. `otelprof doctor` checks the set-up",
+            f"cannot export to {name} ({failure}). {lost} is counted in otelprof_dropped_total. `otelprof "
+            "doctor` checks the set-up",
         )

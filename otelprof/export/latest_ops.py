@@ -32,8 +32,7 @@ class LatestOps:
         self._lock = threading.Lock()
         # By name, and then by the step's number and whether it was usual. The pieces are compressed.
         self._pieces: dict[str, dict[tuple[int, bool], list[bytes]]] = {}
-        # What each name's figures were made from: its latest recorded step, and the bits of its count of
-        # steps.
+        # A name's figures are made again for a new recorded step, and whenever its count of steps doubles.
         self._seen: dict[str, tuple[object, ...]] = {}
         self._due = 0.0
 
@@ -64,12 +63,12 @@ class LatestOps:
                 name: [each for own in steps.values() for each in own] for name, steps in self._pieces.items()
             }
         began, seen = time.thread_time(), dict(self._seen)
+        process = report.as_process("", finished=False)
         for name in pieces.keys() & report.totals.steps.keys():
             count = report.totals.steps[name].steps
             self._seen[name] = pieces[name][-1], count if last else count.bit_length()
             if self._seen[name] != seen.get(name):
                 recent = histories.recent(name)
-                process = report.as_process("", finished=False)
                 costs, self._findings[name] = waste.analyse(name, process, _rows(pieces[name]), recent)
                 self.costs = self.costs | {name: costs} if costs else self.costs
         self._due = time.monotonic() + (time.thread_time() - began) / _CPU_SHARE

@@ -13,7 +13,7 @@ from otelprof.findings import claims
 from otelprof.findings.kinds import KINDS, OF_ALL_RANKS
 from otelprof.model.collectives import Group
 from otelprof.model.finding import Found
-from otelprof.model.memory import CATEGORIES
+from otelprof.model.memory import CATEGORIES, highest
 from otelprof.model.report import Exemplar, Report
 from otelprof.model.site import shown
 from otelprof.model.totals import Clocks, StepTotals, TokenTimes, Totals
@@ -122,10 +122,8 @@ def _by_step(series: str, help: str, values: Callable[[StepTotals], Mapping[str,
 
 
 def _categories(report: Report) -> Samples:
-    peaks = sorted(
-        (peak for each in report.totals.steps.values() for peak in each.peaks), key=lambda each: each.bytes
-    )
-    for device, peak in {each.device: each for each in peaks}.items():
+    peaks = (peak for each in report.totals.steps.values() for peak in each.peaks)
+    for device, peak in highest(peaks).items():
         for category in CATEGORIES:
             yield (device, category), sum(each.bytes for each in peak.holders if each.category == category)
 
@@ -227,8 +225,8 @@ METRICS = (
     ),
     _metric(
         "otelprof_group_collectives_total{group,description}",
-        "Collectives that this rank has launched in each group. In a hang, a rank with fewer is "
-        "missing there.",
+        "Collectives that this rank has launched in each group. In a hang, a rank "
+        "with fewer is missing there.",
         lambda report: _of_groups(report, lambda own: sum(each.launched for each in own)),
     ),
     _metric(

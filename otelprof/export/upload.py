@@ -110,8 +110,8 @@ class Uploader:
             self._counts.add_dropped("uploads", "failed")
             log.say_once(
                 "upload",
-                f"cannot upload to {urls.shown(self._url)} ({error}). Retrying; `otelprof doctor` checks "
-                f"the set-up",
+                f"cannot upload to {urls.shown(self._url)} ({error}). Retrying; `otelprof "
+                "doctor` checks the set-up",
             )
         else:
             self._away_from = math.inf

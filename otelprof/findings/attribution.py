@@ -2,25 +2,16 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Callable
 
-from otelprof.findings.calls import Call
+from otelprof.findings.calls import Call, grouped
 from otelprof.findings.work import Work
 from otelprof.model.costs import Costs, LineCost, OpFloor
 from otelprof.model.rows import total
 from otelprof.model.site import shown
 
-_Key = TypeVar("_Key", bound=Hashable)
 _TOP = 20
 _LEAST_LAUNCH_NS = 4000
-
-
-def grouped(calls: Iterable[Call], key: Callable[[Call], _Key]) -> dict[_Key, list[Call]]:
-    groups = defaultdict(list)
-    for call in calls:
-        groups[key(call)].append(call)
-    return groups
 
 
 def costs(work: Work) -> Costs:
@@ -56,10 +47,6 @@ def costs(work: Work) -> Costs:
     )
 
 
-def _caller(call: Call) -> str:
-    return call.row.backward_node or call.row.caller
-
-
 def _line(calls: list[Call], time: Callable[[Call], float]) -> LineCost:
     forward = [each for each in calls if not each.is_backward]
     modules = total({each.module: time(each)} for each in calls)
@@ -87,7 +74,7 @@ def _floor(work: Work, calls: list[Call], time: Callable[[Call], float]) -> OpFl
         top.row.op,
         top.row.shapes,
         top.row.dtypes,
-        _caller(top),
+        top.row.called_by,
         top.line,
         sum(each.calls for each in calls),
         spent,
@@ -101,9 +88,7 @@ def _callers(work: Work) -> dict[str, str]:
     wanted = set(heapq.nlargest(_TOP, ops, key=lambda name: ops[name].self_ns + ops[name].gpu_ns))
     times: dict[str, dict[tuple[str, str], int]] = defaultdict(lambda: defaultdict(int))
     for row in (row for row in work.steps[-1] if row.op in wanted):
-        caller = row.backward_node or row.caller
-        times[row.op][caller * (caller != row.op), row.library_site or row.site] += (
-            row.host_ns + row.device_ns
-        )
+        caller = "" if row.called_by == row.op else row.called_by
+        times[row.op][caller, row.line] += row.host_ns + row.device_ns
     costliest = {op: max(own, key=own.__getitem__) for op, own in times.items()}
     return {op: " at ".join(filter(None, (caller, shown(site)))) for op, (caller, site) in costliest.items()}

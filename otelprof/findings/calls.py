@@ -5,12 +5,16 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec import structs
 
 from otelprof.model.rows import PAUSES, OpRow
 
 Shape = tuple[int, ...]
+_Key = TypeVar("_Key", bound=Hashable)
 
 MAX_STEPS = 4
 _PRODUCT = re.compile(r"aten::((add|b|badd|baddb)?mm$|convolution|_scaled_dot_product_)")
@@ -50,7 +54,7 @@ class Call:
 
     @property
     def line(self) -> str:
-        return self.row.library_site or self.row.site
+        return self.row.line
 
     @functools.cached_property
     def shapes(self) -> list[Shape]:
@@ -71,9 +75,25 @@ class Call:
     def is_backward(self) -> bool:
         return bool(self.row.backward_node)
 
+    @property
+    def is_on_one_device(self) -> bool:
+        """None of its tensors is on the host."""
+        return self.row.devices not in ("", "cpu") and " " not in self.row.devices
+
+    def at_users_line(self) -> "Call":
+        """For a change that is made where the library is called, and not inside it."""
+        return Call(structs.replace(self.row, library_site="") if self.row.site else self.row, "")
+
     def has_tensor_like(self, shape: Shape) -> bool:
         """One of as many elements with the same last dimension, whether or not it is transposed."""
         return any(shape[-1] in own[-2:] and math.prod(own) == math.prod(shape) for own in self.shapes)
+
+
+def grouped(calls: Iterable[Call], key: Callable[[Call], _Key]) -> dict[_Key, list[Call]]:
+    groups = defaultdict(list)
+    for call in calls:
+        groups[key(call)].append(call)
+    return groups
 
 
 def recorded_steps(rows: Iterable[OpRow], left_out: Sequence[int]) -> list[list[OpRow]]:

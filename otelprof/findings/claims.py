@@ -76,10 +76,7 @@ def _without_waiting(group: list[tuple[Process, Found]], run: Run) -> Found | No
 
 
 def settled(found: list[Found]) -> list[Found]:
-    """The more specific of two findings keeps the time that both claim.
-
-    One that loses most of its is dropped.
-    """
+    """The more specific of two findings keeps the time that both claim. One that loses half is dropped."""
     kept: list[Found] = []
     for each in sorted(found, key=_specificity):
         if each.share:
@@ -109,9 +106,7 @@ def _overlap(kept: Found, other: Found) -> float:
     if kept.kind == other.kind == "waste":
         return 0
     if kept.kind == "compile":
-        has_slowed = (
-            kept.subject == "recompile_limit" and other.kind == "regression" and other.steps and kept.steps
-        )
+        has_slowed = kept.subject == "recompile_limit" and other.kind == "regression"
         is_its_doing = other.place == "compile" or other.subject == "compile" or has_slowed
         return (kept.share or 0) * bool(is_its_doing)
     is_same_place = (

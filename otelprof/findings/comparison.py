@@ -186,8 +186,8 @@ def _of_snapshots(base: Run, new: Run) -> Comparison:
     change = after.bytes / before.bytes - 1
     return Comparison(
         verdict="unclear",
-        title=f"The peak of memory went from {format_bytes(before.bytes)} to {format_bytes(after.bytes)}: "
-        f"{change:+.1%}.",
+        title=f"The peak of memory went from {format_bytes(before.bytes)} to "
+        f"{format_bytes(after.bytes)}: {change:+.1%}.",
         base_run_id=base.first.run_id,
         new_run_id=new.first.run_id,
         peak_memory=[Measure(name, a, b, b / a - 1 if a else 1, None) for name, a, b in sizes],

@@ -23,8 +23,8 @@ def in_workers(usual: UsualSteps) -> tuple[str, str | None]:
     inner = lines[own[0]].inner
     return (
         f" The DataLoader's workers spend {count / samples:.0%} of their time "
-        f"{'computing' if computes else 'reading or waiting'} "
-        f"at {shown(own[0])}{f', which calls {shown(inner)}' if inner not in ('', own[0]) else ''}.",
+        f"{'computing' if computes else 'reading or waiting'} at "
+        f"{shown(own[0])}{f', which calls {shown(inner)}' if inner not in ('', own[0]) else ''}.",
         own[0],
     )
 
@@ -51,8 +51,8 @@ def advice(process: Process, usual: UsualSteps, waiting: float, rest: float) -> 
     room = (
         "There are cores for them."
         if round(cores) <= free
-        else f"If loading computes, each needs a core, and there {'is' if free == 1 else 'are'} {free} "
-        f"to spare."
+        else "If loading computes, each needs a core, and there "
+        f"{'is' if free == 1 else 'are'} {free} to spare."
     )
     if not workers:
         return f"The DataLoader has no workers: give it {needed} with num_workers. {room}"

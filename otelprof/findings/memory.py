@@ -6,22 +6,23 @@ import math
 from msgspec import structs
 
 from otelprof._native import format_bytes
-from otelprof.model.memory import Holder, Peak, batch_of
+from otelprof.model.memory import Holder, Peak, batch_of, highest
 from otelprof.model.run import Process, Run
 from otelprof.model.site import shown
 
 _MAX_PEAKS = 64
 # The rest goes on the driver's context, and on gaps between the allocator's blocks.
 USABLE = 0.95
+ON_LEAKS = (
+    "Use detach() or item() on what outlives its step, such as a running loss, and cap any list or cache."
+)
 
 
 def recorded(process: Process, with_failed: bool = True) -> dict[str, Peak]:
     """The highest on each device."""
     steps = (peak for each in process.steps.values() for peak in each.peaks)
     failed = (peak for each in process.incidents for peak in each.peaks if with_failed)
-    return {
-        peak.device: peak for peak in sorted((*process.peaks, *steps, *failed), key=lambda each: each.bytes)
-    }
+    return highest((*process.peaks, *steps, *failed))
 
 
 def of_process(process: Process) -> list[Peak]:
@@ -60,7 +61,7 @@ def of_run(run: Run) -> list[Peak]:
     ]
 
 
-def largest_scale(peak: Peak, room: float) -> int | float | None:
+def largest_scale(peak: Peak, room: float) -> float | None:
     """How many times as large the batch could be. The peak may then come at another moment of the step."""
     scales = (
         (room - sum(point.bytes)) / point.scaling_bytes + 1 for point in peak.curve if point.scaling_bytes
@@ -70,7 +71,7 @@ def largest_scale(peak: Peak, room: float) -> int | float | None:
 
 
 def savings(peak: Peak) -> dict[str, int]:
-    """None goes below what the step holds apart from its batch."""
+    """No change takes the peak below what the step holds whatever its batch."""
     most = sum(max(peak.curve, key=lambda each: sum(each.bytes)).bytes) if peak.curve else 0
     room = most - max((sum(point.bytes) - point.scaling_bytes for point in peak.curve), default=0)
     own = [each for each in peak.holders if each.category in ("activations", "temporary")]

@@ -59,9 +59,8 @@ def explain(process: Process, incident: Incident, failed: FailedAllocation) -> t
         return (
             f"{text} The model cannot fit: with its gradients and its optimizer's state it needs "
             f"{format_bytes(needed)}.",
-            "No smaller batch will do. Shard the model with FSDP, train only adapters, use a narrower "
-            "type or an "
-            "optimizer with less state, or use a larger device.",
+            "No smaller batch will do. Shard the model with FSDP, train only adapters, use a narrower type "
+            "or an optimizer with less state, or use a larger device.",
         )
     if size <= _LEAST_SHARE * (capacity or room):
         return text + held, _on_usual_batch(incident, peak, failed)
@@ -74,17 +73,13 @@ def explain(process: Process, incident: Incident, failed: FailedAllocation) -> t
         )
     if cause == "growth":
         sites = (each.site for each in process.history_findings if each.kind == "memory_growth" and each.site)
-        kept = (
-            each.site
-            for each in (own or peak or Peak(device="", bytes=0, holders=[])).holders
-            if each.category == "unknown" and each.site
-        )
+        holders = recorded.holders if (recorded := own or peak) else []
+        kept = (each.site for each in holders if each.category == "unknown" and each.site)
         site = next(sites, None) or next(kept, None)
         return (
             f"{text} What it holds between steps had grown by {format_bytes(round(size))}"
             + (f": tensors from {shown(site)} are kept." if site else f".{held}"),
-            "Use detach() or item() on what outlives its step, such as a running loss, and cap any list "
-            "or cache.",
+            memory.ON_LEAKS,
         )
     if cause == "others":
         return (
@@ -92,8 +87,8 @@ def explain(process: Process, incident: Incident, failed: FailedAllocation) -> t
             "Look for another process on that device with `nvidia-smi`.",
         )
     return (
-        f"{text} Another {format_bytes(round(size))} were reserved but unused, in pieces that were "
-        f"too small.",
+        f"{text} Another {format_bytes(round(size))} were reserved but unused, in "
+        "pieces that were too small.",
         FRAGMENTED,
     )
 
@@ -155,11 +150,9 @@ def _on_larger_batch(incident: Incident, peak: Peak | None, room: float) -> str:
         return "Cap the size of a batch, or split such batches and accumulate their gradients."
     elements = math.floor(scale * elements_in(peak.input_shape))
     batch = elements * batch_of(incident.input_shape) // elements_in(incident.input_shape)
-    return (
-        f"Cap a batch at about {elements:,} "
-        f"elements{f', which is {batch:,} such samples' if batch else ''}, or split "
-        "larger ones and accumulate their gradients."
-    )
+    samples = f", which is {batch:,} such samples" if batch else ""
+    cap = f"Cap a batch at about {elements:,} elements{samples}"
+    return f"{cap}, or split larger ones and accumulate their gradients."
 
 
 def _on_usual_batch(incident: Incident, peak: Peak | None, failed: FailedAllocation) -> str:

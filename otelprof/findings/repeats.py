@@ -19,8 +19,8 @@ _LEAST_MARGIN = 0.01
 def compare(bases: Sequence[Run], news: Sequence[Run], name: str | None = None) -> Comparison:
     if len(bases) != len(news) or len(bases) < 2:
         raise NoRun(
-            f"each side needs the same number of runs, and at least 2, but they have {len(bases)} and "
-            f"{len(news)}"
+            "each side needs the same number of runs, and at least 2, but they have "
+            f"{len(bases)} and {len(news)}"
         )
     in_order = (sorted(runs, key=lambda run: run.first.start_unix_ns) for runs in (bases, news))
     pairs = [comparison.compare(base, new, name) for base, new in zip(*in_order, strict=True)]

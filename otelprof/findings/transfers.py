@@ -124,9 +124,7 @@ def find(run: Run) -> Iterator[Found]:
 
 
 def _times(steps: Joined, key: _Key) -> tuple[int, dict[int, int]]:
-    """The commonest number of bytes in a step, and the transfer in each such step, by its place in the
-    join.
-    """
+    """A step's commonest number of bytes, and the transfer of each such step by its place in the join."""
     by_number = steps.transfers[key]
     ((size, _),) = Counter(each.sums.bytes for each in by_number.values()).most_common(1)
     times = ((at, steps.transfer_ns(key, number)) for at, number in enumerate(steps.numbers))
@@ -159,9 +157,8 @@ def _describe(
     )
     return Found(
         kind="slow_network",
-        title=f"{key[1]} of {format_bytes(size)} a step in {group} takes {duration(now, exact=True)} with "
-        f"no waiting, "
-        f"against {duration(usual, exact=True)} "
+        title=f"{key[1]} of {format_bytes(size)} a step in {group} takes {duration(now, exact=True)} with no "
+        f"waiting, against {duration(usual, exact=True)} "
         f"{f'before step {steps.numbers[first]}' if is_change else 'in like groups'}."
         + (f" Its bus bandwidth is {new / 1e9:.3g} GB/s, against {old / 1e9:.3g}." if old and new else ""),
         advice=_ADVICE,

@@ -8,8 +8,8 @@ from otelprof.model.totals import Incident
 
 # By the cause of a slow step, or by its detail.
 ADVICE = {
-    "paused": "Find what stopped the process: a debugger, SIGSTOP, a frozen container or a migrating virtual "
-    "machine.",
+    "paused": "Find what stopped the process: a debugger, SIGSTOP, a frozen container or a "
+    "migrating virtual machine.",
     "concurrency": "Batch the requests, limit how many run at once, or add workers.",
     **dict.fromkeys(
         ("cpu", "core"), "Give the job cores of its own, or run fewer threads and processes on them."

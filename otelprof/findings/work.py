@@ -1,10 +1,9 @@
 """Scales recorded ops to a usual step, and says what a step would gain if they took less."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from otelprof.findings import calls, peaks
-from otelprof.findings.calls import Call
+from otelprof.findings.calls import Call, grouped
 from otelprof.findings.steps import device_idle, usual_of
 from otelprof.findings.sums import per_step, without_pauses
 from otelprof.model.rows import COMPUTING, OpRow, Row, total
@@ -28,14 +27,17 @@ class Work:
         self.usual = usual_of(self.totals)
         self.steps = calls.recorded_steps(rows, [number for number, _ in self.totals.rejudged])
         self.calls = calls.merged(self.steps)
-        self.phases = without_pauses(per_step([self.usual.phases_ns], self.usual.steps))
+        self._by_phase = grouped(self.calls, lambda call: call.row.phase)
+        # By phase. It is unknown unless the steps follow one stream.
+        self.idle = device_idle([self.usual])
         self.backward_passes = max((each.backward_passes for each in self.usual.kinds[:1]), default=0)
         self.has_kernels = any(call.device_ns for call in self.calls)
         on_device = (call.flops and call.row.devices not in ("", "cpu") for call in self.calls)
         self.is_on_device = self.has_kernels or any(on_device)
         # What a busy host has added would not be saved. A device's times do not have it.
         waited = min(sum(process.host_waits_ns.values()) / process.time_ns, 0.9) * (not self.is_on_device)
-        self.phases = {phase: (1 - waited) * time for phase, time in self.phases.items()}
+        phases = without_pauses(per_step([self.usual.phases_ns], self.usual.steps))
+        self.phases = {phase: (1 - waited) * time for phase, time in phases.items()}
         self.step_ns = sum(self.phases.values())
         self._time_host()
         self._find_rates()
@@ -44,18 +46,10 @@ class Work:
         self.work_ns = sum(call.work for call in self.calls)
         self.launch_ns = sum(call.launch for call in self.calls)
 
-    def _by_phase(self) -> dict[str, list[Call]]:
-        grouped = defaultdict(list)
-        for call in self.calls:
-            grouped[call.row.phase].append(call)
-        return grouped
-
     def _time_host(self) -> None:
-        """Recorded steps are slower than others, and early ones are cold. Each phase is fitted to its usual
-        time.
-        """
+        """Fits each phase to its usual time, since recorded steps are slower and early ones are cold."""
         recorded = total({row.phase: row.phase_ns for row in rows} for rows in self.steps)
-        for phase, own in self._by_phase().items():
+        for phase, own in self._by_phase.items():
             times = [max(each.host_ns - _RECORDING_NS * each.charged_calls, each.host_ns / 3) for each in own]
             outer, usual = sum(each.outer_calls for each in own), self.phases.get(phase, 0)
             needed = max(sum(times) + _LEAST_PYTHON_NS * outer, 1)
@@ -109,9 +103,9 @@ class Work:
 
     def _estimate_kernels(self) -> None:
         """With no kernel times, the device's time in each phase is divided by the floors of its ops."""
-        idle = device_idle([self.usual]) or {}
-        for phase, own in self._by_phase().items():
-            own = [each for each in own if each.bytes and each.row.devices == own_device(each)]
+        idle = self.idle or {}
+        for phase, own in self._by_phase.items():
+            own = [each for each in own if each.bytes and each.is_on_one_device]
             times = [max(self.floor_of(each), _LEAST_KERNEL_NS * each.calls) for each in own]
             busy = max(self.phases.get(phase, 0) - idle.get(phase, 0), 0)
             scale = busy / max(sum(times), 1)
@@ -122,11 +116,8 @@ class Work:
 
     def compute_ns(self, call: Call, width: int = 0) -> float:
         """Only products can use tensor cores."""
-        return (
-            1e9
-            * call.flops
-            / self.flops_by_width.get((width or call.width) * call.is_product, self.flops_by_width[32])
-        )
+        width = (width or call.width) if call.is_product else 32
+        return 1e9 * call.flops / self.flops_by_width.get(width, self.flops_by_width[32])
 
     def memory_ns(self, call: Call) -> float:
         return 1e9 * call.bytes / self.bandwidth
@@ -138,14 +129,8 @@ class Work:
         """A host and its device run side by side, so a step takes as long as the slower of them."""
         if not self.is_on_device:
             return work + launches
-        idle = device_idle([self.usual])
-        starved = sum(time for phase, time in (idle or {}).items() if phase in COMPUTING)
-        host = self.launch_ns if idle is None else min(self.launch_ns, self.work_ns)
+        starved = sum(time for phase, time in (self.idle or {}).items() if phase in COMPUTING)
+        host = self.launch_ns if self.idle is None else min(self.launch_ns, self.work_ns)
         host = self.work_ns + starved if starved > self.work_ns / 10 else host
         saved_on_host = launches * min(host / max(self.launch_ns, 1), 2)
         return max(host, self.work_ns) - max(host - saved_on_host, self.work_ns - work)
-
-
-def own_device(call: Call) -> str:
-    """The type of the device on which it runs, unless that is the host."""
-    return next((each for each in call.row.devices.split() if each != "cpu"), "none")

@@ -54,6 +54,7 @@ def _wrap_init(target: Target, init: Callable[..., None]) -> Callable[..., None]
         _native.find_updates_with(None)
         _native.optimizer_built(False)
         init(*args, **kwargs)
+        _native.note_built_optimizer(args[0])
         # Some launchers set the rank's variables only after torch has been imported.
         with log.contained("finding the rank"):
             target.note(optimizer=type(args[0]).__name__)

@@ -73,9 +73,7 @@ class Trail(Struct):
             raise ValueError("a collective has no group")
 
     def with_progress(self, earlier: "Trail", unfinished: dict[str, int]) -> "Trail":
-        """By the name of each group, so many of its `earlier` collectives had not finished on their
-        device.
-        """
+        """`unfinished` counts, by group, the collectives of `earlier` that the device had not finished."""
         launched = {each.key: each.launched for each in earlier.groups}
 
         def state(call: Call) -> str:

@@ -1,4 +1,6 @@
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from otelprof.model.totals import Longest
 
 
 class Finding(Struct, kw_only=True):
@@ -17,7 +19,7 @@ class Finding(Struct, kw_only=True):
     # What it blames: a cause, a phase, a function or a setting.
     subject: str = ""
     site: str | None = None
-    # Of its best evidence within that trace.
+    # Of its best evidence, within that trace if it was kept.
     interval_unix_ns: tuple[int, int] | None = None
     # Of the steps that it is about, and of the op or kernel that it names. Each may be empty.
     step_name: str = ""
@@ -35,3 +37,9 @@ class Found(Finding, kw_only=True):
     count: int = 0
     # 0 if it has ended the run.
     ends_run_in_ns: float | None = None
+
+    def shown_by(self, evidence: Longest) -> "Found":
+        start, end = evidence.start_unix_ns, evidence.end_unix_ns
+        if end <= start:
+            return self
+        return structs.replace(self, trace_id=evidence.trace_id or None, interval_unix_ns=(start, end))

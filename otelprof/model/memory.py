@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -64,6 +65,11 @@ class Footprint(Struct):
     optimizer_state_bytes: int = 0
     # The parameters that need gradients.
     trainable_bytes: int = 0
+
+
+def highest(peaks: Iterable[Peak]) -> dict[str, Peak]:
+    """By device."""
+    return {peak.device: peak for peak in sorted(peaks, key=lambda each: each.bytes)}
 
 
 def elements_in(shape: str) -> int:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from otelprof.model.collectives import Sums, summed_collectives
 
@@ -137,9 +137,16 @@ class OpRow(Struct, gc=False):
     charged_device_ns: int = 0
     # The step's time in that phase.
     phase_ns: int = 0
+    # Of its module's gradients, those that no optimizer needs: `all`, or only those of its `weights`.
+    unused_gradients: str = ""
 
-    def without_library(self) -> "OpRow":
-        return structs.replace(self, library_site="") if self.site else self
+    @property
+    def line(self) -> str:
+        return self.library_site or self.site
+
+    @property
+    def called_by(self) -> str:
+        return self.backward_node or self.caller
 
 
 def total(tables: Iterable[Mapping[str, _Number]], most: int | None = None) -> dict[str, _Number]:

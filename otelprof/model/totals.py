@@ -27,10 +27,19 @@ class Breakdown(Struct):
     overlap_ns: int
 
 
+class Longest(Struct, array_like=True, frozen=True, gc=False):
+    """The longest of a cost's intervals."""
+
+    start_unix_ns: int = 0
+    end_unix_ns: int = 0
+    # Empty if its step was not kept.
+    trace_id: str = ""
+
+
 class HostCost(Struct, gc=False):
     """What one thing that the host does has cost a device. See `native/totals/device_waits.h`."""
 
-    # `op`, `phase`, `range` or `python`. It is empty for the sum of those that are not listed.
+    # `op`, `phase`, `range`, `python` or `kernel`. It is empty for the sum of those that are not listed.
     kind: str
     name: str
     call: str
@@ -38,6 +47,7 @@ class HostCost(Struct, gc=False):
     count: int
     time_ns: int
     amount: int
+    longest: Longest = Longest()
 
 
 class DeviceWaits(Struct):
@@ -52,6 +62,8 @@ class DeviceWaits(Struct):
     small_kernels: list[HostCost]
     syncs: list[HostCost]
     pageable_copies: list[HostCost]
+    kernels: list[HostCost] = []
+    longest_exposed: Longest = Longest()
 
 
 class Device(Struct):

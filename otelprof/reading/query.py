@@ -25,8 +25,8 @@ _OFFLINE: dict[str, Any] = {
     "temp_directory": "",
 }
 _LOCKED = (
-    "SET python_enable_replacements = false; SET enable_external_access = false; SET "
-    "lock_configuration = true"
+    "SET python_enable_replacements = false; SET enable_external_access = false; "
+    "SET lock_configuration = true"
 )
 
 

@@ -107,6 +107,7 @@ _SOURCES = {
         ),
     ),
 }
+_OWNER = "STRUCT(filename VARCHAR, run_id VARCHAR, attempt BIGINT, rank BIGINT, owner_pid BIGINT)"
 _SHORT = r"regexp_replace({}, '^.*/([^/]*:\d+ in )(?:.*<locals>\.)?', '\1')"
 # The shortest time of any rank for a call is its transfer, and the rest is waiting.
 _COLLECTIVES = """
@@ -145,15 +146,13 @@ TABLES = {
         "name, number, site.file, try_cast(site.line AS BIGINT) AS line, site.function, own[3] AS thread, "
         "own[6]::BIGINT AS time_ns, own[4] AS phase, coalesce(outcome, '') AS outcome, pid "
         r"FROM (SELECT *, regexp_extract(own[1], '^(.*):(\d+) in (.*)$', ['file', 'line', 'function']) "
-        r"AS site "
-        "FROM (SELECT *, unnest(lines) AS own FROM source))",
+        "AS site FROM (SELECT *, unnest(lines) AS own FROM source))",
     ),
     "ops": Table(
         "A recorded step's calls of one op with the same inputs, module and line. host_ns is self time",
         "ops",
         f"name, number, op, shapes, dtypes, module, {_SHORT.format('site')} AS site, calls, host_ns, "
-        f"device_ns, "
-        f"flops, bytes, phase, caller, {_SHORT.format('library_site')} AS library_site, "
+        f"device_ns, flops, bytes, phase, caller, {_SHORT.format('library_site')} AS library_site, "
         r"regexp_extract(source.site, '^(.*):\d+ in ', 1) AS file, outcome, pid FROM source",
     ),
     "collectives": Table(
@@ -201,13 +200,13 @@ class Loader:
                     )
                 )
         connection.execute(
-            f"CREATE TABLE {name} AS WITH owners AS (SELECT unnest($owners::STRUCT(filename VARCHAR, "
-            f"run_id VARCHAR, "
-            "attempt BIGINT, rank BIGINT, owner_pid BIGINT)[], recursive := true)), "
-            f"source AS (SELECT *{'' if 'pid' in source.types else ', owner_pid AS pid'} FROM "
-            f"read_json($files, format = 'newline_delimited', filename = true, "
-            f"columns = {source.types!r}) JOIN owners USING (filename)) "
-            f"SELECT run_id, {'attempt, rank, ' * table.has_rank}{table.columns}",
+            f"""CREATE TABLE {name} AS WITH
+            owners AS (SELECT unnest($owners::{_OWNER}[], recursive := true)),
+            source AS (
+              SELECT *{"" if "pid" in source.types else ", owner_pid AS pid"}
+              FROM read_json($files, format = 'newline_delimited', filename = true, columns = {source.types})
+              JOIN owners USING (filename))
+            SELECT run_id, {"attempt, rank, " * table.has_rank}{table.columns}""",
             {
                 "files": [str(folder / str(at)) for at in ("none", *range(len(owners)))],
                 "owners": [

@@ -15,7 +15,7 @@ from otelprof._native import looks_like_users
 from otelprof.core import log
 from otelprof.model.collectives import MAX_RANKS, PAIRWISE, Call, Group, Trail
 from otelprof.model.run import NoRun, Process
-from otelprof.sources import pickles
+from otelprof.sources import files, pickles
 
 _START_BYTES = 4096
 _KEYS = (b"entries", b"pg_config", b"pg_status")
@@ -66,10 +66,7 @@ class _Dump(Struct):
     pg_config: dict[str, _Config] = {}
 
 
-def is_dump(file: Path) -> bool:
-    # A pipe could not be read again.
-    if not file.is_file():
-        return False
+def _is_dump(file: Path) -> bool:
     with open(file, "rb") as opened:
         start = opened.read(_START_BYTES)
     if not start.startswith(pickles.MARK):
@@ -83,14 +80,11 @@ def is_dump(file: Path) -> bool:
 
 
 def find(paths: Iterable[Path]) -> list[Path]:
-    files = (file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
-    return [file for file in files if not file.name.startswith(".") and is_dump(file)]
+    return [file for file in files.directly_in(paths) if _is_dump(file)]
 
 
 def unfinished_in(text: bytes) -> dict[str, int] | None:
-    """How many collectives of each group a dump of only the active ones has. `None` if it has recorded
-    none.
-    """
+    """By group, the unfinished collectives in a dump. `None` if it has recorded no collective at all."""
     dump = msgspec.json.decode(text, type=_Dump)
     counted = (
         each for each in dump.entries if each.kind not in (*PAIRWISE, "coalesced") and not _is_done(each)

@@ -37,6 +37,12 @@ def find(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     return list(distinct.values()), [path for path, files in found.items() if not files]
 
 
+def directly_in(paths: Iterable[Path]) -> list[Path]:
+    """These files, and those in these folders. A pipe is left out, because it can be read only once."""
+    found = (file for path in paths for file in (sorted(path.glob("[!.]*")) if path.is_dir() else [path]))
+    return [file for file in found if file.is_file()]
+
+
 def _traces_in(folder: Path) -> Iterator[Path]:
     for file in folder.rglob("*"):
         name = file.name.lower()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from otelprof.model.memory import CATEGORIES, Holder, Peak, Point
 from otelprof.model.run import NoRun, Process
 from otelprof.model.totals import DeviceMemory, FailedAllocation
-from otelprof.sources import pickles
+from otelprof.sources import files, pickles
 
 _START_BYTES = 256
 _KEYS = (b"segments", b"device_traces")
@@ -29,8 +29,7 @@ class _Block(NamedTuple):
 
 
 def find(paths: Iterable[Path]) -> list[Path]:
-    files = (file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
-    return [file for file in files if file.is_file() and _is_snapshot(file)]
+    return [file for file in files.directly_in(paths) if _is_snapshot(file)]
 
 
 def _is_snapshot(file: Path) -> bool:

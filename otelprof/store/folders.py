@@ -64,8 +64,7 @@ def latest(folder: Path, run_id: str | None = None, since_unix_ns: int = 0, fetc
     if others := ", ".join(each.first.run_id for each in runs[1:]):
         log.say_once(
             f"runs in {folder}",
-            f"{files[0].parent} holds the files of several runs. This is {runs[0].first.run_id}, and "
-            f"those of "
-            f"{others} are left out. Give each run a folder of its own",
+            f"{files[0].parent} holds the files of several runs. This is {runs[0].first.run_id}, and those "
+            f"of {others} are left out. Give each run a folder of its own",
         )
     return runs[0]

@@ -17,8 +17,8 @@ def show(found: Comparison) -> None:
     for note in found.notes:
         out.line(note)
     out.heading(
-        f"{counted(found.base_steps, 'step')} of {found.base_run_id}, "
-        f"and then {found.new_steps:,} of {found.new_run_id}"
+        f"{counted(found.base_steps, 'step')} of {found.base_run_id}, and then "
+        f"{found.new_steps:,} of {found.new_run_id}"
         if found.base_steps
         else f"{found.base_run_id}, and then {found.new_run_id}"
     )

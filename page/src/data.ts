@@ -12,6 +12,7 @@ export interface Finding {
   steps: [number, number] | null;
   ranks: number[];
   trace_id: string | null;
+  interval_unix_ns: [number, number] | null;
   subject: string;
   site: string | null;
   step_name: string;

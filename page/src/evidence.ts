@@ -16,8 +16,10 @@ const OF_PYTHON = ["hot_code", "input_bound"];
 const OF_RANKS = ["late_rank", "imbalance"];
 const OF_USUAL_STEPS = [...OF_PYTHON, ...OF_RANKS, "host", "gpu_idle"];
 
-const stepName = ({ step_name: name }: Finding) =>
-  seriesOf(name).length || name ? name : seriesOf("train").length ? "train" : view.name;
+// A step's start is given in whole microseconds.
+const SLACK_NS = 1500;
+
+const stepName = (finding: Finding) => finding.step_name || (seriesOf("train").length ? "train" : view.name);
 
 function seriesFor(finding: Finding) {
   const all = seriesOf(stepName(finding));
@@ -71,12 +73,25 @@ function fit({ blamed, site }: Finding, step: Timeline, span: number, lines: Map
   return 2 * Number(isNamed) + Number(isAtLine);
 }
 
+// Whether a part of the step meets the finding's interval. Only the finding's own trace has that.
+function meets(
+  { trace_id, interval_unix_ns: interval }: Finding,
+  step: Timeline,
+  start: number,
+  end: number,
+) {
+  if (!interval || step.trace_id !== trace_id) return true;
+  const [from, to] = interval.map((each) => each - step.start_unix_us * 1000);
+  return start < to + SLACK_NS && end > from - SLACK_NS;
+}
+
 function bestSpan(finding: Finding, among: Timeline[]): [Timeline, number] | undefined {
   const lines = new Map<number, string>();
   let best: [score: number, step: Timeline, span: number] | undefined;
   for (const step of among)
     step.duration.forEach((length, span) => {
-      const score = fit(finding, step, span, lines);
+      const score =
+        meets(finding, step, step.start[span], endOf(step, span)) && fit(finding, step, span, lines);
       if (score && (!best || (score - best[0] || length - best[1].duration[best[2]]) > 0))
         best = [score, step, span];
     });
@@ -84,27 +99,38 @@ function bestSpan(finding: Finding, among: Timeline[]): [Timeline, number] | und
 }
 
 // Gives the span before it.
-function longestGap(among: Timeline[]): [Timeline, number] | undefined {
+function longestGap(finding: Finding, among: Timeline[]): [Timeline, number] | undefined {
   let best: [length: number, step: Timeline, span: number] | undefined;
   for (const step of among) {
     let last = -1;
     step.start.forEach((start, span) => {
       if (!isStream(step.tracks[step.track[span]])) return;
-      if (last >= 0 && step.track[last] === step.track[span] && start - endOf(step, last) > (best?.[0] ?? 0))
-        best = [start - endOf(step, last), step, last];
+      const from = last >= 0 && step.track[last] === step.track[span] ? endOf(step, last) : start;
+      if (start - from > (best?.[0] ?? 0) && meets(finding, step, from, start))
+        best = [start - from, step, last];
       if (last < 0 || endOf(step, span) > endOf(step, last)) last = span;
     });
   }
   return best && [best[1], best[2]];
 }
 
+// The span that the finding names, or else the gap in which the device was idle.
+function inSpans(finding: Finding, among: Timeline[]): Evidence | undefined {
+  const named = bestSpan(finding, among);
+  const gap = !named && finding.kind === "gpu_idle" ? longestGap(finding, among) : undefined;
+  const [timeline, span] = named ?? gap ?? [];
+  const step = kept.find((each) => timeline && each.timeline === timeline);
+  const label = named ? "Show it in a timeline" : "Show the longest gap";
+  return step && { label, show: () => open(step, span, !named) };
+}
+
 function inTimelines(finding: Finding): Evidence | undefined {
   const own = kept.find((each) => finding.trace_id && each.traceId === finding.trace_id);
-  if (own) {
+  if (!OF_SPANS.includes(finding.kind)) {
+    if (!own) return undefined;
     const [, span = 0] = (own.timeline && bestSpan(finding, [own.timeline])) ?? [];
     return { label: own.timeline ? "Open the timeline" : "Show the trace id", show: () => open(own, span) };
   }
-  if (!OF_SPANS.includes(finding.kind)) return undefined;
   const all = report.timelines.filter(
     (each) =>
       (!finding.step_name || each.step_name === finding.step_name) &&
@@ -112,18 +138,23 @@ function inTimelines(finding: Finding): Evidence | undefined {
   );
   // A live job's first step is start-up.
   const later = all.filter((each) => each.number > 0 || !report.summary.torch_version);
-  const named = bestSpan(finding, later) ?? bestSpan(finding, all);
-  const [timeline, span] = named ?? (finding.kind === "gpu_idle" ? longestGap(later) : undefined) ?? [];
-  const step = kept.find((each) => timeline && each.timeline === timeline);
-  if (!(step && timeline) || span === undefined) return undefined;
-  return {
-    label: named ? "Show it in a timeline" : "Show the longest gap",
-    show: () => open(step, span, !named),
-  };
+  // The span of the interval may have been folded away, and then another like it stands in.
+  const anywhere = { ...finding, interval_unix_ns: null };
+  return (
+    inSpans(
+      finding,
+      all.filter((each) => each.trace_id === finding.trace_id),
+    ) ??
+    inSpans(anywhere, later) ??
+    inSpans(anywhere, all)
+  );
 }
 
 // Rows name what they are evidence for in `data-for`.
-function inTables({ kind, site, subject, ranks, blamed }: Finding): Evidence | undefined {
+function inTables(
+  { kind, site, subject, ranks, blamed }: Finding,
+  isInTimeline: boolean,
+): Evidence | undefined {
   const tables: Record<string, [label: string, keys: string[]]> = {
     stalled: ["Show who waits for whom", ranks.map((rank) => `waits ${rank}`)],
     mismatch: ["Show who called what", ranks.map((rank) => `waits ${rank}`)],
@@ -134,7 +165,7 @@ function inTables({ kind, site, subject, ranks, blamed }: Finding): Evidence | u
     failed: ["Show the peak", report.summary.source === "snapshot" ? ["holder"] : []],
     waste: ["Show the line's cost", [`line ${site}`]],
   };
-  const [label, keys] = tables[kind] ?? ["Show it in the table", [`op ${blamed}`]];
+  const [label, keys] = tables[kind] ?? ["Show it in the table", isInTimeline ? [] : [`op ${blamed}`]];
   const rows = () =>
     [...document.querySelectorAll<HTMLElement>("[data-for]")].filter((row) =>
       row.dataset.for?.split("\n").some((key) => keys.includes(key)),
@@ -144,10 +175,7 @@ function inTables({ kind, site, subject, ranks, blamed }: Finding): Evidence | u
 
 // The sections must be in the document.
 export function evidenceFor(finding: Finding): Evidence[] {
-  const [chart, timeline, table] = [inCharts(finding), inTimelines(finding), inTables(finding)];
-  return [
-    chart,
-    timeline,
-    (!timeline || !OF_SPANS.includes(finding.kind) || finding.kind === "waste") && table,
-  ].filter((each): each is Evidence => Boolean(each));
+  const timeline = inTimelines(finding);
+  const all = [inCharts(finding), timeline, inTables(finding, Boolean(timeline))];
+  return all.filter((each) => each !== undefined);
 }

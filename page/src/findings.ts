@@ -30,7 +30,7 @@ function card(finding: Finding, evidence: Evidence[], first: number, place: numb
   );
 }
 
-// For once the other sections are in the document.
+// The other sections must be in the document, because a button is made only for evidence that they show.
 export function addFindings(): void {
   const { findings } = report.summary;
   const gains = findings.filter((each) => each.share && !["host", "stalled"].includes(each.kind));

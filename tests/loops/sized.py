@@ -1,6 +1,4 @@
-"""Models whose memory grows with their batch. Each gives its model, and its loss for a batch of a given
-size.
-"""
+"""Models whose memory grows with their batch. Each function gives a model and the shape of one sample."""
 
 import torch
 from torch import nn

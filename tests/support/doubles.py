@@ -57,9 +57,7 @@ def _cupti(defines):
 
 @functools.cache
 def variables(*defines, with_cupti=True):
-    """What a job needs to run on the simulated GPU, and to `import gpu`. Otherwise torch would load the real
-    libraries first.
-    """
+    """For a job on the simulated GPU. The doubles are preloaded, or torch would load the real libraries."""
     simulator = _simulator()
     return {
         "LD_PRELOAD": f"{simulator} {_cupti(defines) if with_cupti else ''}",

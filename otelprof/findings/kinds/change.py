@@ -194,8 +194,8 @@ def _found(change: _Change, past: Past, sharpest: str, place: str, what: str, ad
     how = f"bit by bit, between steps {first} and {last}" if change.is_gradual else f"at step {first}"
     return Found(
         kind="host" if is_hosts else "drift" if change.is_gradual else "regression",
-        title=f"{wording.steps_called(past.name)} slowed from {duration(old)} to {duration(new)} "
-        f"{how}: {what}.",
+        title=f"{wording.steps_called(past.name)} slowed from {duration(old)} to "
+        f"{duration(new)} {how}: {what}.",
         advice=advice,
         share=min(change.lost_ns / past.whole_ns, 1),
         steps=(first, last),

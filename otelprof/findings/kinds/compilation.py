@@ -15,27 +15,24 @@ _USUAL_RECOMPILES = 2
 _NEAR = 4
 # By the guard that failed. The first that matches counts.
 _GUARDS = {
-    r"size mismatch|\.size\(\)\[": "Keep input shapes fixed, pad them to a few sizes, or mark the "
-    "dimension that "
-    "varies with torch._dynamo.mark_dynamic.",
+    r"size mismatch|\.size\(\)\[": "Keep input shapes fixed, pad them to a few sizes, or mark the dimension "
+    "that varies with torch._dynamo.mark_dynamic.",
     "rank mismatch": "Give that tensor the same number of dimensions in every call.",
     "stride mismatch": "Give that tensor the same layout in every call, as with contiguous().",
     "dtype mismatch|dispatch key": "Give that tensor the same type and device in every call.",
     r"requires_grad|GLOBAL_STATE|\.training": "Call it in one mode, or compile a function for each mode.",
-    "check_obj_id|check_type_id|ID_MATCH|__code__": "It is given a new object or function each time. "
-    "Make that once, "
-    "outside the loop.",
+    "check_obj_id|check_type_id|ID_MATCH|__code__": "It is given a new object or function each time. Make "
+    "that once, outside the loop.",
     r"^len\(": "Keep that collection's length fixed, or stack it into one tensor.",
     r"== -?[\d.]": "Pass that number as a tensor, so that its value is not part of the graph.",
     "": "That Python value is part of the graph. Keep it out of the compiled function, or keep it constant.",
 }
 _BREAKS = {
     r"item\(\)|tolist|Data-dependent|data-dependent": "The graph cannot hold a tensor's value. Use "
-    "torch.where or "
-    "torch.cond, or read the value outside the compiled function.",
+    "torch.where or torch.cond, or read the value outside the compiled function.",
     "print|logg": "Print or log outside the compiled function.",
-    "": "Move that call out of the compiled function. fullgraph=True makes each break an error with "
-    "its reason.",
+    "": "Move that call out of the compiled function. fullgraph=True makes each "
+    "break an error with its reason.",
 }
 
 
@@ -66,9 +63,8 @@ def _recompiled(process: Process, frames: list[CompiledFrame]) -> Found:
     frame = max(frames, key=lambda each: (each["gave_up_at"] is not None, each["recompile_ns"]))
     lost, limit = sum(each["recompile_ns"] for each in frames), frame["gave_up_at"]
     title = (
-        f"torch.compile recompiled {shown(function_of(frame['site']))} {frame['recompiles']:,} times, "
-        f"which took "
-        f"{duration(lost)}. The guard that failed last was: {frame['guard']}."
+        f"torch.compile recompiled {shown(function_of(frame['site']))} {frame['recompiles']:,} times, which "
+        f"took {duration(lost)}. The guard that failed last was: {frame['guard']}."
     )
     share = lost / process.time_ns
     if limit is not None:

@@ -41,10 +41,9 @@ def _host_bound(process: Process) -> Iterator[Found]:
         phase, most = next(iter(idle.items()))
         yield Found(
             kind="gpu_idle",
-            title=f"{wording.steps_called(name, usual=True)} are host-bound: "
-            f"{usual.timed_device} runs its kernels faster than they are launched, and is idle for up to "
-            f"{duration(time)}, or {min(time / step, 1):.0%} of their time, most of all in {phase} "
-            f"({duration(most)}).",
+            title=f"{wording.steps_called(name, usual=True)} are host-bound: {usual.timed_device} runs its "
+            f"kernels faster than they are launched, and is idle for up to {duration(time)}, or "
+            f"{min(time / step, 1):.0%} of their time, most of all in {phase} ({duration(most)}).",
             advice=wording.on_launches(process, usual.timed_device),
             share=min(time * usual.steps / process.time_ns, 1),
             subject="host_bound",

@@ -74,7 +74,7 @@ class _Waits:
             blamed=top.name,
             site=top.site or None,
             place=top.name if top.kind == "phase" else "other" if top.kind == "python" else "gaps",
-        )
+        ).shown_by(top.longest)
 
     def small_kernels(self) -> Found | None:
         small = self._waits.small_kernels
@@ -93,7 +93,7 @@ class _Waits:
             subject="launches",
             place="launches",
             blamed=next(iter(ops), ""),
-        )
+        ).shown_by(next((each for each in small if each.name in ops[:1]), small[0]).longest)
 
     def sync(self) -> Found | None:
         syncs = self._waits.syncs
@@ -110,7 +110,7 @@ class _Waits:
             place="syncs",
             blamed=top.name if top.kind == "op" else top.call,
             share=self._share(time),
-        )
+        ).shown_by(top.longest)
 
     def communication(self) -> Found | None:
         time = self._waits.exposed_ns
@@ -135,7 +135,7 @@ class _Waits:
             place="collective",
             blamed=next(iter(kernels), ""),
             share=self._share(time),
-        )
+        ).shown_by(self._waits.longest_exposed)
 
     def copies(self) -> Found | None:
         copies = self._waits.pageable_copies
@@ -154,7 +154,7 @@ class _Waits:
             place="copies",
             blamed=copies[0].call,
             share=self._share(time),
-        )
+        ).shown_by(copies[0].longest)
 
 
 def _sum(costs: Sequence[HostCost]) -> int:

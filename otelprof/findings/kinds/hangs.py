@@ -72,8 +72,8 @@ def _disagreement(waits: Waits, sides: list[list[Made]], processes: dict[int, Pr
     elif first.call.kind == "barrier":
         title += f" Rank {first.rank} is one {other[0].call.kind} behind."
         advice = (
-            "It has skipped one, or had fewer batches. Skip on all ranks or none, and use drop_last=True "
-            "or DDP's join()."
+            "It has skipped one, or had fewer batches. Skip on all ranks or none, and use "
+            "drop_last=True or DDP's join()."
         )
     else:
         advice = (
@@ -149,7 +149,7 @@ def without_report(waits: Waits, processes: dict[int, Process]) -> Found | None:
     is_saving = first is not None and first.pause in _ALONE
     return Found(
         kind="stalled",
-        title=f"The job hangs, waiting for "
+        title="The job hangs, waiting for "
         f"{ranks_called(waits.roots)}.{states}{where_they_wait(waits, waits.roots)}",
         advice="Do that on every rank, or give the group a timeout that outlasts it."
         if is_saving
@@ -181,8 +181,8 @@ def _all_inside(waits: Waits, processes: dict[int, Process]) -> Found | None:
     return Found(
         kind="stalled",
         title=f"Every rank of {in_group(made)} has entered {called(made)}, and it has not finished.",
-        advice="No rank is absent, so look at the network and the devices. NCCL_DEBUG=INFO logs each "
-        "connection.",
+        advice="No rank is absent, so look at the network and the devices. "
+        "NCCL_DEBUG=INFO logs each connection.",
         steps=None if made.call.step is None else (made.call.step, made.call.step),
         subject="collective",
         site=made.call.site or None,

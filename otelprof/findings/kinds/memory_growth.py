@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from otelprof._native import format_bytes
+from otelprof.findings import memory
 from otelprof.findings.sums import duration
 from otelprof.model.finding import Found
 from otelprof.model.history import Past
@@ -89,15 +90,12 @@ def _describe(where: str, onset: _Point, early: _Point, late: _Point, free: int 
     site = next((site for site, size in kept.items() if size > grown / steps / 3), "")
     in_children = [row.children_bytes for row in past.coarse if early[0] <= row.last_number <= late[0]] or [0]
     cause = f": tensors from {shown(site)} are kept" if site else ""
-    advice = (
-        "Use detach() or item() on what outlives its step, such as a running loss, and cap any list or cache."
-    )
+    advice = memory.ON_LEAKS
     if where == "Host" and 2 * (in_children[-1] - in_children[0]) > grown:
         cause, site = ": most of that is in child processes, such as a DataLoader's workers", ""
         advice = (
             "A forked worker copies each Python object that it reads. Keep the dataset in NumPy arrays, "
-            "tensors or "
-            "Arrow, and cap any cache in it."
+            "tensors or Arrow, and cap any cache in it."
         )
     elif where == "Host" and not site and past.profiled_since is not None and past.profiled_since <= late[0]:
         cause = f": torch.profiler has been recording since step {past.profiled_since}, and keeps every event"

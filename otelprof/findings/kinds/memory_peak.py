@@ -19,11 +19,10 @@ def find(process: Process) -> Iterator[Found]:
         peak = peaks.get(failed.device)
         yield Found(
             kind="failed",
-            title=f"An allocation of {format_bytes(failed.requested_bytes)} failed on {failed.device}. "
-            f"Tensors held "
-            f"{format_bytes(failed.allocated_bytes)}, torch had reserved "
-            f"{format_bytes(failed.reserved_bytes)}, and "
-            f"{format_bytes(failed.free_bytes)} were free.{_mostly(peak)}",
+            title=f"An allocation of {format_bytes(failed.requested_bytes)} failed on "
+            f"{failed.device}. Tensors held {format_bytes(failed.allocated_bytes)}, torch had "
+            f"reserved {format_bytes(failed.reserved_bytes)}, and {format_bytes(failed.free_bytes)} "
+            f"were free.{_mostly(peak)}",
             advice=out_of_memory.FRAGMENTED
             if out_of_memory.is_fragmented(failed)
             else "Use a smaller batch or activation checkpointing.",
@@ -48,8 +47,7 @@ def find(process: Process) -> Iterator[Found]:
             yield Found(
                 kind="memory_peak",
                 title=f"Tensors that an earlier step made at {shown(kept.site)} hold "
-                f"{format_bytes(kept.bytes)} of the "
-                f"peak of {format_bytes(peak.bytes)} on {device}.",
+                f"{format_bytes(kept.bytes)} of the peak of {format_bytes(peak.bytes)} on {device}.",
                 advice="Unless they are needed again, delete them with `del` before the next step.",
                 subject=device,
                 site=kept.site,
@@ -62,8 +60,7 @@ def find(process: Process) -> Iterator[Found]:
             yield Found(
                 kind="memory_peak",
                 title=f"Tensors peak at {format_bytes(peak.bytes)} on {device}, which is "
-                f"{peak.bytes / capacity:.0%} of "
-                f"it, so a slightly larger batch would fail.{_mostly(peak)}",
+                f"{peak.bytes / capacity:.0%} of it, so a slightly larger batch would fail.{_mostly(peak)}",
                 advice=f"If batches vary, cap their size. {memory.advice_to_shrink(peak)}",
                 subject=device,
                 site=next((each.site for each in peak.holders if each.site), None),

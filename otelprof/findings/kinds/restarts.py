@@ -69,10 +69,9 @@ def find(run: Run) -> Iterator[Found]:
     whole = lost.failure + lost.restart + lost.repeated_steps
     yield Found(
         kind="restarts",
-        title=f"{restarts:,} restart{'s' * (restarts > 1)} lost {duration(whole)}: "
-        f"{duration(lost.failure)} in failing, "
-        f"{duration(lost.restart)} in starting again, and {duration(lost.repeated_steps)} in taking "
-        f"{lost.repeats:,} steps twice.",
+        title=f"{restarts:,} restart{'s' * (restarts > 1)} lost {duration(whole)}: {duration(lost.failure)} "
+        f"in failing, {duration(lost.restart)} in starting again, and {duration(lost.repeated_steps)} in "
+        f"taking {lost.repeats:,} steps twice.",
         advice=_how_often_to_save(run, restarts),
         share=min(whole / run.time_ns, 1),
         steps=lost.steps,
@@ -99,7 +98,6 @@ def _how_often_to_save(run: Run, failures: int) -> str:
     every = max(round(interval * steps / max(working, 1)), 1)
     return (
         f"Save every {duration(interval)}, or {every:,} step{'s' * (every > 1)}, and not every "
-        f"{steps / saves:,.0f}. "
-        f"A checkpoint takes {duration(cost)}, and the job has failed every "
+        f"{steps / saves:,.0f}. A checkpoint takes {duration(cost)}, and the job has failed every "
         f"{duration(working / failures)} of training."
     )

@@ -167,15 +167,15 @@ def _blamed(late: list[Process], processes: list[Process], is_stage: bool) -> tu
     if is_stage:
         return (
             f" {'It is' if len(late) == 1 else 'They are'} the heaviest stage of the pipeline.",
-            "Move layers from that stage to the others. The first and last also run the embedding and "
-            "the loss.",
+            "Move layers from that stage to the others. The first and last also run "
+            "the embedding and the loss.",
         )
     hosts, all_hosts = Counter(each.host for each in late), Counter(each.host for each in processes)
     if all(count == all_hosts[host] > 1 for host, count in hosts.items()):
         return (
             f" They are all the ranks of {', '.join(list(hosts)[:3])}.",
-            "Check that host's cores, disks, clocks and cooling, and take it out of the job if it "
-            "stays slow.",
+            "Check that host's cores, disks, clocks and cooling, and take it out of "
+            "the job if it stays slow.",
         )
     return "", "Share that work evenly between the ranks. If it is even, check that rank's host and device."
 

@@ -7,7 +7,6 @@ from otelprof.findings import attribution, wording
 from otelprof.findings.calls import Call
 from otelprof.findings.remedies import REMEDIES
 from otelprof.findings.remedies.remedy import Remedy, at
-from otelprof.findings.steps import device_idle
 from otelprof.findings.sums import duration
 from otelprof.findings.work import Work
 from otelprof.model.costs import Costs
@@ -28,7 +27,7 @@ def analyse(
     if not (work.calls and work.step_ns):
         return None, []
     # Without kernels, a GPU's times are known only where the steps follow one stream.
-    if work.is_on_device and not work.has_kernels and device_idle([work.usual]) is None:
+    if work.is_on_device and not work.has_kernels and work.idle is None:
         return None, []
     is_usual = name != "window" and not work.steps[0][0].outcome
     return attribution.costs(work), list(find(work)) if is_usual else []
@@ -75,6 +74,6 @@ def _describe(work: Work, remedy: Remedy, gain: float) -> Found:
         site=blamed.row.site or blamed.row.library_site or None,
         name=work.name,
         blamed=blamed.row.caller,
-        place="kernels" if remedy.subject == "mixed_precision" else next(iter(phases), "forward"),
+        place=remedy.place or next(iter(phases), "forward"),
         outcome="usual",
     )

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from otelprof.findings.attribution import grouped
-from otelprof.findings.calls import Call
+from otelprof.findings.calls import Call, grouped
 from otelprof.findings.remedies.remedy import Remedy, Saving, down_to
 from otelprof.findings.work import Work
 from otelprof.model.site import function_of
@@ -34,8 +33,7 @@ def indexing(work: Work) -> Iterator[Remedy]:
             yield Remedy(
                 "unbind",
                 f"index one tensor {turns:,.0f} times{{at}}, and {node} makes and adds a gradient of "
-                f"its whole "
-                "size each time",
+                "its whole size each time",
                 "Split it once before the loop, with unbind(), split() or chunk().",
                 [Saving(call, 1 - 2 / turns, 0.8) for call in calls],
             )
@@ -64,15 +62,15 @@ def tiny_ops(work: Work) -> Iterator[Remedy]:
             yield Remedy(
                 "vectorize",
                 f"run {ops:,.0f} tiny ops in a Python loop{{at}}",
-                "Replace the loop with ops on whole tensors, or with torch.vmap. If each turn needs the "
-                "last, use "
-                "a built-in such as nn.LSTM or cumsum, or torch.compile. Whole tensors need more memory.",
+                "Replace the loop with ops on whole tensors, or with torch.vmap. If each turn "
+                "needs the last, use a built-in such as nn.LSTM or cumsum, or torch.compile. "
+                "Whole tensors need more memory.",
                 savings,
             )
 
 
 def _are_tiny(work: Work, calls: list[Call]) -> bool:
-    """On the host, a loop over larger pieces keeps them in the cache, and whole tensors would not be."""
+    """On the host, a loop over larger pieces can beat ops on whole tensors, which do not fit in the cache."""
     own = [call for call in calls if call.bytes and not call.is_backward]
     size = sum(call.bytes for call in own) / max(sum(call.calls for call in own), 1)
     return work.is_on_device or size < _TINY_BYTES or any(call.is_product for call in own)

@@ -50,13 +50,13 @@ def mixed_precision(work: Work) -> Iterator[Remedy]:
         narrow = max(work.compute_ns(call, 16), work.memory_ns(call) / 2)
         # Without kernel times, only the ratio of the two floors is known.
         scale = 1 / EFFICIENCY if work.has_kernels else call.work / work.floor_of(call)
-        savings.append(Saving(call, min(down_to(call, narrow * scale), 0.85)))
-    # Each product then launches a cast or two.
+        # Each product then launches a cast or two.
+        savings.append(Saving(call, min(down_to(call, narrow * scale), 0.85), -1))
     yield Remedy(
         "mixed_precision",
         "multiply matrices in float32, mostly{at}",
         'Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), or float16 with a '
-        "GradScaler "
-        f"before Ampere. {NUMERICS}",
-        [Saving(call, part, -1) for call, part, _ in savings],
+        f"GradScaler before Ampere. {NUMERICS}",
+        savings,
+        place="kernels",
     )

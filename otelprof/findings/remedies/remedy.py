@@ -33,6 +33,8 @@ class Remedy:
     more_work_ns: float = 0
     # A change that takes effort, or that may not be possible, is named only from this share of a step.
     least_share: float = 0
+    # See `Found`. By default, the phase in which it saves most.
+    place: str = ""
 
 
 def at(call: Call) -> str:

@@ -44,7 +44,7 @@ def padding(work: Work) -> Iterator[Remedy]:
         f"compute {share:.0%} of their tokens{{at}} only for padding",
         advice + " Shapes then vary, which torch.compile and CUDA graphs must allow for.",
         with_fewer_tokens(work, calls, saved),
-        Call(lookups[0].row.without_library(), ""),
+        lookups[0].at_users_line(),
     )
 
 
@@ -57,14 +57,15 @@ def no_cache(work: Work) -> Iterator[Remedy]:
         + (", with use_cache=True." if uses_transformers(work) else ".")
         + " The cache needs more memory."
     )
-    blamed = Call(lookups[0].row.without_library(), "")
     latest = {row.shapes for row in work.steps[-1] if row.op == "aten::embedding"}
     lengths = sorted({call.shapes[1][1] for call in lookups if call.row.shapes in latest} - {1})
     grows = sum(b - a == 1 for a, b in itertools.pairwise(lengths)) >= max(_LEAST_TOKENS, len(lengths) / 2)
     if lengths and (grows or _grows_from_step_to_step(work)):
         later = (call for call in work.calls if call.row.phase != "prefill")
         saved = 1 - 1 / statistics.mean(lengths)
-        yield Remedy("kv_cache", does, advice, with_fewer_tokens(work, later, saved), blamed)
+        yield Remedy(
+            "kv_cache", does, advice, with_fewer_tokens(work, later, saved), lookups[0].at_users_line()
+        )
 
 
 def _grows_from_step_to_step(work: Work) -> bool:

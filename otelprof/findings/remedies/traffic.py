@@ -5,8 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from otelprof.findings.attribution import grouped
-from otelprof.findings.calls import Call, Shape
+from otelprof.findings.calls import Call, Shape, grouped
 from otelprof.findings.remedies.remedy import Remedy, Saving, uses_transformers
 from otelprof.findings.work import Work
 from otelprof.model.site import function_of
@@ -35,11 +34,14 @@ def attention(work: Work) -> Iterator[Remedy]:
         falls_back = not work.is_on_device and any(call.row.op == "aten::bernoulli_" for call in calls)
         if any(call.row.op == "aten::bmm" for call in calls) and not falls_back:
             library = ' In transformers, pass attn_implementation="sdpa".' * uses_transformers(work)
+            # That module averages the weights of its heads, in order to return them.
+            if any(call.row.caller == "aten::mean" for call in calls):
+                library += " In nn.MultiheadAttention, pass need_weights=False."
             yield Remedy(
                 "fused_attention",
                 f"compute attention by hand{{at}}, and write scores of {list(max(scores, key=math.prod))}",
-                f"Use torch.nn.functional.scaled_dot_product_attention, which also needs less "
-                f"memory.{library}",
+                "Use torch.nn.functional.scaled_dot_product_attention, which also "
+                f"needs less memory.{library}",
                 [Saving(call, 0.25 if call.is_product else 0.85, 0.7) for call in calls],
                 own[0],
             )
@@ -49,7 +51,7 @@ def one_hot(work: Work) -> Iterator[Remedy]:
     for call in work.calls:
         if call.row.caller == "aten::one_hot" and call.row.op == "aten::scatter_" and call.shapes:
             calls = _beside(work, call, call.shapes[0])
-            if any(each.is_product for each in calls):
+            if any(each.is_product and not each.is_backward for each in calls):
                 yield Remedy(
                     "embedding",
                     f"multiply one-hot vectors of {call.shapes[0][-1]:,}{{at}} with a matrix",
@@ -95,9 +97,8 @@ def copies(work: Work) -> Iterator[Remedy]:
             yield Remedy(
                 "fewer_copies",
                 f"copy tensors of {list(top.shapes[0])} {what}{{at}}",
-                "Keep one layout and one type throughout, convert what does not change once before the "
-                "loop, and "
-                "use views such as expand() where they do.",
+                "Keep one layout and one type throughout, convert what does not change once before the loop, "
+                "and use views such as expand() where they do.",
                 [Saving(call, 0.9, 0.9) for call in own + backward],
                 top,
                 least_share=0.2,
@@ -135,9 +136,8 @@ def elementwise_chain(work: Work) -> Iterator[Remedy]:
                 yield Remedy(
                     "fuse_elementwise",
                     "pass over the same tensors many times, with one elementwise op after another{at}",
-                    "Use a built-in that does it in one op, such as F.gelu, F.layer_norm or "
-                    "F.cross_entropy, or "
-                    "wrap that function in torch.compile.",
+                    "Use a built-in that does it in one op, such as F.gelu, F.layer_norm or F.cross_entropy, "
+                    "or wrap that function in torch.compile.",
                     [Saving(call, 0.75, 0.75) for call in own],
                     least_share=0.15,
                 )

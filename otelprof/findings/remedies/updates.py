@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from otelprof.findings.attribution import grouped
+from otelprof.findings.calls import grouped
 from otelprof.findings.remedies.remedy import NUMERICS, Remedy, Saving, uses_transformers
 from otelprof.findings.work import Work
 
@@ -24,8 +24,8 @@ def fused_optimizer(work: Work) -> Iterator[Remedy]:
             how = f"Pass fused=True to {found[1]}"
             yield Remedy(
                 "fused_optimizer",
-                f"update their parameters with {found[1]}{{at}}, which is not fused and reads each of "
-                f"them many times",
+                f"update their parameters with {found[1]}{{at}}, which is not fused and "
+                "reads each of them many times",
                 how + (', or optim="adamw_torch_fused" to a Trainer.' if uses_transformers(work) else "."),
                 [Saving(call, saved, 0.8) for call in calls],
             )
@@ -72,9 +72,8 @@ def sparse_gradients(work: Work) -> Iterator[Remedy]:
                 "sparse_gradients",
                 f"make and apply a dense gradient for an embedding of {table[0]:,} rows{{at}}, of which "
                 f"at least {math.floor(100 * (1 - used))}% get only zeros",
-                "Give the embedding sparse=True, and update it with SparseAdam, Adagrad or plain SGD. "
-                "Rows that "
-                f"are not used then get no momentum or weight decay. {NUMERICS}",
+                "Give the embedding sparse=True, and update it with SparseAdam, Adagrad or plain SGD. Rows "
+                f"that are not used then get no momentum or weight decay. {NUMERICS}",
                 [Saving(call, 1 - 3 * used) for call in later],
                 own[0],
                 least_share=0.25,

@@ -43,8 +43,8 @@ def render(run: Run, comparison: Comparison | None) -> bytes:
     summary, left_out = analysis.analyse(run), list[str]()
     if any(each.usual is None for each in run.first.steps.values()):
         left_out.append(
-            "This run is in format 1, which has no phases, memory or stack samples for each step, and no "
-            "modules."
+            "This run is in format 1, which has no phases, memory or stack samples for "
+            "each step, and no modules."
         )
     order = _most_telling_first(run, summary)
     timelines = Timelines()

@@ -1,0 +1,83 @@
+"""Work whose result is never used, or is known already."""
+
+from collections.abc import Iterator
+
+from otelprof._native import format_bytes
+from otelprof.findings.calls import grouped
+from otelprof.findings.remedies.remedy import Remedy, Saving, uses_transformers
+from otelprof.findings.work import Work
+from otelprof.model.site import function_of
+
+# A backward formula never calls these, so in a backward pass they are the forward pass again.
+_LAYERS = ("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d")
+# It leaves room for larger batches, and for gaps between the allocator's blocks.
+_MOST_OF_DEVICE = 0.8
+_TABLES = ("aten::arange", "aten::linspace", "aten::eye", "aten::tril", "aten::triu")
+_RANDOM = ("aten::uniform_", "aten::normal_", "aten::bernoulli_", "aten::random_", "aten::randperm")
+
+
+def unused_gradients(work: Work) -> Iterator[Remedy]:
+    own = [call for call in work.calls if call.row.unused_gradients]
+    # A layer spends as long on its weights' gradient as on its input's.
+    parts = {call: 1 if call.row.unused_gradients == "all" else 0.5 for call in own if call.is_backward}
+    if parts:
+        top = max(parts, key=lambda call: call.work)
+        yield Remedy(
+            "freeze",
+            f"compute gradients that no optimizer uses, as for {top.module}{{at}}",
+            "Call requires_grad_(False) on what is not meant to be trained. If it is meant to be, give it to "
+            "the optimizer.",
+            [Saving(call, part, part) for call, part in parts.items()],
+            top,
+        )
+
+
+def recomputation(work: Work) -> Iterator[Remedy]:
+    forward = {(call.row.caller, call.row.op, call.row.shapes) for call in work.calls if not call.is_backward}
+    backward = (call for call in work.calls if call.is_backward)
+    again = [call for call in backward if (call.row.caller, call.row.op, call.row.shapes) in forward]
+    if not any(call.row.caller in _LAYERS for call in again):
+        return
+    # An op writes at most about half of the bytes that it moves.
+    needed = sum(call.bytes for call in again) / 2 / max(work.backward_passes, 1)
+    if needed < _spare_bytes(work):
+        how = ", or pass gradient_checkpointing=False to a Trainer" * uses_transformers(work)
+        yield Remedy(
+            "no_checkpointing",
+            "run their forward pass again during the backward pass, mostly{at}",
+            f"Switch activation checkpointing off{how}. That needs up to {format_bytes(round(needed))} more "
+            "memory.",
+            [Saving(call, 1, 1) for call in again],
+            least_share=0.1,
+        )
+
+
+def _spare_bytes(work: Work) -> float:
+    """The host's limit is unknown, so there only a small rise counts as safe."""
+    if not work.is_on_device:
+        return work.process.host_memory.peak_bytes / 4
+    devices = work.process.device_memory.values()
+    used = max(devices, key=lambda each: each.peak_bytes, default=None)
+    return _MOST_OF_DEVICE * used.capacity_bytes - used.peak_bytes if used else 0
+
+
+def constants(work: Work) -> Iterator[Remedy]:
+    # Only a backward pass shows which lines do not depend on the model.
+    if not any(call.is_backward for call in work.calls):
+        return
+    placed = (call for call in work.calls if call.line and call.row.phase in ("forward", "backward"))
+    for calls in grouped(placed, lambda call: function_of(call.line)).values():
+        is_part_of_model = any(call.is_backward for call in calls)
+        for own in grouped(calls, lambda call: call.line).values() if is_part_of_model else [calls]:
+            table = next((call for call in own if call.row.caller in _TABLES), None)
+            if table and not any(
+                call.is_backward or call.is_product or call.row.op in _RANDOM for call in own
+            ):
+                yield Remedy(
+                    "precompute",
+                    f"build tensors from {table.row.caller}{{at}}, and those get no gradient",
+                    "If they are the same in every step, build them once and keep them with register_buffer.",
+                    [Saving(call, 1, 1) for call in own],
+                    table,
+                    least_share=0.1,
+                )
