@@ -15,6 +15,7 @@ from support.spans import attributes_of, processes_in, steps_in
 
 import otelprof
 from otelprof.export import destination, files, sender
+from otelprof.export.findings import FindingSender
 
 
 def test_otlp_honours_the_standard_variables(job, receiver):
@@ -74,7 +75,15 @@ def test_the_collectors_own_receiver_takes_every_span(job, protocol):
         subprocess.run([*tmux, "kill-server"])
 
 
-def test_an_unreachable_collector_costs_counted_drops_and_one_warning(record, monkeypatch, capfd):
+@pytest.fixture
+def no_findings(monkeypatch):
+    """A busy machine can cause a finding, and its span would be counted too."""
+    monkeypatch.setattr(FindingSender, "send", lambda *_, **__: None)
+
+
+def test_an_unreachable_collector_costs_counted_drops_and_one_warning(
+    record, monkeypatch, capfd, no_findings
+):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://user:s3cret@127.0.0.1:{free_port()}")
     monkeypatch.setenv("OTEL_METRICS_EXPORTER", "otlp")
     training = Training()
@@ -105,7 +114,7 @@ def test_any_sdk_exporter_gets_readable_spans():
     assert '"name": "one"' in root.to_json()
 
 
-def test_an_exporter_that_raises_costs_counted_drops(record):
+def test_an_exporter_that_raises_costs_counted_drops(record, no_findings):
     class Broken(InMemorySpanExporter):
         def export(self, spans):
             raise OSError
@@ -215,7 +224,7 @@ def test_old_trace_files_make_room_for_new_ones(tmp_path, monkeypatch, exporter_
     ) == 3
 
 
-def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd):
+def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd, no_findings):
     (tmp_path / "file").touch()
     registry, training = CollectorRegistry(), Training()
     registry.register(otelprof.collector())
@@ -243,7 +252,7 @@ def test_a_collector_that_is_away_starves_no_other_exporter_and_then_catches_up(
 
 
 @pytest.fixture
-def printed(monkeypatch, exporter_on_a_thread):
+def printed(monkeypatch, exporter_on_a_thread, no_findings):
     """What a second exporter has been given."""
     spans = []
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp,console")

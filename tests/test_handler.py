@@ -181,10 +181,8 @@ def test_a_profile_may_be_larger_than_the_queue(tmp_path):
                     pass
             profiler.step()
     otelprof.stop()
-    assert (processes_in(tmp_path)[0]["exported_spans"], processes_in(tmp_path)[0]["dropped"]) == (
-        30 * 601,
-        [],
-    )
+    spans = [span for step in steps_in(tmp_path) for span in step.walk()]
+    assert (len(spans), processes_in(tmp_path)[0]["dropped"]) == (30 * 601, [])
 
 
 def test_beside_the_recorder_it_counts_nothing_twice(tmp_path):

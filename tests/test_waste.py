@@ -149,6 +149,24 @@ def test_which_gradients_no_optimizer_uses(optimizers, unused, job):
     assert {each.module[-1]: each.unused_gradients for each in rows if each.unused_gradients} == unused
 
 
+def test_a_teacher_is_told_from_a_student_of_its_class_in_each_micro_batch(job):
+    job.python(
+        """
+        teacher, student = (torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2))
+        optimizer = Descent(student.parameters())
+        for _ in range(3):
+            for _ in range(2):
+                (teacher(torch.ones(3, 4)).sum() + student(torch.ones(2, 4)).sum()).backward()
+            optimizer.step()
+        """
+    )
+    rows = (each for each in folders.latest(job.out).first.tables.ops() if each.op == "aten::addmm")
+    assert {(each.shapes[6:12], each.unused_gradients, each.calls) for each in rows if each.number == 2} == {
+        ("[3, 4]", "all", 2),
+        ("[2, 4]", "", 2),
+    }
+
+
 def test_zeroed_gradients_count_only_on_a_device():
     zeroing = {"phase": "optimizer", "range": "Optimizer.zero_grad#SGD.zero_grad", "bytes": 1}
     assert [each.subject for each in analysed(row("aten::zero_", 20, **zeroing))[1]] == ["set_to_none"]

@@ -253,6 +253,17 @@ def one_hot_for_a_lookup(mended):
     return training(model, loss)
 
 
+@wastes("gather")
+def cross_entropy_by_hand(mended):
+    labels = torch.randint(8000, (512,))
+
+    def loss(logits):
+        scores = logits.log_softmax(-1)
+        return -(scores.gather(1, labels[:, None]) if mended else F.one_hot(labels, 8000) * scores).sum(-1)
+
+    return around(nn.Linear(32, 8000), loss, torch.randn(512, 32))
+
+
 @wastes("matrix_product")
 def distances_by_broadcasting(mended):
     def distances(rows):

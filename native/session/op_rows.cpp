@@ -42,6 +42,8 @@ struct Context {
   // The backward node, and the innermost range of the user's or of torch's.
   std::string_view node;
   std::string_view range;
+  // Of a module's own node. See `OpRow` in Python.
+  std::string_view unused_gradients;
   bool follows_forward = false;
   // The op whose cost covers it.
   Sums* costed = nullptr;
@@ -89,11 +91,10 @@ class OpTable {
                                                const std::vector<std::string_view>& labels) const {
     std::vector<std::string> pieces;
     for (const auto& [key, sums] : rows_) {
-      const auto& [op, caller, signature, module, site, library_site, phase, node, range] = key;
+      const auto& [op, caller, signature, module, site, library_site, phase, node, range, unused] = key;
       if (pieces.empty() || pieces.back().size() > kPieceBytes) {
         pieces.emplace_back();
       }
-      const auto unused = unused_gradients_.find(module);
       pieces.back() +=
           json_object("name", step_.name.text, "number", step_.begin.number, "outcome", outcome, "op", op,
                       "caller", caller, "shapes", signature->shapes, "dtypes", signature->dtypes, "module",
@@ -102,8 +103,7 @@ class OpTable {
                       "flops", sums.cost.flops, "bytes", sums.cost.bytes, "devices", signature->devices,
                       "backward_node", node, "range", range, "outer_calls", sums.outer_calls, "charged_calls",
                       sums.charged.calls, "charged_host_ns", sums.charged.self, "charged_device_ns",
-                      sums.charged.device, "phase_ns", step_.time_in(phase), "unused_gradients",
-                      unused != unused_gradients_.end() ? unused->second : "") +
+                      sums.charged.device, "phase_ns", step_.time_in(phase), "unused_gradients", unused) +
           "\n";
     }
     return pieces;
@@ -111,18 +111,19 @@ class OpTable {
 
  private:
   using Text = std::string_view;
-  using Key = std::tuple<Text, Text, const Signature*, Text, Text, Text, Phase, Text, Text>;
+  using Key = std::tuple<Text, Text, const Signature*, Text, Text, Text, Phase, Text, Text, Text>;
 
   void inherit(NodeIndex index) {
     const Node& node = tree_.nodes[index];
     Context& own = contexts_[index] = contexts_[node.parent];
     if (node.kind == Kind::Module) {
       own = {.module = index, .site = own.site, .node = own.node, .range = own.range};
-      note_gradient_use(index);
+      own.unused_gradients = own.node.empty() ? unused_gradients_of(index) : "";
     } else if (node.kind == Kind::Annotation) {
       own.range = node.name->text;
     } else if (node.kind == Kind::Op && node.name->text.starts_with(kAutogradEnginePrefix)) {
       own.node = Text(node.name->text).substr(node.name->text.rfind(' ') + 1);
+      use_in_this_pass_ = GradientUse::Unknown;
     }
     const auto* facts = node.kind == Kind::Op ? tree_.find_detail<OpFacts>(index) : nullptr;
     if (facts != nullptr && facts->forward != kRoot) {
@@ -139,14 +140,14 @@ class OpTable {
   }
 
   // Once an optimized module has run, those after it must still pass gradients back to it.
-  void note_gradient_use(NodeIndex module) {
+  Text unused_gradients_of(NodeIndex module) {
     const auto* facts = tree_.find_detail<ModuleFacts>(module);
     const GradientUse use = facts != nullptr ? facts->gradients : GradientUse::Unknown;
-    use_so_far_ = std::max(use_so_far_, use);
-    if (use_so_far_ == GradientUse::Unused || use == GradientUse::Unused) {
-      unused_gradients_.try_emplace(module_text(module),
-                                    use_so_far_ == GradientUse::Unused ? "all" : "weights");
+    use_in_this_pass_ = std::max(use_in_this_pass_, use);
+    if (use_in_this_pass_ == GradientUse::Unused) {
+      return "all";
     }
+    return use == GradientUse::Unused ? "weights" : "";
   }
 
   void add(NodeIndex index, Phase phase) {
@@ -156,7 +157,7 @@ class OpTable {
     const Site* site = context.site;
     Sums& sums = rows_[{node.name->text, context.caller->text, &signature, module_text(context.module),
                         site_text(site), site != nullptr ? Text(site->library) : "", phase, context.node,
-                        context.range}];
+                        context.range, contexts_[context.module].unused_gradients}];
     const auto* launched = tree_.find_detail<DeviceTime>(index);
     const OpTotal own{1, node.async ? 0 : node.self, launched != nullptr ? launched->time : 0};
     sums.total += own;
@@ -173,7 +174,7 @@ class OpTable {
   void add_ops_without_nodes() {
     for (const auto& [name, total] : step_.ops) {
       if (const OpTotal& seen = seen_[name]; total.calls > seen.calls) {
-        Sums& sums = rows_[{name->text, "", &signatures_[""], "", "", "", Phase::Other, "", ""}];
+        Sums& sums = rows_[{name->text, "", &signatures_[""], "", "", "", Phase::Other, "", "", ""}];
         const OpTotal rest{total.calls - seen.calls, total.self - seen.self, total.device - seen.device};
         sums.total += rest;
         sums.charged += rest;
@@ -224,9 +225,7 @@ class OpTable {
   std::unordered_map<std::string, Signature> signatures_;
   std::unordered_map<NodeIndex, std::string> modules_;
   std::unordered_map<const Site*, std::string> sites_;
-  // By module. See `OpRow`.
-  std::unordered_map<Text, Text> unused_gradients_;
-  GradientUse use_so_far_ = GradientUse::Unknown;
+  GradientUse use_in_this_pass_ = GradientUse::Unknown;
   OpTotals seen_;
   std::map<Key, Sums> rows_;
 };

@@ -118,7 +118,7 @@ def merged(steps: list[list[OpRow]]) -> list[Call]:
         for row in (row for row in rows if row.charged_calls and row.phase not in PAUSES):
             module = patterns(row.module)
             key = row.op, row.caller, row.shapes, row.dtypes, row.devices, row.phase, row.backward_node
-            place = module, row.site, row.library_site, row.range
+            place = module, row.site, row.library_site, row.range, row.unused_gradients
             call = calls.get(key + place) or calls.setdefault(key + place, Call(row, module))
             call.calls += row.calls / len(steps)
             call.outer_calls += row.outer_calls / len(steps)

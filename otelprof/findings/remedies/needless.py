@@ -1,9 +1,10 @@
 """Work whose result is never used, or is known already."""
 
+import itertools
 from collections.abc import Iterator
 
 from otelprof._native import format_bytes
-from otelprof.findings.calls import grouped
+from otelprof.findings.calls import Call, grouped
 from otelprof.findings.remedies.remedy import Remedy, Saving, uses_transformers
 from otelprof.findings.work import Work
 from otelprof.model.site import function_of
@@ -22,9 +23,12 @@ def unused_gradients(work: Work) -> Iterator[Remedy]:
     parts = {call: 1 if call.row.unused_gradients == "all" else 0.5 for call in own if call.is_backward}
     if parts:
         top = max(parts, key=lambda call: call.work)
+        paths = (row.module.split(".") for row in work.steps[-1] if row.unused_gradients)
+        alike = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+        shared = ".".join(names[0] for names in alike)
         yield Remedy(
             "freeze",
-            f"compute gradients that no optimizer uses, as for {top.module}{{at}}",
+            f"compute gradients that no optimizer uses, in {shared or top.row.module}{{at}}",
             "Call requires_grad_(False) on what is not meant to be trained. If it is meant to be, give it to "
             "the optimizer.",
             [Saving(call, part, part) for call, part in parts.items()],
@@ -33,10 +37,9 @@ def unused_gradients(work: Work) -> Iterator[Remedy]:
 
 
 def recomputation(work: Work) -> Iterator[Remedy]:
-    forward = {(call.row.caller, call.row.op, call.row.shapes) for call in work.calls if not call.is_backward}
-    backward = (call for call in work.calls if call.is_backward)
-    again = [call for call in backward if (call.row.caller, call.row.op, call.row.shapes) in forward]
-    if not any(call.row.caller in _LAYERS for call in again):
+    forward = {_signature(call): call for call in work.calls if not call.is_backward}
+    again = [call for call in work.calls if call.is_backward and _signature(call) in forward]
+    if not (layers := [call for call in again if call.row.caller in _LAYERS]):
         return
     # An op writes at most about half of the bytes that it moves.
     needed = sum(call.bytes for call in again) / 2 / max(work.backward_passes, 1)
@@ -44,12 +47,17 @@ def recomputation(work: Work) -> Iterator[Remedy]:
         how = ", or pass gradient_checkpointing=False to a Trainer" * uses_transformers(work)
         yield Remedy(
             "no_checkpointing",
-            "run their forward pass again during the backward pass, mostly{at}",
+            "run their forward pass{at} again during the backward pass",
             f"Switch activation checkpointing off{how}. That needs up to {format_bytes(round(needed))} more "
             "memory.",
             [Saving(call, 1, 1) for call in again],
+            forward[_signature(max(layers, key=lambda call: call.work))],
             least_share=0.1,
         )
+
+
+def _signature(call: Call) -> tuple[str, str, str]:
+    return call.row.caller, call.row.op, call.row.shapes
 
 
 def _spare_bytes(work: Work) -> float:

@@ -59,6 +59,14 @@ def one_hot(work: Work) -> Iterator[Remedy]:
                     [Saving(each, 0.95) for each in calls],
                     call,
                 )
+            elif any(each.row.op == "aten::mul" for each in calls):
+                yield Remedy(
+                    "gather",
+                    f"pick values by multiplying with one-hot vectors of {call.shapes[0][-1]:,}{{at}}",
+                    "Use gather(), or give F.cross_entropy the indices of the classes.",
+                    [Saving(each, 0.9) for each in calls if each.line == call.line and not each.is_product],
+                    call,
+                )
 
 
 def broadcast(work: Work) -> Iterator[Remedy]:
