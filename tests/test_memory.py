@@ -22,9 +22,9 @@ MIB = 2**20
 MODELS = ["transformer", "convolutional", "lora_with_checkpointing"]
 
 
-def simulate(job, body, status=0):
+def simulate(job, body, status=0, **variables):
     start = "import gpu, otelprof\nfrom loops import sized\n"
-    return job.python(start + textwrap.dedent(body), status, **doubles.variables())
+    return job.python(start + textwrap.dedent(body), status, **doubles.variables(), **variables)
 
 
 def by_category(peak):
@@ -47,7 +47,7 @@ def test_on_a_device_the_peak_is_torchs_and_the_largest_batch_is_the_one_found_b
         peak = torch.cuda.max_memory_allocated()
         otelprof.stop()
         print(peak, sized.largest_batch(step), sum(each.nbytes for each in step.model.parameters()))
-        # After a failed backward pass, autograd's thread may still need the GIL as Python exits.
+        # After a failed backward pass, torch sometimes aborts as Python exits, also without otelprof.
         sys.stdout.flush()
         os._exit(0)
         """,
@@ -87,6 +87,33 @@ def test_on_the_cpu_the_peak_is_that_of_memtracker(model, job):
     assert sizes["optimizer_state"] == pytest.approx(2 * sizes["parameters"], rel=0.01)
 
 
+def test_savings_are_near_what_the_changes_give(job):
+    simulate(
+        job,
+        """
+        step = sized.trainer(sized.transformer, "cuda")
+
+        def print_peak():
+            torch.cuda.reset_peak_memory_stats()
+            for _ in range(4):
+                step(64)
+            print(torch.cuda.max_memory_allocated())
+
+        print_peak()
+        otelprof.stop()
+        step.model.recomputes = True
+        print_peak()
+        step.model.recomputes = False
+        step.model.forward = torch.autocast("cuda", torch.bfloat16)(step.model.forward)
+        print_peak()
+        """,
+    )
+    plain, recomputing, narrow = map(int, job.stdout.split())
+    savings = next(each for each in job.summary["peaks"] if each["device"] == "cuda:0")["savings_bytes"]
+    assert savings["checkpointing"] == pytest.approx(plain - recomputing, rel=0.1)
+    assert savings["narrower_type"] == pytest.approx(plain - narrow, rel=0.25)
+
+
 def test_a_job_with_ample_room_does_not_pay_for_the_allocators_tracker(job):
     body = "import gpu\nfrom loops import sized\nstep = sized.trainer(sized.transformer, 'cuda')\n"
     job.python(body + "for _ in range(4): step(8)", SIMGPU_MIB=40_000, **doubles.variables())
@@ -110,6 +137,7 @@ def test_compare_counts_what_was_there_before_the_step(job):
     assert found["peak_memory"][-1]["change"] == pytest.approx(-0.06, abs=0.005)
 
 
+MAKE = "make = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device='cuda')\n"
 WAYS = {
     "a larger batch": (
         "for batch in [24] * 8 + [{batch}]: step(batch)",
@@ -118,15 +146,16 @@ WAYS = {
         "Cap a batch",
     ),
     "growth": (
-        "kept = []\nfor _ in range(90): kept.append(step.model(torch.zeros(4, 128, "
-        "256).cuda()){detach}), step(24)",
+        "kept = []\nfor _ in range(90):\n"
+        "    kept.append(step.model(torch.zeros(4, 128, 256).cuda()){detach}), step(24)",
         {"detach": ""},
         r"had grown by .*: tensors from sized.py:\d+ in .* are kept",
         "detach",
     ),
     "fragmentation": (
-        "step(4); held = [torch.empty(4 << 20, dtype=torch.uint8, device='cuda') for _ in range(220)][::5]\n"
-        "step(4); torch.empty(400 << 20, dtype=torch.uint8, device='cuda')",
+        f"{MAKE}step(4); [make(100) for _ in range(8)]\n"
+        "held = [make(20) for _ in range(40)][::5]\n"
+        "step(4); make(400)",
         {},
         "reserved but unused",
         "expandable_segments",
@@ -157,8 +186,19 @@ def test_each_way_to_run_out_gets_its_reason_and_its_advice_works(way, job):
     if way == "a larger batch":
         assert "pytorch.memory.holders" in "".join(each.read_text() for each in job.out.glob("*/*.jsonl"))
         simulate(job, body.format(batch=re.search(r"which is (\d+) such", summary["advice"])[1]))
+    elif way == "fragmentation":
+        simulate(job, body, PYTORCH_ALLOC_CONF="expandable_segments:True")
     elif way in ("growth", "another process"):
         simulate(job, body.format(detach=".detach()", taken=0))
+
+
+def test_expandable_segments_are_not_advised_to_a_job_that_has_them(job):
+    body = f"{MAKE}step = sized.trainer(sized.transformer, 'cuda')\nstep(4)\n"
+    body += "held = [make(4) for _ in range(220)][{kept}]\nstep(4); make(400)"
+    expandable = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    simulate(job, body.format(kept="::5"), status=1, **expandable)
+    assert "even with expandable segments, so make the small tensors" in job.summary["advice"]
+    simulate(job, body.format(kept=":44"), **expandable)
 
 
 def growing(size_at, children_at=lambda number: 0, **fields):

@@ -65,6 +65,7 @@ class Identity:
     profiled_since: int | None = None
     # See `set_up`. The last two are 0 until the process builds an optimizer or stops.
     costly_settings: tuple[str, ...] = ()
+    has_expandable_segments: bool = False
     threads: int = 0
     cores: float = 0
 

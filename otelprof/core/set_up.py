@@ -22,6 +22,11 @@ def costly_settings() -> set[str]:
     return found
 
 
+def has_expandable_segments() -> bool:
+    values = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    return any("expandable_segments:True" in each.replace(" ", "") for each in values)
+
+
 def threads_and_cores() -> tuple[int, float]:
     """torch's threads in all of this host's ranks, and the cores that they have."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")

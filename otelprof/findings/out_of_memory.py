@@ -26,7 +26,16 @@ _STATE = {
     "Adagrad": 1,
     "RMSprop": 1,
 }
-FRAGMENTED = "The memory is fragmented. Set PYTORCH_ALLOC_CONF=expandable_segments:True."
+
+
+def on_fragments(process: Process) -> str:
+    # An expandable segment gives back only whole pages of 20 MiB.
+    pinned = "make the small tensors that live long before the others, or move them to the host."
+    if process.has_expandable_segments:
+        return f"The memory is fragmented even with expandable segments, so {pinned}"
+    return (
+        f"The memory is fragmented. Set PYTORCH_ALLOC_CONF=expandable_segments:True. If it recurs, {pinned}"
+    )
 
 
 def is_fragmented(failed: FailedAllocation) -> bool:
@@ -63,7 +72,8 @@ def explain(process: Process, incident: Incident, failed: FailedAllocation) -> t
             "or an optimizer with less state, or use a larger device.",
         )
     if size <= _LEAST_SHARE * (capacity or room):
-        return text + held, _on_usual_batch(incident, peak, failed)
+        advice = on_fragments(process) if is_fragmented(failed) else _on_usual_batch(incident, peak, failed)
+        return text + held, advice
     if cause == "batch":
         usual = process.steps[incident.step_name].usual
         return (
@@ -89,7 +99,7 @@ def explain(process: Process, incident: Incident, failed: FailedAllocation) -> t
     return (
         f"{text} Another {format_bytes(round(size))} were reserved but unused, in "
         "pieces that were too small.",
-        FRAGMENTED,
+        on_fragments(process),
     )
 
 
@@ -156,8 +166,6 @@ def _on_larger_batch(incident: Incident, peak: Peak | None, room: float) -> str:
 
 
 def _on_usual_batch(incident: Incident, peak: Peak | None, failed: FailedAllocation) -> str:
-    if is_fragmented(failed):
-        return FRAGMENTED
     if failed.device == "cpu":
         return "Give the job more memory, use a smaller batch, or find what grows."
     if not incident.input_shape and peak is None:

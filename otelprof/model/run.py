@@ -75,6 +75,7 @@ class Process(Totals, kw_only=True, dict=True):
     peak_bandwidth: float = 0
     compiled_frames: tuple[CompiledFrame, ...] = ()
     costly_settings: tuple[str, ...] = ()
+    has_expandable_segments: bool = False
     optimizer: str = ""
     profiled_since: int | None = None
     threads: int = 0

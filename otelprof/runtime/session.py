@@ -233,6 +233,7 @@ class LiveSession(Session):
             self.identity,
             device_name=cuda.device_name(),
             costly_settings=settings,
+            has_expandable_segments=set_up.has_expandable_segments(),
             threads=threads,
             cores=cores,
         )

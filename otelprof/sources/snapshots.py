@@ -70,6 +70,7 @@ def _as_process(snapshot: Any, service: str, rank: int, world_size: int) -> Proc
         peaks=[each.peak for each in devices],
         device_memory={each.peak.device: each.memory for each in devices},
         failed_allocation=next((each.failed for each in devices if each.failed), None),
+        has_expandable_segments=any(each.get("is_expandable") for each in snapshot["segments"]),
     )
 
 

@@ -149,4 +149,5 @@ LOOSE(nvmlDeviceGetCurrentClocksEventReasons, long handle, unsigned long long* r
 NOT_SUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType)
 NOT_SUPPORTED(nvmlDeviceGetNvLinkRemotePciInfo_v2)
 NOT_SUPPORTED(nvmlSystemGetCudaDriverVersion_v2)
-NOT_SUPPORTED(nvmlDeviceGetGpuFabricInfoV)
+// It leaves the state as torch has set it, which says that there is no fabric.
+NOTHING(nvmlDeviceGetGpuFabricInfoV)

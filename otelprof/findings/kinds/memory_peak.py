@@ -23,7 +23,7 @@ def find(process: Process) -> Iterator[Found]:
             f"{failed.device}. Tensors held {format_bytes(failed.allocated_bytes)}, torch had "
             f"reserved {format_bytes(failed.reserved_bytes)}, and {format_bytes(failed.free_bytes)} "
             f"were free.{_mostly(peak)}",
-            advice=out_of_memory.FRAGMENTED
+            advice=out_of_memory.on_fragments(process)
             if out_of_memory.is_fragmented(failed)
             else "Use a smaller batch or activation checkpointing.",
             ends_run_in_ns=0,
