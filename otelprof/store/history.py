@@ -186,7 +186,8 @@ class StoredTables(Tables):
                 # A job that is running may be writing the end.
                 if self._finished or not isinstance(error, EOFError):
                     self._warn(file, getattr(error, "strerror", None) or "it is cut short or damaged")
-            yield text.getvalue()[: text.getvalue().rfind(b"\n") + 1]
+            read = text.getvalue()
+            yield read[: read.rfind(b"\n") + 1]
 
     def steps_as_json(self) -> list[bytes]:
         texts = [text for text in self.texts("rows") if text]
