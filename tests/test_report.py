@@ -6,6 +6,7 @@ import re
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from click.testing import CliRunner
@@ -16,8 +17,12 @@ from support.made_up import MS, made_up
 import otelprof
 from otelprof.cli import main
 from otelprof.model import SUMMARY_SUFFIX
+from otelprof.model.collectives import Sums
 from otelprof.model.finding import Found
-from otelprof.store import summaries
+from otelprof.model.memory import Holder, Peak, Point
+from otelprof.model.rows import Row
+from otelprof.model.samples import add_samples
+from otelprof.store import history, summaries
 
 pytestmark = pytest.mark.slow
 
@@ -256,6 +261,48 @@ def test_200_ranks_a_restart_and_each_other_kind(opened, tmp_path):
         )
     followed = follow_every_button(opened(folder))
     assert followed.keys() == {*kinds, "restarts"} - {"gpu_throttled"}
+
+
+def test_a_peak_and_a_slow_network_lead_to_their_rows(opened, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    holder = Holder("unknown", 2**30, "/job/train.py:7 in main")
+    curve = [Point(0, [0, 0, 0, 0, 0, 2**30], 0)]
+    peak = Peak(device="cpu", bytes=2**30, holders=[holder], step=2, step_ns=MS, curve=curve)
+    for rank in range(2):
+        process = made_up({"forward": 60, "collective": 40}, rank=rank, world_size=2, peaks=[peak])
+        (file := folder / f"rank{rank}{SUMMARY_SUFFIX}").write_text(json.dumps(summaries.as_stored(process)))
+        times = ((5 + 70 * (number >= 50)) * MS for number in range(100))
+        rows = [
+            Row(
+                number,
+                "train",
+                number,
+                60 * MS + time,
+                phases_ns={"forward": 60 * MS, "collective": time},
+                collectives=[Sums("0", "all_reduce", 2, 1, 2**20, time, [time])],
+            )
+            for number, time in enumerate(times)
+        ]
+        history.path_of(file, "sampled").write_bytes(msgspec.json.encode(add_samples({}, rows)))
+    followed = follow_every_button(opened(folder))
+    assert followed["memory_peak"] == ["Show the peak"]
+    assert "Show the collectives" in followed["slow_network"]
+
+
+def test_a_mismatch_leads_to_who_called_what(opened, tmp_path):
+    (folder := tmp_path / "dumps").mkdir()
+    for rank, kind in enumerate(["all_reduce", "broadcast", "all_reduce"]):
+        entry = {
+            "process_group": ["0", "default_pg"],
+            "collective_seq_id": 1,
+            "profiling_name": f"nccl:{kind}",
+            "state": "scheduled",
+        }
+        dump = {"pg_config": {"0": {"ranks": "[0, 1, 2]"}}, "entries": [entry]}
+        (folder / f"trace_{rank}.json").write_text(json.dumps(dump))
+    page = opened(folder)
+    assert follow_every_button(page) == {"mismatch": ["Show who called what"]}
+    expect(page.locator(".marked")).to_contain_text("broadcast")
 
 
 def test_ranks_side_by_side_and_the_heat_map_by_keyboard(opened):

@@ -87,8 +87,9 @@ export function totalsSection(): HTMLElement | undefined {
   return section(
     "ops",
     "Modules, ops and kernels",
-    rows.length > 0 && h("h3", {}, "Devices"),
-    rows.length > 0 && devices(rows),
     body,
+    ...(rows.length
+      ? [h("h3", {}, "Devices"), note("Times are sums over the recorded steps."), devices(rows)]
+      : []),
   );
 }
