@@ -53,7 +53,7 @@ class _Entry(Struct):
 
     @property
     def kind(self) -> str:
-        name = self.profiling_name.partition(":")[2].split(" ")[0]
+        name = self.profiling_name.split(":", 1)[-1].split(" ")[0]
         return next((each for each in _KINDS if each.replace("_", "") in name.replace("_", "")), name)
 
 

@@ -23,7 +23,8 @@ def unused_gradients(work: Work) -> Iterator[Remedy]:
     parts = {call: 1 if call.row.unused_gradients == "all" else 0.5 for call in own if call.is_backward}
     if parts:
         top = max(parts, key=lambda call: call.work)
-        paths = (row.module.split(".") for row in work.steps[-1] if row.unused_gradients)
+        layers = (row for row in work.steps[-1] if row.unused_gradients and row.caller in _LAYERS)
+        paths = (row.module.split(".") for row in layers)
         alike = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
         shared = ".".join(names[0] for names in alike)
         yield Remedy(
@@ -47,7 +48,7 @@ def recomputation(work: Work) -> Iterator[Remedy]:
         how = ", or pass gradient_checkpointing=False to a Trainer" * uses_transformers(work)
         yield Remedy(
             "no_checkpointing",
-            "run their forward pass{at} again during the backward pass",
+            "run their forward pass again during the backward pass, mostly{at}",
             f"Switch activation checkpointing off{how}. That needs up to {format_bytes(round(needed))} more "
             "memory.",
             [Saving(call, 1, 1) for call in again],
