@@ -93,7 +93,7 @@ def run(effort):
         left = [each.subject for each in mended.findings if each.kind in ("waste", "input_bound")]
         is_close = found is not None and gain > 0 and 1 / 1.5 <= found.share / gain <= 1.5
         named, in_twins, close = named + bool(found), in_twins + (subject in left), close + is_close
-        slower += gain < 0
+        slower += bool(found) and gain < 0
         said = f"{found.share:.0%}" if found else " | ".join(each.title for each in wasteful.findings)
         print("ok  " if is_close else "MISS", f"{name}: measured {gain:.0%}, said {said}", *left, flush=True)
     harness.show(

@@ -35,7 +35,10 @@ class Json {
 
   template <class T>
   void value(const T& given) {
-    if constexpr (std::convertible_to<T, std::string_view>) {
+    // A literal needs no escapes, and most text is keys.
+    if constexpr (std::is_array_v<T>) {
+      (separated() += '"').append(given, sizeof given - 1) += '"';
+    } else if constexpr (std::convertible_to<T, std::string_view>) {
       append_json_string(separated(), given);
     } else if constexpr (std::same_as<T, bool>) {
       separated() += given ? "true" : "false";

@@ -36,6 +36,8 @@ struct Place {
 // Each thread has its own, so that no op takes a lock.
 struct ThreadSites {
   std::unordered_map<const PyCodeObject*, Code> codes;
+  // By a few bits of the address, the latest code that was looked up. Each op looks up all its frames.
+  std::array<std::pair<const PyCodeObject*, Code*>, 64> recent{};
   Place last;
   Place last_in_library;
 };
@@ -46,7 +48,11 @@ std::atomic<const Libraries*> libraries = nullptr;
 std::atomic<uint64_t> session = 0;
 
 const Code& describe(const PyCodeObject& object, ThreadSites& sites) {
-  Code& code = sites.codes[&object];
+  auto& recent = sites.recent[(reinterpret_cast<uintptr_t>(&object) >> 6U) % sites.recent.size()];
+  if (recent.first != &object) {
+    recent = {&object, &sites.codes[&object]};
+  }
+  Code& code = *recent.second;
   const std::array<const void*, 3> members{object.co_filename, object.co_name, object.co_linetable};
   if (code.members != members || code.first_line != object.co_firstlineno) {
     const callbacks::OwnTime counted;

@@ -22,6 +22,8 @@ struct Signature {
   // The types of its tensors' devices, as in `cpu` or `cuda cpu`.
   std::string devices;
   OpCost cost;
+  // In the order of their first calls.
+  size_t number = 0;
 };
 
 struct Sums {
@@ -91,7 +93,8 @@ class OpTable {
                                                const std::vector<std::string_view>& labels) const {
     std::vector<std::string> pieces;
     for (const auto& [key, sums] : rows_) {
-      const auto& [op, caller, signature, module, site, library_site, phase, node, range, unused] = key;
+      const auto& [number, signature, op, caller, module, site, library_site, phase, node, range, unused] =
+          key;
       if (pieces.empty() || pieces.back().size() > kPieceBytes) {
         pieces.emplace_back();
       }
@@ -111,7 +114,8 @@ class OpTable {
 
  private:
   using Text = std::string_view;
-  using Key = std::tuple<Text, Text, const Signature*, Text, Text, Text, Phase, Text, Text, Text>;
+  // The signature's number comes first, so that few texts are compared.
+  using Key = std::tuple<size_t, const Signature*, Text, Text, Text, Text, Text, Phase, Text, Text, Text>;
 
   void inherit(NodeIndex index) {
     const Node& node = tree_.nodes[index];
@@ -155,9 +159,10 @@ class OpTable {
     Context& context = contexts_[index];
     const Signature& signature = signature_of(index);
     const Site* site = context.site;
-    Sums& sums = rows_[{node.name->text, context.caller->text, &signature, module_text(context.module),
-                        site_text(site), site != nullptr ? Text(site->library) : "", phase, context.node,
-                        context.range, contexts_[context.module].unused_gradients}];
+    Sums& sums =
+        rows_[{signature.number, &signature, node.name->text, context.caller->text,
+               module_text(context.module), site_text(site), site != nullptr ? Text(site->library) : "",
+               phase, context.node, context.range, contexts_[context.module].unused_gradients}];
     const auto* launched = tree_.find_detail<DeviceTime>(index);
     const OpTotal own{1, node.async ? 0 : node.self, launched != nullptr ? launched->time : 0};
     sums.total += own;
@@ -174,7 +179,7 @@ class OpTable {
   void add_ops_without_nodes() {
     for (const auto& [name, total] : step_.ops) {
       if (const OpTotal& seen = seen_[name]; total.calls > seen.calls) {
-        Sums& sums = rows_[{name->text, "", &signatures_[""], "", "", "", Phase::Other, "", "", ""}];
+        Sums& sums = rows_[{0, &signatures_[""], name->text, "", "", "", "", Phase::Other, "", "", ""}];
         const OpTotal rest{total.calls - seen.calls, total.self - seen.self, total.device - seen.device};
         sums.total += rest;
         sums.charged += rest;
@@ -199,7 +204,7 @@ class OpTable {
           is_live || text.empty() ? decode_inputs(text) : metadata->format->decode(text);
       const InputColumns columns = describe(inputs, kMaxCharacters);
       Signature own{joined(columns.shapes), joined(columns.dtypes), devices_of(inputs),
-                    cost_of_op(op, inputs)};
+                    cost_of_op(op, inputs), signatures_.size() + 1};
       // Calls that differ only in values, such as a slice's start, share a row.
       const std::string key = own.shapes + own.dtypes + own.devices + std::to_string(own.cost.flops) + " " +
                               std::to_string(own.cost.bytes);
