@@ -46,12 +46,9 @@ def check(folder):
         unused = truth["wall"] - sum(truth["busy"].values()) - times.get("collective", 0)
         assert steps.host_bound_share * steps.mean_ns == pytest.approx(unused, **near), name
         # A machine that is busy with other tests really does keep the job waiting.
-        # And these jobs really do multiply in float32.
-        found = [
-            each.kind
-            for each in summary.findings
-            if each.kind != "host" and each.subject != "mixed_precision"
-        ]
+        # These jobs really do multiply in float32, and one has no need of its checkpointing.
+        true = ["mixed_precision", *["no_checkpointing"] * (folder.name == "recomputes_activations")]
+        found = [each.kind for each in summary.findings if each.kind != "host" and each.subject not in true]
         if folder.name in STARVED:
             kind, phase = STARVED[folder.name]
             assert kind in found, name

@@ -193,7 +193,7 @@ def test_a_job_s_own_dumps_agree_with_its_summary(job):
     """
     job.start(*torchrun(3), job.script(script), OTELPROF_STALL_AFTER="1s")
     eventually(lambda: len([each for each in job.folder.glob("dumps/*") if each.stat().st_size]) == 3)
-    eventually(lambda: len(job.summary["incidents"]) == 3)
+    eventually(lambda: sum(each["kind"] == "stalled" for each in job.summary["incidents"]) == 3)
     for summary in (job.summary, otelprof.load(job.folder / "dumps").summary):
         found = summary["findings"][0]
         assert (found["kind"], found["ranks"]) == ("mismatch", [1])

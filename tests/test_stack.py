@@ -100,18 +100,21 @@ def test_from_an_alert_to_the_trace_of_the_slow_step(job):
         ]
         assert any(root.get("otelprof.step.cause") == "data" for root in roots), roots
 
-        def without_data():
-            found = {
-                target["expr"]: stack.ask("query", query=filled_in(target["expr"]))["result"]
-                for panel in PANELS
-                for target in panel["targets"]
-            }
-            return [query for query, own in found.items() if all(each["value"][1] == "NaN" for each in own)]
+        def has_data(query):
+            return any(
+                each["value"][1] != "NaN" for each in stack.ask("query", query=filled_in(query))["result"]
+            )
 
-        # The series of groups follow the history, which is updated only every few seconds.
+        without_data = [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+        def each_has_had_data():
+            without_data[:] = (query for query in without_data if not has_data(query))
+            return not without_data
+
+        # The series of groups come and go, since the shortened windows fit between their updates.
         with contextlib.suppress(AssertionError):
-            eventually(lambda: not without_data(), 40)
-        assert without_data() == []
+            eventually(each_has_had_data, 40)
+        assert without_data == []
         for board in DASHBOARDS.values():
             assert stack.ask("query", query=filled_in(board["annotations"]["list"][0]["expr"]))["result"]
         for variable in DASHBOARDS["overview.json"]["templating"]["list"][1:]:

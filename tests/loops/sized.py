@@ -1,5 +1,7 @@
 """Models whose memory grows with their batch. Each function gives a model and the shape of one sample."""
 
+import gc
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -86,7 +88,10 @@ def largest_batch(step):
     """By bisection."""
     fits, fails = 1, 4096
     while fails - fits > 1:
+        # A failed step's tensors linger in autograd's thread and in cycles, and would fragment the next try.
+        step(1)
         step.optimizer.zero_grad()
+        gc.collect()
         torch.cuda.empty_cache()
         try:
             step(middle := (fits + fails) // 2)
