@@ -57,6 +57,9 @@ def test_on_a_device_the_peak_is_torchs_and_the_largest_batch_is_the_one_found_b
     assert peak["bytes"] == counted
     assert max(sum(point[1]) for point in peak["curve"]) == pytest.approx(counted, rel=0.02)
     assert by_category(peak)["parameters"] == parameters
+    of_backward = [each for each in peak["holders"] if "Backward" in each["op"]]
+    assert of_backward
+    assert all(re.match(r"sized.py:\d+ in (\w+\.forward|step)$", each["site"]) for each in of_backward)
     assert peak["largest_batch"] == pytest.approx(searched, rel=0.1)
     assert not any(each["breakdown"] for each in job.summary["devices"])
 

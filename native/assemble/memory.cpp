@@ -25,6 +25,17 @@ void name_allocating_op(const Step& step, NodeIndex node, std::string& op, std::
   }
 }
 
+// What a backward node allocates is charged to the line of its forward op, as its time is.
+std::shared_ptr<const Site> charged_site(const Tree& tree, NodeIndex node,
+                                         std::shared_ptr<const Site> running) {
+  for (; node != kRoot && tree.nodes[node].kind != Kind::Module; node = tree.nodes[node].parent) {
+    if (const auto* facts = tree.find_detail<OpFacts>(node); facts != nullptr && facts->forward != kRoot) {
+      return tree.find_detail<OpFacts>(facts->forward)->site;
+    }
+  }
+  return running;
+}
+
 // Resizing moves a tensor to a new block, and it is still the same tensor.
 TensorId id_being_resized(const Step& step, NodeIndex node) {
   const auto* facts = step.tree.find_detail<OpFacts>(node);
@@ -86,7 +97,7 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
                        {.bytes = allocation.bytes,
                         .device = allocation.device,
                         .from = stamp.time,
-                        .site = site,
+                        .site = charged_site(step.tree, place.node, site),
                         .op = block.info.op,
                         .module = block.info.module});
   use->allocated += allocation.bytes;
