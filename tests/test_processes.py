@@ -61,6 +61,7 @@ import psutil
 descendants = psutil.Process().children(recursive={recursive})
 for each in descendants:
     each.terminate()
+    time.sleep(0.1)  # A busy host can hold the job up between two signals.
 print(len(descendants), len(psutil.wait_procs(descendants, timeout=60)[1]))
 train(range(5))
 """

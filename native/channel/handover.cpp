@@ -25,6 +25,8 @@ constexpr int kListener = 3;
 // Another process may be about to listen, or an exporter about to end.
 constexpr int kMaxTries = 1000;
 constexpr timespec kPause{.tv_nsec = 2'000'000};
+// Enough for a job to signal each of its descendants, and less than the few seconds that it then waits.
+constexpr timespec kLinger{.tv_sec = 1};
 
 void close_from(int first) {
   if (syscall(kCloseRangeCall, first, ~0U, 0) != 0) {
@@ -186,12 +188,17 @@ void Handover::stay_with(pid_t exporter) const {
   sigaddset(&awaited, SIGCHLD);
   // This process has its own copy of the job's handlers, and the job may ignore SIGCHLD.
   std::ignore = signal(SIGCHLD, SIG_DFL);
-  while (syscall(SYS_wait4, exporter, nullptr, WNOHANG, nullptr) == 0) {
+  siginfo_t ended{};
+  while (syscall(SYS_waitid, P_PID, exporter, &ended, WEXITED | WNOHANG | WNOWAIT, nullptr) == 0 &&
+         ended.si_pid == 0) {
     siginfo_t sent{};
     if (sigwaitinfo(&awaited, &sent) == SIGTERM && sent.si_pid == job_) {
       kill(exporter, SIGKILL);
     }
   }
+  // A job that has listed both processes signals them in turn, and gets an error for one that is gone.
+  nanosleep(&kLinger, nullptr);
+  syscall(SYS_wait4, exporter, nullptr, 0, nullptr);
 }
 
 }  // namespace otelprof
