@@ -1,5 +1,6 @@
 """However a job ends, its exporter tells of it."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -64,6 +65,23 @@ def test_steps_traces_and_metrics_survive(ending, status, job):
     # Prometheus must see the target go down.
     assert targets(job.out) == listed
     eventually(lambda: not exporters(job.folder), 10)
+
+
+def test_a_dead_ranks_target_outlasts_the_failure_of_its_peer_until_the_next_launch(job):
+    def endings():
+        files = sorted(job.out.glob("targets/*.json"))
+        return [json.loads(file.read_text())[0]["labels"].get("how") for file in files]
+
+    script = job.script("train(until('end')); raise ValueError")
+    survivor, killed = (job.start("python", script, RANK=rank, WORLD_SIZE=2) for rank in (0, 1))
+    eventually(lambda: endings() == [None, None])
+    killed.kill()
+    job.finish(killed, -signal.SIGKILL)
+    job.touch("end")
+    job.finish(survivor, 1)
+    assert endings() == ["failed", "died"]
+    job.python("train(range(3))")
+    assert endings() == []
 
 
 def test_a_job_that_dies_before_its_exporter_is_ready_is_still_reported(job):

@@ -113,14 +113,16 @@ class RunFolder:
         tables = reversed(history.all_of(self._summary)) if self._summary else ()
         return [*filter(None, [self._summary]), *tables, *reversed(self.trace_files())]
 
-    def list_target(self, address: str, service: str, ending: Ending | None = None) -> None:
-        """Nothing can scrape a process that has gone, so its target's labels say how it ended."""
-        # A process that was killed could not take its own entry away.
+    def unlist_the_dead(self) -> None:
+        """Their ports may be taken again. Only for a process's start, since later the dead are its peers."""
         for entry in self._target.parent.glob("rank*.json"):
             listed = re.fullmatch(rf"rank\d+-{re.escape(self._host)}-(\d+)", entry.stem)
             if listed and not os.path.exists(f"/proc/{listed[1]}"):
                 with contextlib.suppress(OSError):
                     entry.unlink()
+
+    def list_target(self, address: str, service: str, ending: Ending | None = None) -> None:
+        """Nothing can scrape a process that has gone, so its target's labels say how it ended."""
         # Prometheus runs as another user, whom the job's umask may shut out.
         with contextlib.suppress(OSError):
             for folder in (self._target.parent.parent, self._target.parent):
@@ -216,6 +218,8 @@ class SummaryWriter:
             self._folder.warn(error)
 
     def _run(self, address: str | None) -> None:
+        if address:
+            self._folder.unlist_the_dead()
         service = None
         while True:
             self._asked.clear()
