@@ -98,6 +98,14 @@ def test_a_rank_that_would_only_wait_longer_gains_nothing():
     assert [(each.kind, each.ranks) for each in findings(early, late)] == [("late_rank", [1])]
 
 
+def test_a_busy_host_takes_its_part_of_a_launch_bound_job_and_does_not_hide_the_rest():
+    process = made_up({"forward": 100}, host_waits_ns={"core": 6000 * MS})
+    usual = process.steps["train"].usual
+    usual.timed_device, usual.paced_by_device, usual.host_bound_ns = "cuda:0", usual.steps, usual.phases_ns
+    shares = {each.kind: each.share for each in findings(process)}
+    assert shares == pytest.approx({"host": 0.6, "gpu_idle": 0.4})
+
+
 def test_what_would_end_the_run_is_ranked_by_how_soon_and_gets_no_share():
     hours = random.Random(0).sample([1, 20, 5000], 3)
     leaks = [

@@ -1,8 +1,10 @@
 """What findings rest on, from real jobs. Each fault is far larger than anything that a busy machine adds."""
 
+import functools
 import json
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -90,7 +92,11 @@ def test_the_start_of_a_slow_step_is_sampled_too(summary):
 
 
 @pytest.mark.slow
-def test_a_thread_that_keeps_the_gil_is_named(summary):
+def test_a_thread_that_keeps_the_gil_is_named(summary, request):
+    # The waiting thread wakes once an interval, and on a busy machine it then waits for a core instead.
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(0.1)
+
     def upload():
         sum(range(150_000_000))
 

@@ -35,7 +35,7 @@ class Work:
         on_device = (call.flops and call.row.devices not in ("", "cpu") for call in self.calls)
         self.is_on_device = self.has_kernels or any(on_device)
         # What a busy host has added would not be saved. A device's times do not have it.
-        waited = min(sum(process.host_waits_ns.values()) / process.time_ns, 0.9) * (not self.is_on_device)
+        waited = min(process.kept_waiting, 0.9) * (not self.is_on_device)
         phases = without_pauses(per_step([self.usual.phases_ns], self.usual.steps))
         self.phases = {phase: (1 - waited) * time for phase, time in phases.items()}
         self.step_ns = sum(self.phases.values())

@@ -121,6 +121,11 @@ class Process(Totals, kw_only=True, dict=True):
         steps = [each for name, each in self.steps.items() if name != "window"] or self.steps.values()
         return max(sum(sum(each.phases_ns.values()) - sum(each.start_up_ns.values()) for each in steps), 1)
 
+    @property
+    def kept_waiting(self) -> float:
+        """The share of its time in which the host kept it from running."""
+        return min(sum(self.host_waits_ns.values()) / self.time_ns, 1)
+
 
 class Run:
     def __init__(self, processes: Iterable[Process], is_whole: bool = True) -> None:

@@ -45,7 +45,7 @@ def _host_bound(process: Process) -> Iterator[Found]:
             f"kernels faster than they are launched, and is idle for up to {duration(time)}, or "
             f"{min(time / step, 1):.0%} of their time, most of all in {phase} ({duration(most)}).",
             advice=wording.on_launches(process, usual.timed_device),
-            share=min(time * usual.steps / process.time_ns, 1),
+            share=min(time * usual.steps / process.time_ns, 1) * (1 - process.kept_waiting),
             subject="host_bound",
             name=name,
             place="launches",

@@ -67,7 +67,7 @@ def _in_steps(name: str, usual: UsualSteps, process: Process) -> Iterator[Found]
 
     outside = [line for line in own if not line.in_model and line.phase not in _NOT_CODE]
     # A thread that is kept waiting is sampled wherever it happened to be.
-    waited = min(sum(process.host_waits_ns.values()) / run, 1)
+    waited = process.kept_waiting
     for function in functions(outside, 1):
         time = function.ns_per_step
         if time * (1 - waited) < max(
