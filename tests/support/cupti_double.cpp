@@ -86,7 +86,7 @@ std::pair<int64_t, uint64_t> both_clocks() {
 
 void store_call(uint32_t function, int flaws, uint64_t began = 0) {
   const RecordKind kind = (flaws & kByDriver) != 0 ? RecordKind::Driver : RecordKind::Runtime;
-  if ((device.kinds.contains(kind) || device.functions.contains(function)) && (flaws & kNoCall) == 0) {
+  if (device.kinds.contains(kind) && !device.left_out.contains({kind, function}) && (flaws & kNoCall) == 0) {
     const uint64_t start = began != 0 ? began : device.clock();
     store(CallRecord{kind, function, start, device.clock(), 0, static_cast<uint32_t>(pthread_self()),
                      device.correlation});
@@ -100,10 +100,11 @@ bool is_torchs(Function* function) {
          std::strstr(library.dli_fname, "libtorch") != nullptr;
 }
 
-Result set_function(uint32_t function, uint8_t on) {
+// Once a context exists, CUPTI 13.0 records no function of a kind that is disabled, whatever its manual says.
+Result set_function(RecordKind kind, uint32_t function, uint8_t on) {
   const auto lock = enter();
   refuse_during_capture();
-  on != 0 ? (void)device.functions.insert(function) : (void)device.functions.erase(function);
+  on != 0 ? (void)device.left_out.erase({kind, function}) : (void)device.left_out.emplace(kind, function);
   return kSuccess;
 }
 
@@ -191,7 +192,7 @@ void double_fail_flushes(int result) {
 
 int double_enabled() {
   const auto lock = enter();
-  return static_cast<int>(device.kinds.size() + device.functions.size());
+  return static_cast<int>(device.kinds.size());
 }
 
 int double_switches() { return device.switches; }
@@ -246,7 +247,7 @@ Result cuptiUnsubscribe(void*) {
 
 Result cuptiActivityRegisterCallbacks(BufferRequested requested, BufferCompleted completed) {
   const auto lock = enter();
-  const bool is_in_use = !device.kinds.empty() || !device.functions.empty() || !device.buffers.empty();
+  const bool is_in_use = !device.kinds.empty() || !device.buffers.empty();
   if (is_torchs(requested) && !is_torchs(device.requested) && is_in_use) {
     fail("torch found CUPTI in use");
   }
@@ -276,7 +277,10 @@ Result cuptiActivityEnable(RecordKind kind) {
     fail("kernels were serialised");
   }
   refuse_during_capture();
-  device.was_used = true;
+  if (!std::exchange(device.was_used, true)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(setting("DOUBLE_START_MILLIS")));
+  }
+  std::erase_if(device.left_out, [&](const auto& each) { return each.first == kind; });
   device.switches += kind == RecordKind::ConcurrentKernel ? 1 : 0;
   device.kinds.insert(kind);
   return setting("DOUBLE_ENABLE_RESULT");
@@ -299,8 +303,12 @@ Result cuptiActivityDisable(RecordKind kind) {
 asm(".symver cuptiActivityEnableRuntimeApi, cuptiActivityEnableRuntimeApi@libcupti.so.13, remove");
 asm(".symver cuptiActivityEnableDriverApi, cuptiActivityEnableDriverApi@libcupti.so.13, remove");
 #endif
-Result cuptiActivityEnableRuntimeApi(uint32_t function, uint8_t on) { return set_function(function, on); }
-Result cuptiActivityEnableDriverApi(uint32_t function, uint8_t on) { return set_function(function, on); }
+Result cuptiActivityEnableRuntimeApi(uint32_t function, uint8_t on) {
+  return set_function(RecordKind::Runtime, function, on);
+}
+Result cuptiActivityEnableDriverApi(uint32_t function, uint8_t on) {
+  return set_function(RecordKind::Driver, function, on);
+}
 
 Result cuptiActivityFlushAll(uint32_t flags) {
   auto lock = enter();

@@ -65,7 +65,7 @@ struct Device {
   bool was_used = false;
   int switches = 0;
   std::set<RecordKind> kinds;
-  std::set<uint32_t> functions;
+  std::set<std::pair<RecordKind, uint32_t>> left_out;
   bool subscribed = setting("DOUBLE_SUBSCRIBED") != 0;
   bool capturing = false;
   int flush_result = 0;

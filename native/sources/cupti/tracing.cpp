@@ -16,13 +16,16 @@ constexpr size_t kDeviceBuffers = 16;
 constexpr size_t kDefaultDeviceBuffers = 250;
 constexpr uint64_t kMaxInvalidInARow = 1000;
 
+// Empty if no function has that number.
+std::string_view function_name(const Library& library, uint32_t domain, uint32_t id) {
+  const char* name = nullptr;
+  return library.cuptiGetCallbackName(domain, id, &name) == kSuccess && name != nullptr ? name : "";
+}
+
 Launchers launchers_in(const Library& library) {
   Launchers found;
   for (uint32_t id = 1; id < Launchers::kMaxId; ++id) {
-    const auto name_in = [&](uint32_t domain) {
-      const char* name = nullptr;
-      return library.cuptiGetCallbackName(domain, id, &name) == kSuccess && name != nullptr ? name : "";
-    };
+    const auto name_in = [&](uint32_t domain) { return function_name(library, domain, id); };
     if (const std::string_view sync = synchronisation(name_in(kRuntimeDomain)); !sync.empty()) {
       found.synchronisations[id] = sync;
     }
@@ -76,22 +79,22 @@ void Tracing::switch_off(bool were_wanted) noexcept {
   }
 }
 
+// Once a context exists, CUPTI 13.0 records no call that is only enabled by itself. So all are enabled, and
+// then the others are left out.
 Result Tracing::switch_launchers(bool on) {
-  if (library_.cuptiActivityEnableRuntimeApi == nullptr || library_.cuptiActivityEnableDriverApi == nullptr) {
-    const auto set = on ? library_.cuptiActivityEnable : library_.cuptiActivityDisable;
-    return std::max(set(RecordKind::Runtime), set(RecordKind::Driver));
-  }
-  // CUPTI may refuse functions that CUDA no longer has.
-  Result best = UINT32_MAX;
-  for (uint32_t id = 1; id < Launchers::kMaxId; ++id) {
-    if (launchers_.runtime[id]) {
-      best = std::min(best, library_.cuptiActivityEnableRuntimeApi(id, on ? 1 : 0));
+  const auto set = on ? library_.cuptiActivityEnable : library_.cuptiActivityDisable;
+  const Result result = std::max(set(RecordKind::Runtime), set(RecordKind::Driver));
+  const bool can_filter =
+      library_.cuptiActivityEnableRuntimeApi != nullptr && library_.cuptiActivityEnableDriverApi != nullptr;
+  for (uint32_t id = 1; on && can_filter && id < Launchers::kMaxId; ++id) {
+    if (!launchers_.runtime[id] && !function_name(library_, kRuntimeDomain, id).empty()) {
+      library_.cuptiActivityEnableRuntimeApi(id, 0);
     }
-    if (launchers_.driver[id]) {
-      best = std::min(best, library_.cuptiActivityEnableDriverApi(id, on ? 1 : 0));
+    if (!launchers_.driver[id] && !function_name(library_, kDriverDomain, id).empty()) {
+      library_.cuptiActivityEnableDriverApi(id, 0);
     }
   }
-  return best;
+  return result;
 }
 
 Ticks Tracing::collect(Batch& batch, bool forced) {
