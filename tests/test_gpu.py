@@ -178,8 +178,13 @@ def test_by_default_cupti_starts_only_for_a_capture(on_gpu):
             synchronize()
         """,
         OTELPROF_LEVEL="auto",
+        DOUBLE_START_MILLIS=50,
     )
     captured = [step for step in run.steps if step.find("gemm")]
+    assert [work_of(step) for step in captured] == [{("gpu::gemm", "gemm"): 1}] * 3
+    # The wait for CUPTI to start is neither a slow step nor the device's idle time.
+    assert captured[0]["otelprof.step.keep_reason"] == "requested"
+    assert run.totals["devices"]["cuda:0"]["observed_ns"] < sum(step.duration for step in captured) - 40e6
     assert [(step.number >= 20, step["otelprof.step.level"]) for step in captured] == [(True, "deep")] * 3
     assert run.summary["steps"][0]["kernels"][0]["calls_per_step"] == 1
 

@@ -341,6 +341,7 @@ void Assembler::on(const Stamp& stamp, const DeviceCapture& capture) {
     const bool untouched =
         step->counts.ops == 0 && (step->recording.records_ops || !capture.on) && !step->recording.overdue;
     step->gpu.capture = untouched ? from_the_start : Capture::Partial;
+    step->gpu.captured_from = capture.on ? stamp.time : 0;
   }
 }
 

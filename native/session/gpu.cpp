@@ -116,7 +116,12 @@ void Gpu::want(Level level, bool requested) {
     }
   }
   if (wanted_ && !cupti_is_on_ && !demand_.last) {
+    const Nanos start = monotonic_now();
     ask(lock, kStepPatience);
+    // CUPTI's first start takes tens of milliseconds.
+    if (!never_waits && monotonic_now() - start > kMillisecond) {
+      Recorder::emit(Perturbation{});
+    }
   }
   announce();
 }

@@ -12,7 +12,9 @@ namespace {
 Nanos first_observed(const Step& step, const DeviceUse& use) {
   const Nanos first = use.busy.empty() ? step.root().start : use.busy.front().start;
   const bool is_known = step.gpu.profile || step.gpu.timing.start != 0;
-  return is_known ? std::min(first, std::max(step.root().start, step.gpu.timing.start)) : first;
+  return is_known
+             ? std::min(first, std::max({step.root().start, step.gpu.timing.start, step.gpu.captured_from}))
+             : first;
 }
 
 }  // namespace
