@@ -12,10 +12,10 @@ from support.made_up import MS, made_up
 
 from otelprof.cli import main
 from otelprof.findings import claims, loading
-from otelprof.findings.kinds import waste
+from otelprof.findings.kinds import device_waits, waste
 from otelprof.model.rows import OpRow
 from otelprof.model.run import Run
-from otelprof.model.totals import DeviceMemory, OpTotal, WorkerLine
+from otelprof.model.totals import Device, DeviceMemory, DeviceWaits, HostCost, OpTotal, WorkerLine
 from otelprof.store import folders
 
 EVIDENCE = ROOT.parent / "shared/evidence"
@@ -75,6 +75,55 @@ def test_the_users_bandwidth_sets_the_floor_of_an_elementwise_op():
         peak_flops=1e14,
     )
     assert (costs.floors[0].bound, costs.floors[0].floor_ns) == ("memory", pytest.approx(2 * MS))
+
+
+def test_attention_in_16_bits_is_not_float32_for_its_statistics():
+    attention = row(
+        "aten::_scaled_dot_product_cudnn_attention_backward",
+        60,
+        shapes="[[16, 16, 1024, 64], [16, 16, 1024, 1]]",
+        dtypes="[c10::BFloat16, float]",
+        flops=312 * 10**10,
+        bytes=1,
+    )
+    costs, found = analysed(attention)
+    assert (costs.floors[0].floor_ns, found) == (pytest.approx(10 * MS), [])
+
+
+def test_steps_without_kernels_do_not_dilute_those_of_a_capture():
+    captured = product("c10::Half", 60)
+    later = msgspec.structs.replace(captured, number=3, device_ns=0, charged_device_ns=0)
+    costs, _ = analysed(captured, later)
+    assert (costs.steps, costs.lines[0].forward_ns) == (1, 60 * MS)
+
+
+def test_launches_that_the_device_hides_do_not_bound_an_op():
+    costs, _ = analysed(row("aten::gelu", 1, bytes=10**9, charged_host_ns=5 * MS), product("c10::Half", 60))
+    assert {each.op: each.bound for each in costs.floors} == {"aten::gelu": "memory", "aten::mm": "compute"}
+
+
+@pytest.mark.parametrize(("multiplications", "subjects"), [(6, ["fuse_elementwise"]), (1, [])])
+def test_a_chain_of_elementwise_ops_may_repeat_one(multiplications, subjects):
+    def passes(op, calls, tensors):
+        counts = {"calls": calls, "outer_calls": calls, "charged_calls": calls}
+        return row(op, 10 * calls, shapes="[[4096, 4096]]", flops=1, bytes=calls * tensors * 2**26, **counts)
+
+    chain = passes("aten::mul", multiplications, 3), passes("aten::tanh", 1, 2), passes("aten::neg", 1, 2)
+    assert [each.subject for each in analysed(*chain)[1]] == subjects
+
+
+@pytest.mark.parametrize(
+    ("recorded", "busy_ms", "share"),
+    [(3, 98, None), (3, 60, 0.4), (100, 60, 0.7)],
+    ids=["device-bound", "host-bound", "every step is recorded"],
+)
+def test_what_recording_adds_to_a_few_steps_is_not_the_jobs_idle_time(recorded, busy_ms, share):
+    """A usual step takes 100 ms, and a recorded one 200."""
+    time, busy = recorded * 200 * MS, recorded * busy_ms * MS
+    gaps = [HostCost("op", "aten::linear", "", "", 1, time - busy, 0)]
+    device = Device(busy, time, waits=DeviceWaits(recorded, time, busy, 0, gaps, [], [], []))
+    found = device_waits.find(made_up({"forward": 100}, devices={"cuda:0": device}))
+    assert [each.share for each in found] == ([pytest.approx(share)] if share else [])
 
 
 def test_two_remedies_do_not_claim_the_same_ops():

@@ -64,7 +64,9 @@ class Call:
     @functools.cached_property
     def width(self) -> int:
         """In bits, of its widest floating-point tensor, or 0."""
-        types = (dtype for _, dtype in _tensors(self.row.shapes, self.row.dtypes))
+        types = [dtype for _, dtype in _tensors(self.row.shapes, self.row.dtypes)]
+        # Attention in 16 bits also takes statistics, and perhaps a mask, in float32.
+        types = types[:1] if self.is_product else types
         return max((_WIDTHS.get(each, 8 * ("Float8" in each)) for each in types), default=0)
 
     @functools.cached_property
@@ -106,7 +108,9 @@ def recorded_steps(rows: Iterable[OpRow], left_out: Sequence[int]) -> list[list[
         for number, own in steps.items()
         if not own[0].outcome and number not in left_out and all(row.phase != "compile" for row in own)
     ]
-    return usual[-MAX_STEPS:] or list(steps.values())[-1:]
+    latest = usual[-MAX_STEPS:] or list(steps.values())[-1:]
+    # A capture gives only some steps their kernels, and the others would dilute those times.
+    return [own for own in latest if any(row.device_ns for row in own)] or latest
 
 
 def merged(steps: list[list[OpRow]]) -> list[Call]:

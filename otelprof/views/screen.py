@@ -261,6 +261,8 @@ class _Screen(CostScreen, MemoryScreen):
             self.table(
                 {"module": False, "class": False, **columns}, _module_rows(steps.modules)[:_MODULE_ROWS]
             )
+            if steps.timed_devices:
+                self.line("  Forward and backward are the host's times here.", "dim")
 
     def _plot(self, timeline: list[tuple[int, int]], longest: int) -> None:
         """Each column shows the longest of its steps, so that one slow step is never averaged away."""
@@ -387,6 +389,12 @@ class _Screen(CostScreen, MemoryScreen):
             if summary.torch_version and not any(each.breakdown for each in summary.devices):
                 self.line(
                     "  No kernels were recorded. `otelprof capture PID` records those of the next steps."
+                )
+            elif any(each.timed_devices for each in summary.steps):
+                self.indented(
+                    "These shares are of the steps with recorded kernels. Recording slows those down, "
+                    "and start-up can be among them.",
+                    by=2,
                 )
 
     def _memory(self, steps: Steps) -> None:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import structs
+
 from otelprof._native import format_bytes
 from otelprof.findings import wording
-from otelprof.findings.sums import duration
+from otelprof.findings.steps import usual_of
+from otelprof.findings.sums import duration, without_pauses
 from otelprof.model.finding import Found
 from otelprof.model.rows import total
 from otelprof.model.run import Process
@@ -24,11 +27,32 @@ _FIRST_USE = (
 def find(process: Process) -> Iterator[Found]:
     for name, device in process.devices.items():
         if device.waits and device.waits.steps and device.waits.time_ns:
-            found = _Waits(name, device.waits, process)
+            found = _Waits(name, _as_in_usual_steps(device.waits, process), process)
             yield from filter(
                 None,
                 (found.gaps(), found.small_kernels(), found.sync(), found.communication(), found.copies()),
             )
+
+
+def _as_in_usual_steps(waits: DeviceWaits, process: Process) -> DeviceWaits:
+    """What a few recorded steps take beyond the others is the cost of recording, and no wait of the job's."""
+    usual = [usual_of(totals) for name, totals in process.steps.items() if name != "window"]
+    waited = _sum(waits.gaps) + _sum(waits.small_kernels)
+    if not waited or sum(each.steps for each in usual) < 2 * waits.steps:
+        return waits
+    step = max(sum(without_pauses(each.phases_ns).values()) / each.steps for each in usual if each.steps)
+    added = min(max(waits.time_ns - step * waits.steps, 0), waited)
+
+    def scaled(costs: list[HostCost]) -> list[HostCost]:
+        return [structs.replace(each, time_ns=round(each.time_ns * (1 - added / waited))) for each in costs]
+
+    return structs.replace(
+        waits,
+        time_ns=max(round(waits.time_ns - added), waits.busy_ns, 1),
+        gaps=scaled(waits.gaps),
+        small_kernels=scaled(waits.small_kernels),
+        syncs=scaled(waits.syncs),
+    )
 
 
 class _Waits:

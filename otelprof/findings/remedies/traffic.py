@@ -130,6 +130,14 @@ def channels_last(work: Work) -> Iterator[Remedy]:
         )
 
 
+def _passes(chain: list[Call]) -> float:
+    """Its traffic, in calls of its largest op. An op can repeat, so the rarest says how often it runs."""
+    largest = max(chain, key=lambda call: call.bytes / call.calls)
+    alike = [call for call in chain if call is largest or set(call.shapes) & set(largest.shapes[:1])]
+    runs = min(call.calls for call in alike)
+    return sum(call.bytes for call in alike) / runs / (largest.bytes / largest.calls)
+
+
 def elementwise_chain(work: Work) -> Iterator[Remedy]:
     models = (call for call in work.calls if call.line and call.row.phase not in ("optimizer", "data"))
     for calls in grouped(models, lambda call: function_of(call.line)).values():
@@ -139,8 +147,7 @@ def elementwise_chain(work: Work) -> Iterator[Remedy]:
             chain = [call for call in own if call.flops and call.outer_calls and not call.is_backward]
             if len({call.row.op for call in chain}) < 3 or any(call.is_product for call in own):
                 continue
-            length = sum(call.bytes for call in chain) / max(call.bytes / call.turns for call in chain)
-            if (length := length / min(call.turns for call in chain)) >= _LEAST_CHAIN / 2:
+            if _passes(chain) >= _LEAST_CHAIN / 2:
                 yield Remedy(
                     "fuse_elementwise",
                     "pass over the same tensors many times, with one elementwise op after another{at}",
