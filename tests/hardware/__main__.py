@@ -31,6 +31,8 @@ def run(name, seconds):
             )
         except subprocess.TimeoutExpired:
             return "FAIL", f"took over {seconds:.0f} s"
+    if done.returncode != 0:
+        print(done.stderr, file=sys.stderr)
     output = (done.stdout if done.returncode == 0 else done.stderr).strip()
     return "ok" if done.returncode == 0 else "FAIL", output.rpartition("\n")[
         2
@@ -59,7 +61,7 @@ def main():
     while names and (left := deadline - time.monotonic()) > 120:
         status, text = run(name := names.pop(0), min(left, 200))
         healthy &= status == "ok"
-        print(f"{status:<4}  {name:<22}  {text[:300]}", flush=True)
+        print(f"{status:<4}  {name:<22}  {text[:500]}", flush=True)
     if names:
         print(f'Time is up. For the rest, run: make test-gpu CHECKS="{" ".join(names)}"')
     sys.exit(not healthy or bool(names))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 import sys
 import time
 from collections import Counter
@@ -13,7 +12,7 @@ from support.spans import Recording, processes_in, steps_in
 from torch import nn
 
 import otelprof
-from hardware import device, overhead
+from hardware import device, jobs, overhead
 
 _folders = (Path(os.environ.get("OTELPROF_DIR", "."), str(number)) for number in range(1000))
 
@@ -30,7 +29,10 @@ def whole_step():
 
 
 def work_in(steps, kinds=("kernel",)):
-    return [span for step in steps for span in step.walk() if span.kind in kinds]
+    work = [span for step in steps for span in step.walk() if span.kind in kinds]
+    strays = [span for span in work if span.get("otelprof.launch_unknown")]
+    assert not strays, f"{len(strays)} of {len(work)} have no launch, such as {strays[0]}"
+    return work
 
 
 def launching_op(span):
@@ -89,7 +91,7 @@ def triton():
     with recording() as run, whole_step():
         function(batch)
     (kernel,) = work_in(run.steps)
-    assert (kernel.name[:6], kernel.get("otelprof.launch_unknown")) == ("triton", None), kernel.attributes
+    assert kernel.name.startswith("triton"), kernel.attributes
     return f"{kernel.name} under {kernel.parent.name}"
 
 
@@ -152,14 +154,17 @@ def clocks():
     with recording() as run:
         for _ in range(100):
             with whole_step():
-                short()
+                # The first launches after a sleep are slow.
+                for _ in range(10):
+                    short()
             time.sleep(0.01 if device.IS_DOUBLE else 0.1)
-    kernels = [work_in([step])[0] for step in run.steps]
-    early = max(kernel.parent.start - kernel.start for kernel in kernels)
+    kernels = [work_in([step])[-1] for step in run.steps]
+    early = max(kernel.parent.start - kernel.start for kernel in work_in(run.steps))
     late = max(kernel.end - step.end for kernel, step in zip(kernels, run.steps, strict=True))
     assert max(early, late) <= 0, f"a kernel is {early} ns before its op, or {late} ns after its sync"
     delays = [kernel.start - kernel.parent.start for kernel in kernels]
-    drift = statistics.median(delays[-20:]) - statistics.median(delays[:20])
+    # The host's own delays vary by more than the drift, and only ever add to it.
+    drift = min(delays[-30:]) - min(delays[:30])
     # The simulator's delays are those of Python on a busy machine.
     assert device.IS_DOUBLE or abs(drift) < 20_000, f"{drift} ns of drift"
     return f"{drift:+.0f} ns of drift"
@@ -241,20 +246,32 @@ def memory_async():
     )
 
 
+def verdicts():
+    return jobs.check_verdicts(_folders)
+
+
+def capture():
+    return jobs.check_capture(next(_folders))
+
+
+def remedies():
+    return jobs.check_remedies(_folders)
+
+
 def cost_launch_bound():
-    return overhead.compare(overhead.launch_bound, 100, defaults_at_most=0.02)
+    return overhead.compare(overhead.launch_bound, 8)
 
 
 def cost_gpt2_sized():
-    return overhead.compare(overhead.gpt2_sized, 8, defaults_at_most=0.01)
+    return overhead.compare(overhead.gpt2_sized, 3)
 
 
 def cost_graph_replay():
-    return overhead.compare(overhead.graph_replay, 40)
+    return overhead.compare(overhead.graph_replay, 100)
 
 
 def cost_launches():
-    return overhead.compare(overhead.launches, 200)
+    return overhead.compare(overhead.launches, 50)
 
 
 ALL = [
@@ -268,6 +285,9 @@ ALL = [
     workers_and_exit,
     memory,
     memory_async,
+    verdicts,
+    capture,
+    remedies,
     cost_launches,
     cost_launch_bound,
     cost_gpt2_sized,

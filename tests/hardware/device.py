@@ -10,6 +10,8 @@ if IS_DOUBLE:
     import gpu
 
     gpu.set_times(5, 200)
+    # The simulator gives those kernels no properties.
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
 
 
 def describe():

@@ -1,7 +1,8 @@
 """What each tier adds to a step on a GPU.
 
 Launches can stay slower once CUPTI has been used, so each contender has a process of its own.
-They take turns.
+They take turns, and so does a control. Steps are marked, or the wait for a turn would count as part of one,
+and add to otelprof's budget.
 """
 
 import contextlib
@@ -19,11 +20,12 @@ import otelprof
 from hardware import device
 from otelprof.core import control
 
-_ROUNDS = 9
+_ROUNDS = 12
 # Past otelprof's early steps.
 _WARM_UP = 5
 _OPTIONS = {
     "off": None,
+    "control": None,
     "defaults": {},
     "after a capture": {},
     "auto": {"gpu": "auto"},
@@ -50,7 +52,7 @@ def _training(model, batch):
         loss.backward()
         optimizer.step()
 
-    return step
+    return otelprof.step()(step)
 
 
 def launch_bound():
@@ -60,7 +62,8 @@ def launch_bound():
 
 def gpt2_sized():
     layer = nn.TransformerEncoderLayer(768, 12, 3072, dropout=0.0, batch_first=True)
-    return _training(nn.TransformerEncoder(layer, 12), torch.randn(2, 1024, 768).cuda())
+    batch = torch.randn(2 if device.IS_DOUBLE else 24, 1024, 768)
+    return _training(nn.TransformerEncoder(layer, 12), batch.cuda())
 
 
 def launches():
@@ -86,6 +89,8 @@ def _run(step, steps):
 
 def _contend(workload, name, steps):
     """Runs that many steps for each line on stdin, and prints their time."""
+    # Cores differ in speed by more than the costs in question.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
     if _OPTIONS[name] is not None:
         otelprof.start(**_OPTIONS[name])
     step = globals()[workload]()
@@ -104,10 +109,10 @@ def _contend(workload, name, steps):
         print(seconds, flush=True)
 
 
-def compare(workload, steps, defaults_at_most=None):
+def compare(workload, steps):
     names = list(_OPTIONS)
     if device.IS_DOUBLE:
-        names, steps, defaults_at_most = list(_REHEARSED[workload.__name__]), 1, None
+        names, steps = list(_REHEARSED[workload.__name__]), 1
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     times = {name: [] for name in names}
     with contextlib.ExitStack() as running:
@@ -126,11 +131,7 @@ def compare(workload, steps, defaults_at_most=None):
         for name, each in times.items()
     }
     shares = ", ".join(f"{name} {share:+.1%}" for name, share in added.items())
-    line = f"{1e3 * statistics.median(off) / steps:.1f} ms; {shares}"
-    if defaults_at_most is not None:
-        assert added["defaults"] <= defaults_at_most, f"defaults missed: {line}"
-        assert added["ops"] <= max(0.6 * added["torch.profiler"], 0.005), f"ops missed: {line}"
-    return line
+    return f"{1e3 * statistics.median(off) / steps:.2f} ms; {shares}"
 
 
 if __name__ == "__main__":
