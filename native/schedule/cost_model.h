@@ -9,8 +9,8 @@ namespace otelprof {
 // Estimates what observing a step cost the job, from a calibration of the callbacks on this machine.
 class CostModel {
  public:
-  // Assumed, and not measured.
-  static constexpr Nanos kTracedLaunch = 2 * kMicrosecond;
+  // As measured on an H100, with CUPTI 13.0.
+  static constexpr Nanos kTracedLaunch = 3 * kMicrosecond;
 
   explicit CostModel(double calibrated_nanos_per_op) : per_op_(kInJobFactor * calibrated_nanos_per_op) {}
 

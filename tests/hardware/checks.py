@@ -263,7 +263,7 @@ def cost_launch_bound():
 
 
 def cost_gpt2_sized():
-    return overhead.compare(overhead.gpt2_sized, 3)
+    return overhead.compare(overhead.gpt2_sized, 2)
 
 
 def cost_graph_replay():

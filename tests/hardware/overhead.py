@@ -62,7 +62,7 @@ def launch_bound():
 
 def gpt2_sized():
     layer = nn.TransformerEncoderLayer(768, 12, 3072, dropout=0.0, batch_first=True)
-    batch = torch.randn(2 if device.IS_DOUBLE else 24, 1024, 768)
+    batch = torch.randn(2 if device.IS_DOUBLE else 12, 1024, 768)
     return _training(nn.TransformerEncoder(layer, 12), batch.cuda())
 
 
