@@ -49,8 +49,11 @@ def mixed_work():
     def step():
         model.zero_grad()
         model(batch.cuda(non_blocking=True)).sum().backward()
+        # Kernels that overlap slow each other, by an amount that depends on the host's pace.
+        side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             torch.rand(2**22, device="cuda").sort()
+        torch.cuda.current_stream().wait_stream(side)
 
     for _ in range(3):
         step()
