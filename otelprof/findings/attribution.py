@@ -27,9 +27,8 @@ def costs(work: Work) -> Costs:
     )
     costed = [call for call in work.calls if call.bytes and call.work + call.launch]
     alike = grouped(costed, lambda call: (call.row.op, call.row.shapes, call.row.dtypes))
-    floors = [_floor(work, own, time, is_host_bound) for own in alike.values()] * (
-        work.knows_rates or work.has_kernels
-    )
+    has_floors = work.knows_rates or work.has_kernels
+    floors = [_floor(work, own, time, is_host_bound) for own in alike.values() if has_floors]
     least = sum(min(work.floor_of(call), call.work) for call in costed)
     launches = min(work.gain(0, work.launch_ns), max(work.step_ns - work.work_ns, 0))
     parts = {
