@@ -10,7 +10,7 @@ if IS_DOUBLE:
     import gpu
 
     gpu.set_times(5, 200)
-    # The simulator gives those kernels no properties.
+    # The simulator cannot run the backward pass of this attention.
     torch.backends.cuda.enable_mem_efficient_sdp(False)
 
 

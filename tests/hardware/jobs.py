@@ -4,6 +4,7 @@ import os
 import time
 
 import torch
+from support.models import captured
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -73,21 +74,10 @@ def starved():
 
 
 def replayed():
-    step, side, graph = (
-        transformer(reads_loss=False, capturable=True),
-        torch.cuda.Stream(),
-        torch.cuda.CUDAGraph(),
-    )
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
+    return captured(transformer(reads_loss=False, capturable=True)).replay
 
 
-# Each with the kinds of its findings.
+# Each job, and the kinds of finding that it should get.
 _VERDICTS = {
     "reads the loss": (transformer, []),
     "runs ahead": (lambda: transformer(reads_loss=False), []),
@@ -95,7 +85,7 @@ _VERDICTS = {
     "starved": (starved, ["input_bound"]),
     "launch-bound": (lambda: perceptron(64, 32, 8), ["gpu_idle"]),
 }
-# Each gives the wasteful job, and its twin is what the advice makes of it.
+# By remedy: a wasteful job, and the same job once it follows the advice.
 _REMEDIES = {
     "mixed_precision": (lambda: transformer(narrow=False), transformer),
     "fused_attention": (lambda: transformer({"attend": attention_by_hand}), transformer),
@@ -132,10 +122,6 @@ def _observe(make, folder, steps=_STEPS):
     return step, wall, otelprof.load(folder).summary
 
 
-def _about_usual_steps(summary):
-    return [each for each in summary["findings"] if each["kind"] not in ("host", "slow_steps")]
-
-
 def check_verdicts(folders):
     # torch.profiler comes last, since it leaves launches slower.
     runs = {name: _observe(make, next(folders)) for name, (make, _) in _VERDICTS.items()}
@@ -146,7 +132,7 @@ def check_verdicts(folders):
         lines.append(
             f"{name}: {ratio:.3f} of {wall / 1e6:.0f} ms, idle {steps['host_bound_share']:.0%} for {idle:.0%}"
         )
-        found = [each["kind"] for each in _about_usual_steps(summary)]
+        found = [each["kind"] for each in summary["findings"] if each["kind"] not in ("host", "slow_steps")]
         if found != _VERDICTS[name][1] or abs(ratio - 1) > 0.05:
             wrong.append((name, found))
     # The simulator's kernels take no longer for larger tensors.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gpu
 import torch
+from support.models import captured
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -183,17 +184,6 @@ def on_a_stream_of_another_library(truth):
 def on_the_second_device(truth):
     truth.device = 1
     runs_ahead(truth)
-
-
-def captured(function):
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        function()
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
-        function()
-    return graph
 
 
 def replays_whole_steps(truth):

@@ -39,3 +39,15 @@ def transformer():
 
 
 MODELS = [Training, convolutional, transformer]
+
+
+def captured(function):
+    """A CUDA graph of the function, which has first run once on a side stream."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        function()
+    return graph
