@@ -104,7 +104,7 @@ struct DeviceActivity {
   std::string wait_site;
   Nanos in_allocator = 0;
   Capture capture = Capture::None;
-  // Set if capture began within the step, which first waited for CUPTI to start.
+  // When capture began, if that was within the step. Until then the step waited for CUPTI to start.
   Nanos captured_from = 0;
   // Set if the step is from a profile: that profile's start, and the end of its last work on a device.
   std::optional<Interval> profile;

@@ -68,18 +68,21 @@ void Gpu::attach() {
   }
 }
 
-void Gpu::ask(Lock& lock, std::chrono::milliseconds patience) {
+Nanos Gpu::ask(Lock& lock, std::chrono::milliseconds patience) {
   if (!attached_ || !ever_wanted_) {
-    return;
+    return 0;
   }
   const uint64_t turn = ++asked_;
   const Nanos start = monotonic_now();
   changed_.notify_all();
   const bool is_stuck = working_since_ != 0 && std::chrono::nanoseconds(start - working_since_) > patience;
-  if (!never_waits && !is_stuck) {
-    changed_.wait_for(lock, patience, [&] { return served_ >= turn || stopped_; });
-    results_.cost += monotonic_now() - start;
+  if (never_waits || is_stuck) {
+    return 0;
   }
+  changed_.wait_for(lock, patience, [&] { return served_ >= turn || stopped_; });
+  const Nanos waited = monotonic_now() - start;
+  results_.cost += waited;
+  return waited;
 }
 
 // Under `mutex_`.
@@ -116,10 +119,8 @@ void Gpu::want(Level level, bool requested) {
     }
   }
   if (wanted_ && !cupti_is_on_ && !demand_.last) {
-    const Nanos start = monotonic_now();
-    ask(lock, kStepPatience);
-    // CUPTI's first start takes tens of milliseconds.
-    if (!never_waits && monotonic_now() - start > kMillisecond) {
+    // CUPTI's first start takes tens of milliseconds, which must not make this a slow step.
+    if (const Nanos waited = ask(lock, kStepPatience); waited > kMillisecond) {
       Recorder::emit(Perturbation{});
     }
   }

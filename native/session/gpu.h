@@ -64,8 +64,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  // Wakes the worker, and waits until it has followed the demand.
-  void ask(Lock& lock, std::chrono::milliseconds patience);
+  // Wakes the worker, and waits until it has followed the demand. Gives how long it waited.
+  Nanos ask(Lock& lock, std::chrono::milliseconds patience);
   void announce();
   [[nodiscard]] bool may_run_out() const;
   [[nodiscard]] cupti::Demand demand() const;

@@ -28,7 +28,7 @@ def costs(work: Work) -> Costs:
     costed = [call for call in work.calls if call.bytes and call.work + call.launch]
     alike = grouped(costed, lambda call: (call.row.op, call.row.shapes, call.row.dtypes))
     has_floors = work.knows_rates or work.has_kernels
-    floors = [_floor(work, own, time, is_host_bound) for own in alike.values() if has_floors]
+    floors = [_floor(work, own, time) for own in alike.values() if has_floors]
     least = sum(min(work.floor_of(call), call.work) for call in costed)
     launches = min(work.gain(0, work.launch_ns), max(work.step_ns - work.work_ns, 0))
     parts = {
@@ -63,13 +63,13 @@ def _line(calls: list[Call], time: Callable[[Call], float]) -> LineCost:
     )
 
 
-def _floor(work: Work, calls: list[Call], time: Callable[[Call], float], is_host_bound: bool) -> OpFloor:
+def _floor(work: Work, calls: list[Call], time: Callable[[Call], float]) -> OpFloor:
     top, spent = max(calls, key=time), sum(map(time, calls))
     limits = {
         "compute": sum(map(work.compute_ns, calls)),
         "memory": sum(map(work.memory_ns, calls)),
         # Most are called by another op, which has the time of the call from Python.
-        "launches": sum(max(each.launch * is_host_bound, _LEAST_LAUNCH_NS * each.calls) for each in calls),
+        "launches": sum(max(time(each) - each.work, _LEAST_LAUNCH_NS * each.calls) for each in calls),
     }
     return OpFloor(
         top.row.op,

@@ -63,7 +63,7 @@ class Call:
 
     @functools.cached_property
     def width(self) -> int:
-        """In bits, of its widest floating-point tensor, or 0."""
+        """In bits, of a product's first tensor or of another op's widest. It is 0 if that is no float."""
         types = [dtype for _, dtype in _tensors(self.row.shapes, self.row.dtypes)]
         # Attention in 16 bits also takes statistics, and perhaps a mask, in float32.
         types = types[:1] if self.is_product else types

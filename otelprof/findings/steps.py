@@ -43,6 +43,10 @@ def usual_of(totals: StepTotals) -> UsualSteps:
     return UsualSteps(sum(totals.buckets), phases, {}, [], sampled, totals.ops, totals.kernels, 0, 0, {})
 
 
+def usual_step_ns(usual: UsualSteps) -> float:
+    return sum(without_pauses(usual.phases_ns).values()) / max(usual.steps, 1)
+
+
 def device_idle(usual: list[UsualSteps]) -> dict[str, float] | None:
     """In a step, by the host's phase. `None` unless most of the steps are known to follow that device."""
     # A summary that names no device is from before the count, and has whole phases as idle.

@@ -79,8 +79,8 @@ void Tracing::switch_off(bool were_wanted) noexcept {
   }
 }
 
-// Once a context exists, CUPTI 13.0 records no call that is only enabled by itself. So all are enabled, and
-// then the others are left out.
+// Once a CUDA context exists, enabling single functions has no effect in CUPTI 13.0. So all functions are
+// enabled, and then those that neither launch work nor wait for it are disabled.
 Result Tracing::switch_launchers(bool on) {
   const auto set = on ? library_.cuptiActivityEnable : library_.cuptiActivityDisable;
   const Result result = std::max(set(RecordKind::Runtime), set(RecordKind::Driver));

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from otelprof.findings import wording
-from otelprof.findings.steps import device_idle, usual_of
-from otelprof.findings.sums import duration, without_pauses
+from otelprof.findings.steps import device_idle, usual_of, usual_step_ns
+from otelprof.findings.sums import duration
 from otelprof.model.finding import Found
 from otelprof.model.rows import COMPUTING, total
 from otelprof.model.run import Process
@@ -35,7 +35,7 @@ def _host_bound(process: Process) -> Iterator[Found]:
         usual = usual_of(totals)
         # The host's other work starves the device, and has findings of its own.
         idle = {phase: time for phase, time in (device_idle([usual]) or {}).items() if phase in COMPUTING}
-        step, time = sum(without_pauses(usual.phases_ns).values()) / max(usual.steps, 1), sum(idle.values())
+        step, time = usual_step_ns(usual), sum(idle.values())
         if usual.steps < _LEAST_STEPS or time <= _LEAST_IDLE_SHARE * step:
             continue
         phase, most = next(iter(idle.items()))

@@ -6,8 +6,8 @@ from msgspec import structs
 
 from otelprof._native import format_bytes
 from otelprof.findings import wording
-from otelprof.findings.steps import usual_of
-from otelprof.findings.sums import duration, without_pauses
+from otelprof.findings.steps import usual_of, usual_step_ns
+from otelprof.findings.sums import duration
 from otelprof.model.finding import Found
 from otelprof.model.rows import total
 from otelprof.model.run import Process
@@ -35,12 +35,13 @@ def find(process: Process) -> Iterator[Found]:
 
 
 def _as_in_usual_steps(waits: DeviceWaits, process: Process) -> DeviceWaits:
-    """What a few recorded steps take beyond the others is the cost of recording, and no wait of the job's."""
+    """Takes out the cost of recording, which is the time by which recorded steps exceed usual ones."""
     usual = [usual_of(totals) for name, totals in process.steps.items() if name != "window"]
     waited = _sum(waits.gaps) + _sum(waits.small_kernels)
+    # Where most steps are recorded, the usual ones have that cost too.
     if not waited or sum(each.steps for each in usual) < 2 * waits.steps:
         return waits
-    step = max(sum(without_pauses(each.phases_ns).values()) / each.steps for each in usual if each.steps)
+    step = max(usual_step_ns(each) for each in usual if each.steps)
     added = min(max(waits.time_ns - step * waits.steps, 0), waited)
 
     def scaled(costs: list[HostCost]) -> list[HostCost]:

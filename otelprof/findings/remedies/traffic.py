@@ -131,9 +131,10 @@ def channels_last(work: Work) -> Iterator[Remedy]:
 
 
 def _passes(chain: list[Call]) -> float:
-    """Its traffic, in calls of its largest op. An op can repeat, so the rarest says how often it runs."""
+    """The bytes that one run of the chain moves, over those of its largest op."""
     largest = max(chain, key=lambda call: call.bytes / call.calls)
     alike = [call for call in chain if call is largest or set(call.shapes) & set(largest.shapes[:1])]
+    # A chain can use an op several times, so its rarest op says how often it runs.
     runs = min(call.calls for call in alike)
     return sum(call.bytes for call in alike) / runs / (largest.bytes / largest.calls)
 
