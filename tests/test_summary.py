@@ -29,7 +29,7 @@ def out(tmp_path, exporter_on_a_thread):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize(("steps", "tolerance"), [(40, 1e-6), (1500, 0.01)])
+@pytest.mark.parametrize(("steps", "tolerance"), [(40, 0), (1500, 0.01)])
 def test_percentiles_are_those_of_the_steps(record, steps, tolerance):
     with record(level="steps") as run:
         for _ in range(steps):
@@ -37,7 +37,9 @@ def test_percentiles_are_those_of_the_steps(record, steps, tolerance):
                 time.sleep(random.random() / 1e3)
     times = [step.duration for step in run.steps]
     found = analysis.analyse(Run([msgspec.convert(run.summary, Process)])).steps[0].percentiles_ns
-    assert list(found.values()) == pytest.approx(numpy.percentile(times, [50, 90, 99, 100]), rel=tolerance)
+    expected = numpy.percentile(times, [50, 90, 99, 100]).tolist()
+    # The summary rounds to whole nanoseconds.
+    assert list(found.values()) == pytest.approx(expected, rel=tolerance, abs=1)
 
 
 def test_start_up_and_slow_steps_stay_out_of_top_ops(out):
