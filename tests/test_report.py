@@ -37,6 +37,11 @@ PUBLIC = [
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"
 
 
+def wait_for_redraw(page):
+    """One frame notices a new width and the next replaces the charts, which detaches their elements."""
+    page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }")
+
+
 @pytest.fixture
 def opened(tmp_path):
     """It fails a test whose page logs an error, shows a dialog or asks for anything."""
@@ -48,6 +53,7 @@ def opened(tmp_path):
         )
         assert str(file) in result.stdout
         page.goto(file.as_uri())
+        wait_for_redraw(page)
         return page
 
     with (
@@ -219,6 +225,7 @@ def test_a_live_jobs_findings_and_the_address(opened, job):
     expect(status).to_contain_text("to 120, with step 120 marked")
     expect(page.locator(".charts")).to_be_in_viewport()
     page.set_viewport_size({"width": 800, "height": 720})
+    wait_for_redraw(page)
     page.locator(".charts").press(".")
     assert page.locator(".u-legend").first.evaluate(
         "each => each.scrollWidth <= each.parentElement.clientWidth"
