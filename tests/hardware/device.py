@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 
@@ -21,6 +22,15 @@ def describe():
 
 
 synchronize = torch.cuda.synchronize
+
+
+def run(step, steps):
+    """Gives the seconds until the device has finished that many steps."""
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    synchronize()
+    return time.perf_counter() - start
 
 
 def kernel(is_long):

@@ -100,11 +100,7 @@ _REMEDIES = {
 
 def _step_ns(step, steps):
     device.synchronize()
-    start = time.perf_counter_ns()
-    for _ in range(steps):
-        step()
-    device.synchronize()
-    return (time.perf_counter_ns() - start) / steps
+    return 1e9 * device.run(step, steps) / steps
 
 
 def _kernel_ns(step):

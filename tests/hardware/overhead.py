@@ -1,8 +1,8 @@
 """What each tier adds to a step on a GPU.
 
 Launches can stay slower once CUPTI has been used, so each contender has a process of its own.
-They take turns, and so does a control. Steps are marked, or the wait for a turn would count as part of one,
-and add to otelprof's budget.
+They take turns, and so does a control. Steps are marked, because otelprof would otherwise count the wait
+for a turn as step time, and spend its larger budget on recording.
 """
 
 import contextlib
@@ -79,14 +79,6 @@ def graph_replay():
     return otelprof.step()(graph.replay)
 
 
-def _run(step, steps):
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    device.synchronize()
-    return time.perf_counter() - start
-
-
 def _contend(workload, name, steps):
     """Runs that many steps for each line on stdin, and prints their time."""
     # Cores differ in speed by more than the costs in question.
@@ -94,18 +86,18 @@ def _contend(workload, name, steps):
     if _OPTIONS[name] is not None:
         otelprof.start(**_OPTIONS[name])
     step = globals()[workload]()
-    _run(step, _WARM_UP)
+    device.run(step, _WARM_UP)
     if name == "after a capture":
         assert control.request_capture(os.getpid(), 2)
         # CUPTI stays on for two seconds after the last captured step.
         for _ in range(40):
-            _run(step, 1)
+            device.run(step, 1)
             time.sleep(0.1)
     print("ready", flush=True)
     for _ in sys.stdin:
-        _run(step, 2)
+        device.run(step, 2)
         with torch.profiler.profile() if name == "torch.profiler" else contextlib.nullcontext():
-            seconds = _run(step, steps)
+            seconds = device.run(step, steps)
         print(seconds, flush=True)
 
 
