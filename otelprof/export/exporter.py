@@ -88,8 +88,10 @@ class Exporter:
             clocks.watch(device, self._counts, self._closed)
         if self._death:
             report.totals.incidents.append(self._death)
-        trail = self._trail()
-        trail = trail.with_progress(*self._progress) if self._progress else trail
+        trail = Trail()
+        with log.contained("reading the latest collectives"):
+            trail = self._trail()
+            trail = trail.with_progress(*self._progress) if self._progress else trail
         return dataclasses.replace(report, ending=self._ending, trail=trail)
 
     def _trail(self) -> Trail:

@@ -10,7 +10,7 @@ import msgspec
 from otelprof.core import cgroup, log
 from otelprof.export.appending import append_whole
 from otelprof.export.latest_ops import LatestOps
-from otelprof.findings import kinds
+from otelprof.findings import claims, kinds
 from otelprof.model.finding import Found
 from otelprof.model.history import Histories
 from otelprof.model.report import ExportCounts, Report
@@ -153,7 +153,7 @@ class HistoryKeeper:
             past.device_capacity = max(
                 (each.capacity_bytes for each in report.totals.device_memory.values()), default=0
             )
-        findings = [each for past in pasts for find in kinds.OF_HISTORY for each in find(past)]
+        findings = [found for past in pasts for found in claims.found_by(kinds.OF_HISTORY, past)]
         self._history_findings = findings
         self._counts.set_findings(findings + self._latest_ops.findings)
         rank = f"rank {report.identity.rank}: " if report.identity.world_size > 1 else ""

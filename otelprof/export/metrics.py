@@ -5,9 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
+from otelprof.core import log
+from otelprof.core.identity import clean
 from otelprof.core.version import __version__
 from otelprof.findings import claims
 from otelprof.findings.kinds import KINDS, OF_ALL_RANKS
@@ -34,6 +36,13 @@ class Metric:
     labels: tuple[str, ...]
     help: str
     samples: Callable[[Report], Samples]
+
+    def points(self, report: Report) -> list[tuple[dict[str, str], float]]:
+        """Labels and values. A wrong one raises here, and not in the encoder that all metrics share."""
+        return [
+            (dict(zip(self.labels, map(clean, labels), strict=True)), float(value))
+            for labels, value in self.samples(report)
+        ]
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,21 @@ class Histogram:
                 }
                 counts = [sum(bucket) for bucket in zip(*(buckets for buckets, _ in parts), strict=True)]
                 yield Series(label, counts, sum(time for _, time in parts) / 1e9, exemplars)
+
+
+_Definition = TypeVar("_Definition", Metric, Histogram)
+_Encoded = TypeVar("_Encoded")
+
+
+def encode_each(
+    definitions: Iterable[_Definition], encode: Callable[[_Definition], _Encoded]
+) -> list[_Encoded]:
+    """A fault in one metric costs only that metric."""
+    encoded = []
+    for definition in definitions:
+        with log.contained(f"the metric {definition.name}"):
+            encoded.append(encode(definition))
+    return encoded
 
 
 def _of_tokens(times: TokenTimes | None) -> tuple[list[int], int] | None:

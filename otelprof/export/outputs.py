@@ -93,7 +93,7 @@ class Outputs:
     def _serve(self, host: str, base_port: int, identity: Identity) -> str:
         port = base_port + (identity.local_rank or 0) if base_port else 0
         try:
-            self._server = ScrapeServer(host, port, MetricsCollector(self._report, with_process=True))
+            self._server = ScrapeServer(host, port, MetricsCollector(self._report, has_own_registry=True))
         except OSError as error:
             return f"not served (OTEL_EXPORTER_PROMETHEUS_HOST={host!r}: {error.strerror})"
         moved = f" (port {port} is busy)" if port not in (0, self._server.port) else ""

@@ -93,7 +93,8 @@ class Pusher:
             totals = _Encoder(self._report()).metrics()
             failure = self._send(deltas.since(self._delivered, totals) if self._sends_deltas else totals)
             if self._sends_deltas and failure is None:
-                self._delivered = totals
+                # A metric that this push left out keeps its base, or its next delta would be its whole total.
+                self._delivered = list({metric.name: metric for metric in self._delivered + totals}.values())
             return failure
 
     def _send(self, encoded: list[otlp.Metric]) -> Undelivered | None:
@@ -117,23 +118,22 @@ class _Encoder:
         self._now = time.time_ns()
 
     def metrics(self) -> list[otlp.Metric]:
-        found = list(map(self._histogram, metrics.HISTOGRAMS))
-        for metric in metrics.METRICS:
-            samples = [
-                (zip(metric.labels, labels, strict=True), v) for labels, v in metric.samples(self._report)
-            ]
-            found.append(self._numbers(metric.name, metric.help, metric.kind, samples))
+        found = metrics.encode_each(metrics.HISTOGRAMS, self._histogram)
+        found += metrics.encode_each(
+            metrics.METRICS,
+            lambda metric: self._numbers(metric.name, metric.help, metric.kind, metric.points(self._report)),
+        )
         for family in process_metrics(self._report):
             (sample,) = family.samples
-            found.append(self._numbers(sample.name, family.documentation, family.type, [((), sample.value)]))
+            found.append(self._numbers(sample.name, family.documentation, family.type, [({}, sample.value)]))
         return [metric for metric in found if metric is not None]
 
-    def _attributes(self, labels: Iterable[tuple[str, str]]) -> list[KeyValue]:
-        pairs = (("rank", str(self._report.identity.rank)), *labels)
+    def _attributes(self, labels: dict[str, str]) -> list[KeyValue]:
+        pairs = (("rank", str(self._report.identity.rank)), *labels.items())
         return [KeyValue(key=key, value=AnyValue(string_value=value)) for key, value in pairs]
 
     def _numbers(
-        self, name: str, help: str, kind: str, samples: Iterable[tuple[Iterable[tuple[str, str]], float]]
+        self, name: str, help: str, kind: str, samples: Iterable[tuple[dict[str, str], float]]
     ) -> otlp.Metric | None:
         points = [
             otlp.NumberDataPoint(
@@ -154,7 +154,7 @@ class _Encoder:
     def _histogram(self, metric: Histogram) -> otlp.Metric | None:
         points = [
             otlp.HistogramDataPoint(
-                attributes=self._attributes([("step_name", histogram.step_name)]),
+                attributes=self._attributes({"step_name": histogram.step_name}),
                 start_time_unix_nano=self._start,
                 time_unix_nano=self._now,
                 count=sum(histogram.counts),

@@ -2,9 +2,12 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from msgspec import structs
 
+from otelprof.core import log
 from otelprof.findings import kinds, ranks, transfers, wording
 from otelprof.findings.joined import joined
 from otelprof.findings.wording import WAITS
@@ -15,19 +18,26 @@ from otelprof.model.site import function_of
 
 # Jobs run for about this long, so what would end one later is no emergency.
 _WEEK_NS = 7 * 86_400 * 10**9
+_Subject = TypeVar("_Subject")
+
+
+def found_by(rules: Iterable[Callable[[_Subject], Iterable[Found]]], subject: _Subject) -> list[Found]:
+    """A fault in one rule costs only that rule's findings."""
+    findings = []
+    for rule in rules:
+        with log.contained(f"the finding rule {rule.__module__.rpartition('.')[2]}"):
+            findings += list(rule(subject))
+    return findings
 
 
 def of_run(run: Run) -> list[Found]:
     alike: dict[tuple[str, str, str], list[tuple[Process, Found]]] = defaultdict(list)
     for process in run.processes:
-        for found in [
-            *(each for find in kinds.OF_PROCESS for each in find(process)),
-            *process.history_findings,
-        ]:
+        for found in [*found_by(kinds.OF_PROCESS, process), *process.history_findings]:
             alike[found.kind + "+" * bool(found.steps), found.name, found.subject].append((process, found))
     loads = ranks.loads(run)
     merged = (_merged(group, run, loads) for group in alike.values())
-    return settled([*filter(None, merged), *(each for find in kinds.OF_RUN for each in find(run))])
+    return settled([*filter(None, merged), *found_by(kinds.OF_RUN, run)])
 
 
 def of_report(report: Report) -> list[Found]:
