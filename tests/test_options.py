@@ -50,26 +50,6 @@ def test_wrong_keywords_are_refused(options, message):
         otelprof.start(**options)
 
 
-@pytest.mark.parametrize(
-    ("variable", "value"),
-    [
-        ("OTEL_TRACES_EXPORTER", "pigeon"),
-        ("OTEL_METRICS_EXPORTER", "pigeon"),
-        ("OTEL_EXPORTER_PROMETHEUS_PORT", "70000"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "smtp"),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s"),
-        ("OTEL_EXPORTER_OTLP_TRACES_COMPRESSION", "zip"),
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318"),
-        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "many"),
-    ],
-)
-def test_wrong_standard_variables_are_refused(variable, value, monkeypatch):
-    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(otelprof.OptionError, match=f"{variable}.*{value}"):
-        otelprof.start()
-
-
 def test_keywords_win_over_variables_and_variables_over_defaults(monkeypatch):
     monkeypatch.setenv("OTELPROF_LEVEL", " Deep ")
     monkeypatch.setenv("OTELPROF_MAX_SPANS", "7")

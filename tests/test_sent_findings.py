@@ -86,7 +86,7 @@ def test_a_backend_that_takes_no_logs_costs_one_line_and_one_request(job, receiv
 def test_a_finding_is_sent_when_it_appears_changes_much_and_at_the_end():
     spans = []
     outputs = SimpleNamespace(
-        samples=lambda *_: True,
+        samples=lambda *_, **__: True,
         sender=SimpleNamespace(add_own=lambda own, scope: spans.extend(own)),
         logs=SimpleNamespace(add=lambda records: None),
     )
@@ -109,7 +109,7 @@ def test_a_finding_is_sent_when_it_appears_changes_much_and_at_the_end():
         ({"ENDPOINT": "http://a:1"}, ("http://a:1/v1/logs", "http/protobuf")),
         ({"TRACES_ENDPOINT": "http://a:1/v1/traces"}, None),
         ({"ENDPOINT": "http://a:1", "TRACES_PROTOCOL": "grpc"}, ("http://a:1", "grpc")),
-        ({"ENDPOINT": "http://a:1", "LOGS_PROTOCOL": "http/json"}, None),
+        ({"ENDPOINT": "http://a:1", "LOGS_PROTOCOL": "http/json"}, ("http://a:1/v1/logs", "http/protobuf")),
         ({"ENDPOINT": "http://a:1", "OTEL_LOGS_EXPORTER": "none"}, None),
         ({"ENDPOINT": "http://a:1", "OTEL_LOGS_EXPORTER": "console"}, None),
     ],

@@ -105,6 +105,8 @@ def _autostart() -> str:
 
 def _options() -> str:
     options = Options.resolve({})
+    if ignored := Settings.from_environment().ignored:
+        raise _Note("; ".join(map(str, ignored)))
     return f"level {options.level}, budget {options.budget * 100:g}%, keep {options.keep}"
 
 

@@ -71,8 +71,12 @@ def _write_parquet(paths: tuple[str, ...], folder: Path | None) -> None:
 def _send(run: Run, wait: float) -> bool:
     from otelprof.export.forwarding import forward
 
-    if (endpoint := Settings.from_environment().otlp_traces) is None:
-        raise runs.Unusable("set OTEL_EXPORTER_OTLP_ENDPOINT to the collector, as in http://localhost:4318")
+    settings = Settings.from_environment()
+    if (endpoint := settings.otlp_traces) is None:
+        remedy = "set OTEL_EXPORTER_OTLP_ENDPOINT to the collector, as in http://localhost:4318"
+        raise runs.Unusable("; ".join([*(ignored.problem for ignored in settings.ignored), remedy]))
+    for ignored in settings.ignored:
+        log.say(str(ignored))
     accepted, is_complete = forward(run.trace_files(), endpoint, wait)
     rest = "" if is_complete else ", but not all. The run's files are unchanged"
     log.say(f"{endpoint.shown} has accepted {accepted:,} spans{rest}")

@@ -1,5 +1,6 @@
 """The resource and scope that go around the engine's encoded spans."""
 
+import logging
 from collections.abc import Mapping
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, InstrumentationScope, KeyValue
@@ -7,6 +8,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
+from otelprof.core import log
 from otelprof.core.identity import Identity, clean
 from otelprof.core.version import __version__
 
@@ -17,8 +19,7 @@ FINDINGS_SCOPE = InstrumentationScope(name="otelprof.findings", version=__versio
 
 class Envelope:
     def __init__(self, identity: Identity) -> None:
-        self._defaults = Resource.create()
-        self._users = OTELResourceDetector().detect()
+        self._defaults, self._users = _detected_resources()
         self.identify(identity)
 
     def identify(self, identity: Identity) -> None:
@@ -54,6 +55,40 @@ class Envelope:
         """An `ExportTraceServiceRequest`, put together without parsing the spans."""
         scope_spans = _field(2, [ScopeSpans(scope=scope).SerializeToString(), *spans])
         return b"".join(_field(1, [self._resource_field, *scope_spans]))
+
+
+def _detected_resources() -> tuple[Resource, Resource]:
+    """What the SDK detects, and what the user's variables say.
+
+    The SDK logs each entry that it cannot use, twice or with a traceback. One line of ours replaces those.
+    """
+    problems: list[str] = []
+
+    def keeps_record(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        problems.append(record.getMessage())
+        return False
+
+    logger = logging.getLogger(Resource.__module__)
+    logger.addFilter(keeps_record)
+    try:
+        users = OTELResourceDetector().detect()
+        try:
+            defaults = Resource.create()
+        except Exception as error:
+            # A detector may raise anything, and older SDKs raise for one that is not installed.
+            problems.append(repr(error))
+            defaults = Resource({"service.name": "unknown_service"})
+    finally:
+        logger.removeFilter(keeps_record)
+    for problem in problems:
+        log.say_once(
+            problem,
+            "an entry of OTEL_RESOURCE_ATTRIBUTES or OTEL_EXPERIMENTAL_RESOURCE_DETECTORS cannot be used, "
+            f"so the resource goes without it ({problem})",
+        )
+    return defaults, users
 
 
 def encoded_attributes(attributes: Mapping[str, object]) -> list[KeyValue]:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from otelprof import _native
-from otelprof.core import control, log
+from otelprof.core import control, log, signals
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
 from otelprof.export import clocks, transport
@@ -173,7 +173,7 @@ class Exporter:
         self._log_used_until = used_until
         outcome = {"slow": f"was slow ({incident.cause})", "error": "failed", "stalled": "is stalled"}
         trace_id = incident.trace_id
-        exported = trace_id and self.outputs.samples(trace_id, incident.step_name, incident.has_parent)
+        exported = trace_id and self.outputs.samples(trace_id, incident.has_parent)
         self._say(
             f"{incident.step_name} step {incident.number} {outcome[incident.kind]}: "
             f"{incident.explanation}{f'. Trace {trace_id}' if exported else ''}"
@@ -227,8 +227,13 @@ class ExporterThread(threading.Thread):
         self._settings = settings
         self._exporter: Exporter | None = None
         self._stopped = threading.Event()
+        # These imports must not be half done on this thread when the job forks.
         for endpoint in filter(None, (settings.otlp_traces, settings.otlp_metrics, settings.otlp_logs)):
             transport.load(endpoint)
+        if settings.span_exporter is not None or settings.named_exporters:
+            # The error comes again when the sink is opened, and is reported there.
+            with signals.suppress(ValueError):
+                transport.load_sdk()
 
     def run(self) -> None:
         while self._channel.stage == _native.Stage.UNWANTED:

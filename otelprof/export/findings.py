@@ -64,7 +64,7 @@ class FindingSender:
                 self._ask_for_evidence(not is_linked or (found.kind == "memory_growth" and not found.site))
             if is_due:
                 span = self._span_of(found, "final" if is_last else "changed" if earlier else "new")
-                spans += [span] * self._outputs.samples(span.trace_id.hex(), span.name, False)
+                spans += [span] * self._outputs.samples(span.trace_id.hex(), has_parent=False)
                 records.append(_record_of(found, span))
         for key in list(self._sent)[:-_MAX_FINDINGS]:
             del self._sent[key]
@@ -94,7 +94,7 @@ class FindingSender:
         span = self._new_span(death.step_name, attributes | _code(site), death.explanation)
         span.start_time_unix_nano = death.end_unix_ns - death.duration_ns
         span.end_time_unix_nano = death.end_unix_ns
-        if not self._outputs.samples(span.trace_id.hex(), span.name, False):
+        if not self._outputs.samples(span.trace_id.hex(), has_parent=False):
             return death
         self._outputs.sender.add_own([span], SCOPE)
         self._kept.append(_Kept(span.trace_id.hex(), span.span_id.hex(), death.step_name, death.number))

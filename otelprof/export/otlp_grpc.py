@@ -11,6 +11,7 @@ from otelprof.core.settings import Endpoint
 from otelprof.export.transport import (
     Undelivered,
     Unsupported,
+    certificates_of,
     headers_of,
     provided_credentials,
     rejected_in,
@@ -37,11 +38,10 @@ class Transport:
         url = urlsplit(endpoint.url)
         target = url.netloc if url.scheme in ("http", "https") else endpoint.url
         compression = _COMPRESSIONS[endpoint.compression]
-        insecure = endpoint.setting("INSECURE").lower() or ("true" if url.scheme == "http" else "false")
-        if insecure == "true" and url.scheme != "https":
-            self._channel = grpc.insecure_channel(target, _CHANNEL, compression)
-        else:
+        if endpoint.uses_tls:
             self._channel = grpc.secure_channel(target, _credentials(endpoint), _CHANNEL, compression)
+        else:
+            self._channel = grpc.insecure_channel(target, _CHANNEL, compression)
         self._export = self._channel.unary_unary(_METHODS[endpoint.signal])
         self._headers = tuple(headers_of(endpoint).items())
         self._endpoint = endpoint
@@ -57,15 +57,14 @@ class Transport:
             if code in _RETRYABLE:
                 raise Undelivered("unreachable", detail, 0) from None
             raise (Unsupported if code == "UNIMPLEMENTED" else Undelivered)("refused", detail) from None
-        except ValueError:
-            raise Undelivered("refused", "a header is not valid in gRPC") from None
 
     def close(self) -> None:
         self._channel.close()
 
 
 def _credentials(endpoint: Endpoint) -> grpc.ChannelCredentials:
-    files = map(endpoint.setting, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
+    certificates = certificates_of(endpoint)
+    files = certificates.trusted, certificates.client_key, certificates.client
     return provided_credentials(endpoint) or grpc.ssl_channel_credentials(
         *(Path(file).read_bytes() if file else None for file in files)
     )

@@ -15,6 +15,7 @@ from otelprof.core.version import __version__
 from otelprof.export.transport import (
     Undelivered,
     Unsupported,
+    certificates_of,
     headers_of,
     provided_credentials,
     rejected_in,
@@ -34,9 +35,9 @@ class Transport:
         self._session.headers["Content-Type"] = "application/x-protobuf"
         if endpoint.compression != "none":
             self._session.headers["Content-Encoding"] = endpoint.compression
-        if certificate := endpoint.setting("CLIENT_CERTIFICATE"):
-            key = endpoint.setting("CLIENT_KEY")
-            self._session.cert = (certificate, key) if key else certificate
+        self._certificates = certificates_of(endpoint)
+        if self._certificates.client:
+            self._session.cert = (self._certificates.client, self._certificates.client_key)
 
     def send(self, request: bytes) -> int:
         try:
@@ -45,7 +46,7 @@ class Transport:
                 _COMPRESSORS[self._endpoint.compression](request),
                 timeout=self._endpoint.timeout,
                 # Given here, it wins over REQUESTS_CA_BUNDLE.
-                verify=self._endpoint.setting("CERTIFICATE") or None,
+                verify=self._certificates.trusted or None,
                 allow_redirects=False,
             )
         except (OSError, ValueError) as error:

@@ -3,15 +3,11 @@
 import functools
 import time
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from pathlib import Path
-
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider, sampling
 
 from otelprof.core import log, urls
 from otelprof.core.identity import Identity
-from otelprof.core.settings import Settings
+from otelprof.core.settings import PROMETHEUS_HOST, Settings
 from otelprof.export import transport
 from otelprof.export.envelope import Envelope
 from otelprof.export.files import FileSink, RunFolder, SummaryWriter
@@ -20,7 +16,6 @@ from otelprof.export.logs import LogSender
 from otelprof.export.prometheus import MetricsCollector
 from otelprof.export.push import Pusher
 from otelprof.export.scrape import ScrapeServer
-from otelprof.export.sdk import SdkSink
 from otelprof.export.sender import Sender
 from otelprof.export.upload import Uploader
 from otelprof.model.job import Chunk, Job
@@ -42,10 +37,11 @@ class Outputs:
         retry_seconds: float | None = None,
     ) -> None:
         self._settings = settings
+        for ignored in settings.ignored:
+            log.say_once(ignored.problem, str(ignored))
         self._report = report
         self._folder = RunFolder(Path(job["dir"]), identity, counts, keeps_earlier=retry_seconds is None)
         self._envelope = Envelope(identity)
-        self._sampler = TracerProvider(resource=Resource({}), shutdown_on_exit=False).sampler
         self._is_sampled = True
         self._server: ScrapeServer | None = None
         self._pusher: Pusher | None = None
@@ -74,28 +70,43 @@ class Outputs:
 
     def _open_sinks(self, counts: ExportCounts) -> dict[str, transport.Sink]:
         settings = self._settings
+        openers: dict[str, Callable[[], transport.Sink]] = {}
+        if (own := settings.span_exporter) is not None:
+            openers[type(own).__name__] = lambda: transport.load_sdk().SdkSink(own, owned=False)
+        if endpoint := settings.otlp_traces:
+            openers[endpoint.shown] = functools.partial(transport.connect, endpoint)
+        for name in settings.named_exporters:
+            openers[name] = functools.partial(transport.connect_named, name)
         sinks: dict[str, transport.Sink] = {}
-        if settings.to_files:
+        errors: dict[str, Exception] = {}
+        for name, open_sink in openers.items():
+            # These read files and variables of the user's, and may raise anything.
+            try:
+                sinks[name] = open_sink()
+            except Exception as error:
+                errors[name] = error
+        instead = f"only to {' and '.join(sinks)}" if sinks else "to local files"
+        for name, cause in errors.items():
+            log.say_once(f"opening {name}", f"{name} cannot be set up ({cause}), so traces go {instead}")
+        if settings.to_files or (errors and not sinks):
             sinks[str(self._folder.path)] = FileSink(self._folder, counts)
-        if settings.span_exporter is not None:
-            sinks[type(settings.span_exporter).__name__] = SdkSink(settings.span_exporter, owned=False)
-        # These read files and variables of the user's, and may raise anything.
-        try:
-            if settings.otlp_traces:
-                sinks[settings.otlp_traces.shown] = transport.connect(settings.otlp_traces)
-            for name in settings.named_exporters:
-                make = entry_points(group="opentelemetry_traces_exporter")[name].load()
-                sinks[name] = SdkSink(make(), owned=True)
-        except Exception as error:
-            log.say(f"a trace exporter could not be set up ({error}). Check its OTEL_EXPORTER variables")
         return sinks
 
     def _serve(self, host: str, base_port: int, identity: Identity) -> str:
         port = base_port + (identity.local_rank or 0) if base_port else 0
         try:
             self._server = ScrapeServer(host, port, MetricsCollector(self._report, has_own_registry=True))
-        except OSError as error:
-            return f"not served (OTEL_EXPORTER_PROMETHEUS_HOST={host!r}: {error.strerror})"
+        # The socket raises `TypeError` for a name that it cannot encode.
+        except (OSError, TypeError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            if host == PROMETHEUS_HOST:
+                return f"not served on {host} ({cause})"
+            log.say_once(
+                "prometheus host",
+                f"OTEL_EXPORTER_PROMETHEUS_HOST={host!r} is not an address of this host ({cause}), "
+                f"so metrics are served on {PROMETHEUS_HOST}",
+            )
+            return self._serve(PROMETHEUS_HOST, base_port, identity)
         moved = f" (port {port} is busy)" if port not in (0, self._server.port) else ""
         return f"at http://{self._server.address}/metrics{moved}"
 
@@ -103,16 +114,16 @@ class Outputs:
         """The process has learnt its rank, or the application's service name."""
         self._envelope.identify(identity)
 
-    def samples(self, trace_id: str, name: str, has_parent: bool) -> bool:
-        """The application has decided already for a step under its span."""
-        if has_parent:
-            return True
-        decision = self._sampler.should_sample(None, int(trace_id, 16), name).decision
-        return decision is sampling.Decision.RECORD_AND_SAMPLE
+    def samples(self, trace_id: str, has_parent: bool) -> bool:
+        """The application has decided already for a step under its span.
+
+        The SDK's ratio sampler also reads the low 64 bits of the id.
+        """
+        return has_parent or int(trace_id, 16) % 2**64 < self._settings.sampled_share * 2**64
 
     def add(self, chunk: Chunk, spans: bytes) -> None:
         if chunk["first"]:
-            self._is_sampled = self.samples(chunk["trace_id"], chunk["name"], chunk["has_parent"])
+            self._is_sampled = self.samples(chunk["trace_id"], chunk["has_parent"])
         if self._is_sampled:
             self.sender.add(chunk, spans)
 

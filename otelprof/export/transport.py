@@ -4,10 +4,11 @@ import contextlib
 import importlib
 import os
 import re
+import ssl
 import sys
 from importlib.metadata import entry_points
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
 from google.protobuf.message import DecodeError
@@ -18,6 +19,11 @@ from otelprof.core.settings import Endpoint
 
 _REASON_CHARACTERS = 200
 _SHORTEST_SECRET = 4
+# The names and values that each protocol's library sends. In gRPC, a name that ends in `-bin` needs bytes.
+_HEADERS = {
+    "http/protobuf": (r"[a-z0-9_!#$%&'*+.^`|~-]+", r"[\t -~\xa0-\xff]*"),
+    "grpc": (r"[a-z0-9_.-]+(?<!-bin)", r"[ -~]*"),
+}
 _MODULES = {"http/protobuf": "otelprof.export.otlp_http", "grpc": "otelprof.export.otlp_grpc"}
 
 
@@ -51,17 +57,65 @@ def connect(endpoint: Endpoint) -> Sink:
     return sink
 
 
+def load_sdk() -> ModuleType:
+    """Importing the SDK's tracing raises `ValueError` for a malformed limit, so only its users import it."""
+    return importlib.import_module("otelprof.export.sdk")
+
+
+def connect_named(exporter: str) -> Sink:
+    make = entry_points(group="opentelemetry_traces_exporter")[exporter].load()
+    sink: Sink = load_sdk().SdkSink(make(), owned=True)
+    return sink
+
+
 def headers_of(endpoint: Endpoint) -> dict[str, str]:
     """The SDK's parser would log an entry that it cannot read, secret and all."""
     headers = {}
+    valid_name, valid_value = _HEADERS[endpoint.protocol]
     for entry in filter(str.strip, endpoint.setting("HEADERS").split(",")):
-        if match := re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+)\s*=(.*)", entry, re.ASCII):
-            headers[unquote(match[1]).lower()] = unquote(match[2]).strip()
+        name, equals, value = (unquote(part).strip() for part in entry.partition("="))
+        if equals and re.fullmatch(valid_name, name.lower()) and re.fullmatch(valid_value, value):
+            headers[name.lower()] = value
         else:
             log.say_once(
                 "headers", "a malformed entry of OTEL_EXPORTER_OTLP_HEADERS is ignored: use name=value"
             )
     return headers
+
+
+class Certificates(NamedTuple):
+    """Paths, which are empty where none is given."""
+
+    trusted: str = ""
+    client: str = ""
+    client_key: str = ""
+
+
+def certificates_of(endpoint: Endpoint) -> Certificates:
+    """Raises `OSError` for a file that cannot be used, since every request would then be lost.
+
+    The system's certificates do not stand in, because the user has asked for others.
+    """
+    if not endpoint.uses_tls:
+        return Certificates()
+    trusted, client = endpoint.setting("CERTIFICATE"), endpoint.setting("CLIENT_CERTIFICATE")
+    # A certificate's file may hold its key. A key without a certificate has no use.
+    key = (endpoint.setting("CLIENT_KEY") or client) if client else ""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if trusted and not os.path.isdir(trusted):
+            context.load_verify_locations(trusted)
+    except OSError as error:
+        raise OSError(f"the certificate {trusted} cannot be used: {error.strerror}") from None
+    try:
+        if client:
+            # Without a password, OpenSSL would ask for one on the job's terminal.
+            context.load_cert_chain(client, key, password="")
+    except OSError as error:
+        raise OSError(
+            f"the client certificate {client} or its key cannot be used: {error.strerror}"
+        ) from None
+    return Certificates(trusted, client, key)
 
 
 def with_reason(status: str, reason: str, endpoint: Endpoint) -> str:
