@@ -20,8 +20,6 @@ struct Sizes {
   uint32_t payload;
 };
 
-uint64_t released_up_to(uint64_t read) { return read - (read % kReleaseBytes); }
-
 void* checked(void* memory) {
   if (memory == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), "cannot map shared memory");
@@ -45,8 +43,12 @@ struct Channel::Layout {
   }
 
   std::array<char, kQueueBytes> queue;
+  // Counts of bytes, with `released <= read <= written`. The exporter zeroes only pages between `released`
+  // and `read`. No reader needs them and the writer may not use them yet, so an exporter can be killed at
+  // any point, and its successor can zero them again.
   std::atomic<uint64_t> written;
   std::atomic<uint64_t> read;
+  std::atomic<uint64_t> released;
   Control control;
   std::array<Value, 3> slots;
   std::array<std::array<char, kTotalsBytes>, 2> totals;
@@ -107,7 +109,7 @@ std::string Channel::copy_out(uint64_t at, size_t size) {
 bool Channel::push(std::string_view header, std::string_view payload, size_t reserve) {
   const uint64_t start = shared_->written;
   const uint64_t end = start + sizeof(Sizes) + header.size() + payload.size();
-  if (end + reserve > released_up_to(shared_->read) + kQueueBytes) {
+  if (end + reserve > shared_->released + kQueueBytes) {
     return false;
   }
   const Sizes sizes{static_cast<uint32_t>(header.size()), static_cast<uint32_t>(payload.size())};
@@ -120,20 +122,27 @@ bool Channel::push(std::string_view header, std::string_view payload, size_t res
 
 std::optional<Channel::Message> Channel::pop() {
   const uint64_t start = shared_->read;
-  if (start == shared_->written) {
+  // Without this, the whole queue would come to count as the job's resident memory.
+  for (uint64_t piece = shared_->released; piece + kReleaseBytes <= start; piece += kReleaseBytes) {
+    madvise(&shared_->queue[piece % kQueueBytes], kReleaseBytes, MADV_REMOVE);
+    shared_->released = piece + kReleaseBytes;
+  }
+  const uint64_t written = shared_->written;
+  if (start == written) {
     return std::nullopt;
   }
   Sizes sizes{};
   std::memcpy(&sizes, copy_out(start, sizeof sizes).data(), sizeof sizes);
-  Message message{copy_out(start + sizeof sizes, sizes.header),
-                  copy_out(start + sizeof sizes + sizes.header, sizes.payload)};
   const uint64_t end = start + sizeof sizes + sizes.header + sizes.payload;
-  // Otherwise the whole queue would come to count as the job's resident memory.
-  for (uint64_t piece = released_up_to(start); piece < released_up_to(end); piece += kReleaseBytes) {
-    madvise(&shared_->queue[piece % kQueueBytes], kReleaseBytes, MADV_REMOVE);
+  if (end > written || end == start + sizeof sizes) {
+    // The sizes are damaged, so the next message cannot be found. The empty message reports the loss.
+    shared_->read = written;
+    return Message{};
   }
+  // `read` moves before the copy, so that a message which kills this exporter never reaches the next.
   shared_->read = end;
-  return message;
+  return Message{copy_out(start + sizeof sizes, sizes.header),
+                 copy_out(start + sizeof sizes + sizes.header, sizes.payload)};
 }
 
 bool Channel::set(Slot slot, std::string_view value) {

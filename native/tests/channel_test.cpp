@@ -1,7 +1,12 @@
 #include "channel/channel.h"
 
 #include <doctest/doctest.h>
+#include <sys/shm.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <csignal>
+#include <cstring>
 #include <thread>
 
 namespace otelprof::testing {
@@ -37,6 +42,62 @@ TEST_CASE("a full queue refuses and keeps its reserve") {
   }
   CHECK_EQ(pushed, 2);
   CHECK(channel->push("", quarter));
+}
+
+TEST_CASE("the writer gets pages back only once they have been zeroed") {
+  const std::shared_ptr<Channel> channel = Channel::create();
+  const std::string most(Channel::kQueueBytes * 3 / 4, 'x');
+  REQUIRE(channel->push("first", most));
+  REQUIRE(Channel::attach(channel->id())->pop());
+  CHECK(!channel->push("second", most));
+  // The successor finds no message, and must still release what the first reader has read.
+  const std::shared_ptr<Channel> successor = Channel::attach(channel->id());
+  CHECK(!successor->pop());
+  REQUIRE(channel->push("second", most));
+  CHECK((successor->pop().value_or(Channel::Message{}).payload == most));
+}
+
+TEST_CASE("a reader that is killed at any point leaves whole messages to its successor") {
+  const std::shared_ptr<Channel> channel = Channel::create();
+  const std::string payload(Channel::kQueueBytes / 8, 'x');
+  int damaged = 0;
+  for (int round = 0; round < 100; ++round) {
+    while (channel->push("header", payload)) {
+    }
+    const pid_t reader = fork();
+    REQUIRE_GE(reader, 0);
+    if (reader == 0) {
+      const std::shared_ptr<Channel> attached = Channel::attach(channel->id());
+      while (attached->pop()) {
+      }
+      _exit(0);
+    }
+    // Each round kills the reader a little later. The check holds wherever the signal lands.
+    std::this_thread::sleep_for(std::chrono::microseconds(50 * round));
+    kill(reader, SIGKILL);
+    waitpid(reader, nullptr, 0);
+    channel->push("header", payload);
+    while (const std::optional<Channel::Message> message = channel->pop()) {
+      damaged += message->header == "header" && message->payload == payload ? 0 : 1;
+    }
+  }
+  CHECK_EQ(damaged, 0);
+}
+
+TEST_CASE("damaged sizes cost what is queued, and later messages arrive") {
+  for (const int damage : {0x00, 0xff}) {
+    const std::shared_ptr<Channel> channel = Channel::create();
+    channel->push("damaged", "payload");
+    channel->push("behind it", "payload");
+    // The segment begins with the queue, and a message with its two sizes.
+    void* queue = shmat(channel->id(), nullptr, 0);
+    std::memset(queue, damage, 2 * sizeof(uint32_t));
+    shmdt(queue);
+    CHECK_EQ(channel->pop().value_or(Channel::Message{"no message", ""}).header, "");
+    CHECK(!channel->pop());
+    channel->push("later", "payload");
+    CHECK_EQ(channel->pop().value_or(Channel::Message{}).header, "later");
+  }
 }
 
 TEST_CASE("a slot holds its latest value for another attachment") {

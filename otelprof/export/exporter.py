@@ -1,5 +1,6 @@
 """Reads a job's channel, and sees to everything that leaves: traces, metrics, files and log lines."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -34,6 +35,15 @@ _LOG_BURST = 10
 _LOG_PERIOD_SECONDS = 30
 
 
+def _resumed_counts(saved: bytes) -> ExportCounts:
+    """Saved counts that cannot be read would otherwise kill each exporter that takes over."""
+    with log.contained("resuming the last exporter's counts"):
+        return ExportCounts(saved)
+    counts = ExportCounts()
+    counts.is_resumed = True
+    return counts
+
+
 class Exporter:
     def __init__(
         self, channel: _native.Channel, settings: Settings, retry_seconds: float | None = None
@@ -44,7 +54,7 @@ class Exporter:
         self._described = channel.job()
         self.job: Job = json.loads(self._described)
         self._identity = Identity(**self.job["identity"])
-        self._counts = ExportCounts(channel.export_counts())
+        self._counts = _resumed_counts(channel.export_counts())
         self._counts.drop_pending()
         self._death: Incident | None = None
         self._ending: Ending | None = None
@@ -66,7 +76,9 @@ class Exporter:
 
     def _needs_port(self) -> bool:
         """Not for a job that has died already, or that ends having only loaded a model."""
-        steps = {name: each.steps for name, each in self.report().totals.steps.items()}
+        steps = {}
+        with log.contained("this read of the totals"):
+            steps = {name: each.steps for name, each in self.report().totals.steps.items()}
         only_loaded = self._channel.stopping_since_ns and steps == {"window": 1}
         return (self._channel.is_local or self._channel.has_peer()) and not only_loaded
 
@@ -133,7 +145,13 @@ class Exporter:
 
     def _take_all(self, channel: _native.Channel) -> None:
         while message := channel.pop():
-            self._take(json.loads(message[0]), message[1])
+            is_taken = False
+            # A command fails at a fault, so that its exit status is true.
+            with log.contained("this message from the job") if self._is_live else contextlib.nullcontext():
+                self._take(json.loads(message[0]), message[1])
+                is_taken = True
+            if not is_taken:
+                self._counts.add_dropped("events", "internal_error")
 
     def _take(self, header: Any, payload: bytes) -> None:
         if "incident" in header:
