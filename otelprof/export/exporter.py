@@ -157,7 +157,7 @@ class Exporter:
         if "incident" in header:
             self._log(msgspec.convert(header["incident"], Incident))
         elif "rows" in header:
-            self.outputs.history.steps.add(payload)
+            self.outputs.add_rows(payload)
         elif "ops" in header:
             self.outputs.history.add_ops(payload)
         elif "flight_recorder" in header:

@@ -194,6 +194,11 @@ class SummaryWriter:
         self._thread.start()
         self._listed.wait(_FIRST_WRITE_SECONDS)
 
+    def add_rows(self, rows: bytes) -> None:
+        self._history.steps.add(rows)
+        if self._history.has_full_batch:
+            self._asked.set()
+
     def write_soon(self) -> None:
         self._is_urgent = True
         self._asked.set()

@@ -19,6 +19,9 @@ from otelprof.model.samples import Sampled, add_samples
 from otelprof.store import history as files
 
 _MAX_WAITING_BYTES = 8 * 2**20
+# A fast job's rows are written as soon as this much waits. The allocators keep the memory of the largest
+# batch, so the exporter would otherwise grow whenever the job ran faster than ever before.
+_BATCH_BYTES = 2**20
 _ROWS_A_FILE = 25_000
 _FILE_BYTES = 5 * 2**20
 # The files of rows hold at least the last 100,000 steps.
@@ -38,14 +41,18 @@ class _Appended:
         self._file: int | None = None
         self._rows_in_file = 0
 
+    @property
+    def waiting_bytes(self) -> int:
+        return sum(map(len, list(self._waiting)))
+
     def add(self, rows: bytes) -> None:
-        if not self._is_live or sum(map(len, list(self._waiting))) < _MAX_WAITING_BYTES:
+        if not self._is_live or self.waiting_bytes < _MAX_WAITING_BYTES:
             self._waiting.append(rows)
         else:
             self._counts.add_dropped(self._loss, "queue_full", rows.count(b"\n"))
 
-    def take(self) -> bytes:
-        return b"".join(self._waiting.popleft() for _ in range(len(self._waiting)))
+    def take(self) -> list[bytes]:
+        return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
     def append(self, summary: Path, rows: bytes) -> None:
         if not rows:
@@ -96,6 +103,10 @@ class HistoryKeeper:
         self._sampled: dict[str, Sampled] = {}
         self._logged: set[str] = set()
 
+    @property
+    def has_full_batch(self) -> bool:
+        return self.steps.waiting_bytes >= _BATCH_BYTES
+
     def add_ops(self, rows: bytes) -> None:
         self.ops.add(rows)
         self._latest_ops.add(rows)
@@ -103,12 +114,15 @@ class HistoryKeeper:
     def update(self, summary: Path, report: Report, last: bool) -> None:
         """Raises `OSError` if a file cannot be written. The findings are current all the same."""
         histories = self._histories = self._histories or self._resume(summary, report)
-        rows = self.steps.take()
-        histories.add(decoded := msgspec.json.Decoder(Row).decode_lines(rows))
-        if report.identity.world_size > 1:
-            add_samples(self._sampled, decoded)
-            times = ({each.group: each.time_ns} for row in decoded for each in row.collectives)
-            self._counts.collective_ns = total([self._counts.collective_ns, *times])
+        pieces = self.steps.take()
+        # Decoded rows are larger than their text, so only one piece is decoded at a time.
+        for piece in pieces:
+            histories.add(decoded := msgspec.json.Decoder(Row).decode_lines(piece))
+            if report.identity.world_size > 1:
+                add_samples(self._sampled, decoded)
+                times = ({each.group: each.time_ns} for row in decoded for each in row.collectives)
+                self._counts.collective_ns = total([self._counts.collective_ns, *times])
+        rows = b"".join(pieces)
         self._has_new_rows |= bool(rows)
         try:
             self.steps.append(summary, rows)
@@ -122,7 +136,7 @@ class HistoryKeeper:
                 if self._latest_ops.update(report, histories, last):
                     self._counts.costs = self._latest_ops.costs
                     self._counts.set_findings(self._history_findings + self._latest_ops.findings)
-        self.ops.append(summary, self.ops.take())
+        self.ops.append(summary, b"".join(self.ops.take()))
         if histories.by_name and (last or time.monotonic() >= self._periods_due):
             self._periods_due = time.monotonic() + _PERIODS_SECONDS
             _replace(summary, "periods", [each.folded() for each in histories.by_name.values()])

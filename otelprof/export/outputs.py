@@ -127,6 +127,9 @@ class Outputs:
         if self._is_sampled:
             self.sender.add(chunk, spans)
 
+    def add_rows(self, rows: bytes) -> None:
+        self._summary.add_rows(rows)
+
     def send_what_is_due(self) -> None:
         self.sender.send_what_is_due()
 
