@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import random
 import zlib
 
 import pytest
@@ -125,6 +126,9 @@ def test_where_the_pieces_fall_changes_nothing(name, cuts):
     assert read(text)[0] == BASE + 900_000
 
 
+LOOSELY_PACKED_SPACE = bytes(random.Random(0).choices(b" \t\r\n", k=40_000)).ljust(2**20)
+
+
 def bomb(filler, mebibytes):
     packer = zlib.compressobj(wbits=31)
     head = packer.compress(b'{"traceEvents": [') + packer.flush(zlib.Z_FULL_FLUSH)
@@ -151,7 +155,7 @@ def bomb(filler, mebibytes):
         (b'{"traceEvents": [{"args": ' + b"[" * 10**6, "nests over 100 levels"),
         (document(launch(0, 7), {**launch(0, 7), "pid": 11}).encode(), "merges several processes"),
         (CLEAN.encode() * 2, "goes on after the end"),
-        (bomb(b" ", 10_000), "64 MiB with no event"),
+        (bomb(LOOSELY_PACKED_SPACE, 100), "64 MiB with no event"),
         (bomb(b'{"ph": "M", "name": "' + b"x" * 2000 + b'"},', 2000), "over 200 times its size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,8 +2,8 @@
 
 import codecs
 import contextlib
-import gzip
 import io
+import itertools
 import json
 import os
 import zlib
@@ -13,8 +13,8 @@ from pathlib import Path
 from otelprof import _native
 from otelprof.core import log
 from otelprof.model import SUMMARY_SUFFIX
+from otelprof.sources import bounded
 
-_PIECE_BYTES = 2**20
 # By the offset and the bytes that mark them.
 _ARCHIVES = {
     "a zip archive": (0, b"PK\x03\x04"),
@@ -25,9 +25,6 @@ _ARCHIVES = {
 }
 _JSON_STARTS = (b"{", b"[")
 _MAX_UNPACKED_BYTES = 64 * 2**30
-# Real traces pack 10 to 50 times. Small files are let off.
-_MAX_PACKING = 200
-_SMALL_BYTES = 128 * 2**20
 
 
 def find(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
@@ -56,7 +53,9 @@ def read(path: Path, progress: Callable[[float], None] = lambda share: None) -> 
     try:
         with open(path, "rb") as file:
             return _read(file, progress)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except bounded.TooLarge as error:
+        raise _native.Unreadable(str(error)) from None
+    except zlib.error as error:
         raise _native.Unreadable(f"its gzip data is broken ({error})") from None
     except OSError as error:
         raise _native.Unreadable(error.strerror) from None
@@ -64,13 +63,14 @@ def read(path: Path, progress: Callable[[float], None] = lambda share: None) -> 
 
 def _read(file: io.BufferedReader, progress: Callable[[float], None]) -> _native.Profile:
     size = os.fstat(file.fileno()).st_size
-    data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    start = data.peek(512)
+    pieces = _pieces(file)
+    start = next(pieces, b"")
     for kind, (offset, mark) in _ARCHIVES.items():
         if start.startswith(mark, offset) and not start.startswith(_JSON_STARTS):
             raise _native.Unreadable(f"it is {kind}. Unpack it first")
     reader, unpacked = _native.TraceReader(), 0
-    for piece in codecs.iterdecode(_pieces(data), json.detect_encoding(start[:4]), errors="replace"):
+    encoding = json.detect_encoding(start[:4])
+    for piece in codecs.iterdecode(itertools.chain([start], pieces), encoding, errors="replace"):
         reader.feed(piece)
         unpacked += len(piece)
         # A pipe has neither a size nor a position.
@@ -80,10 +80,15 @@ def _read(file: io.BufferedReader, progress: Callable[[float], None]) -> _native
     return reader.finish()
 
 
-def _pieces(data: io.BufferedIOBase) -> Iterator[bytes]:
+def _pieces(file: io.BufferedReader) -> Iterator[bytes]:
     """A gzip file that was cut short gives what it has. The reader then finds that it ends early."""
+    if not file.peek(2).startswith(bounded.GZIP_MARK[:2]):
+        yield from iter(lambda: file.read(bounded.PIECE_BYTES), b"")
+        return
+    unpacker = bounded.Unpacker(file)
     with contextlib.suppress(EOFError):
-        yield from iter(lambda: data.read1(_PIECE_BYTES), b"")
+        while unpacker.has_member():
+            yield from unpacker.member()
 
 
 def warn_of_damage(path: Path, profile: _native.Profile) -> None:
@@ -100,7 +105,5 @@ def warn_of_damage(path: Path, profile: _native.Profile) -> None:
 
 def _check_size(unpacked: int, packed: int, size: int) -> None:
     """Judged by the file's start, so as not to unpack all that it would take to be sure."""
-    if unpacked > _SMALL_BYTES and unpacked > _MAX_PACKING * packed:
-        raise _native.Unreadable(f"it unpacks to over {_MAX_PACKING} times its size, which no trace does")
-    if (unpacked * size // packed if unpacked > _SMALL_BYTES else size) > _MAX_UNPACKED_BYTES:
+    if (unpacked * size // packed if unpacked > bounded.UNPACKED_ALLOWANCE else size) > _MAX_UNPACKED_BYTES:
         raise _native.Unreadable(f"it unpacks to over the limit of {_MAX_UNPACKED_BYTES >> 30} GiB")

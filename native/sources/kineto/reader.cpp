@@ -15,6 +15,10 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr size_t kLookAhead = 256;
+// A failed scan throws, which takes about as long as scanning this many bytes.
+constexpr size_t kBytesPerFailure = 512;
+constexpr size_t kMaxWastePerByte = 16;
+constexpr size_t kWasteAllowance = size_t{16} << 20U;
 // The year 2096. Sums of times then cannot overflow.
 constexpr Nanos kLatest = 4'000'000'000 * kSecond;
 
@@ -72,6 +76,7 @@ struct Reader::Fields {
 
 void Reader::feed(std::string_view piece) {
   unread_.append(piece);
+  fed_bytes_ += piece.size();
   // A long value is tried again only when there is twice as much of it.
   if (unread_.size() >= retry_at_) {
     read(false);
@@ -135,11 +140,12 @@ void Reader::read(bool whole) {
 size_t Reader::take_unit(std::string_view text, bool whole) {
   bool malformed = false;
   for (const bool lenient : {false, true}) {
+    Scanner scanner(text, lenient, whole);
     try {
-      Scanner scanner(text, lenient, whole);
       read_unit(scanner);
       return scanner.position();
     } catch (const Malformed&) {
+      count_failed_scan(scanner.position());
       malformed = true;
     } catch (const Unfinished&) {
       malformed = false;
@@ -154,6 +160,14 @@ size_t Reader::take_unit(std::string_view text, bool whole) {
   profile_->unreadable += state_ == State::Events ? 1 : 0;
   lost_in_ = std::exchange(state_, State::Lost);
   return std::min(text.find_first_not_of(", \t\r\n"), text.size() - 1) + 1;
+}
+
+// The search for the next event starts just after the start of a bad one, so text can be scanned many times.
+void Reader::count_failed_scan(size_t bytes) {
+  wasted_bytes_ += bytes + kBytesPerFailure;
+  if (wasted_bytes_ > kWasteAllowance + (kMaxWastePerByte * fed_bytes_)) {
+    throw Unreadable("too much of it is damaged");
+  }
 }
 
 size_t Reader::find_way_back(std::string_view text, bool whole) {

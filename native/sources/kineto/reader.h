@@ -30,6 +30,7 @@ class Reader {
   void read_header(Scanner& scanner);
   void read_event(Scanner& scanner);
   size_t take_unit(std::string_view text, bool whole);
+  void count_failed_scan(size_t bytes);
   size_t find_way_back(std::string_view text, bool whole);
 
   struct Fields;
@@ -41,6 +42,8 @@ class Reader {
   std::unique_ptr<Profile> profile_ = std::make_unique<Profile>();
   std::string unread_;
   size_t retry_at_ = 0;
+  size_t fed_bytes_ = 0;
+  size_t wasted_bytes_ = 0;
   State state_ = State::Start;
   State lost_in_ = State::Start;
   bool bare_array_ = false;
