@@ -2,6 +2,7 @@
 
 #include "otlp/json.h"
 #include "python/bindings.h"
+#include "sources/pickle/limits.h"
 #include "totals/counters.h"
 
 PYBIND11_MODULE(_native, module) {
@@ -16,6 +17,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("STEP_COUNTERS") = step_counters;
   module.def("format_duration", format_duration);
   module.def("format_bytes", format_bytes);
+  module.def("check_pickle_limits", pickle::check_limits);
   module.def("looks_like_users", [](py::handle file) { return looks_like_users(python::utf8_of(file)); });
   module.def("otlp_json_line", [](std::string_view request) {
     std::string line;

@@ -1,21 +1,24 @@
 """The dumps of torch's flight recorder: a pickle or a JSON file for each rank."""
 
+import functools
 import json
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from otelprof._native import looks_like_users
 from otelprof.core import log
 from otelprof.model.collectives import MAX_RANKS, PAIRWISE, Call, Group, Trail
 from otelprof.model.run import NoRun, Process
-from otelprof.sources import files, pickles
+from otelprof.sources import bounded, files, pickles
+from otelprof.sources.groups import MemberCount
+from otelprof.sources.stacks import Frame, Stacks
 
 _START_BYTES = 4096
 _KEYS = (b"entries", b"pg_config", b"pg_status")
@@ -33,23 +36,26 @@ _ELEMENT_BYTES = {
 }
 
 
-class _Frame(Struct):
-    name: str
-    filename: str
-    line: int
+# A pickle can use one long name or shape in every entry, and JSON's numbers can have any size.
+_Name = Annotated[str, Meta(max_length=1024)]
+_Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_Shape = Annotated[list[_Integer], Meta(max_length=64)]
 
 
 class _Entry(Struct):
-    process_group: tuple[str, str]
-    profiling_name: str
-    collective_seq_id: int
-    input_sizes: list[list[int]] = []
-    output_sizes: list[list[int]] = []
-    input_dtypes: list[str] = []
+    process_group: tuple[_Name, _Name]
+    profiling_name: _Name
+    collective_seq_id: _Integer
+    input_sizes: list[_Shape] = []
+    output_sizes: list[_Shape] = []
+    input_dtypes: list[_Name] = []
     state: str = ""
     retired: bool = False
-    time_created_ns: int = 0
-    frames: list[_Frame] = []
+    time_created_ns: _Integer = 0
+    # `Stacks` checks these.
+    frames: Any = ()
+    # The user's line among the frames, which `_read` sets.
+    site: str = ""
 
     @property
     def kind(self) -> str:
@@ -59,6 +65,12 @@ class _Entry(Struct):
 
 class _Config(Struct):
     ranks: str | list[int] = "[]"
+
+    @property
+    def ranks_text(self) -> str:
+        if isinstance(self.ranks, str):
+            return self.ranks
+        return str([rank for rank in self.ranks if 0 <= rank < MAX_RANKS])
 
 
 class _Dump(Struct):
@@ -101,10 +113,23 @@ def _read(file: Path) -> _Dump:
     try:
         with open(file, "rb") as opened:
             is_pickle = opened.read(1) == pickles.MARK
-        content: Any = pickles.read(file) if is_pickle else json.loads(file.read_bytes())
-        return msgspec.convert(content, _Dump)
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        content: Any = (
+            pickles.read(file) if is_pickle else json.loads(bounded.read_whole(file, pickles.MAX_BYTES))
+        )
+        dump, stacks = msgspec.convert(content, _Dump), Stacks(_site_of)
+        for entry in dump.entries:
+            entry.site, entry.frames = stacks.judge(entry.frames), ()
+        return dump
+    except RecursionError:
+        raise NoRun(f"{file} cannot be read as a flight-recorder dump: it nests too deep") from None
+    except (OSError, ValueError, msgspec.ValidationError) as error:
         raise NoRun(f"{file} cannot be read as a flight-recorder dump: {error}") from None
+
+
+def _site_of(frames: list[Frame]) -> str:
+    outside = [frame for frame in frames if "/torch/" not in frame.filename]
+    found = next((frame for frame in outside if looks_like_users(frame.filename)), next(iter(outside), None))
+    return found.site if found else ""
 
 
 def read(files: list[Path], service: str) -> list[Process]:
@@ -122,45 +147,56 @@ def read(files: list[Path], service: str) -> list[Process]:
             log.say(f"{error}. It is left out")
     if not dumps:
         raise NoRun(f"no dump in {files[0].parent} can be read")
-    listed = {ranks for dump in dumps.values() for ranks in map(_members, dump.pg_config.values())}
-    world_size = 1 + max([*dumps, *(rank for ranks in listed for rank in ranks)])
+    listed = {config.ranks_text for dump in dumps.values() for config in dump.pg_config.values()}
+    world_size = 1 + max([*dumps, *(max(_ranks_in(text), default=0) for text in listed)])
     # gloo's dumps do not say which ranks a group has.
     users = defaultdict(list, {"0": list(range(world_size))})
     for rank, dump in sorted(dumps.items()):
         for name in {each.process_group[0] for each in dump.entries} - {"0"}:
             users[name].append(rank)
-    return [
-        Process.of_file("dump", service, rank=rank, world_size=world_size, trail=_trail_of(dump, users))
-        for rank, dump in dumps.items()
-    ]
+
+    @functools.cache
+    def listed_members(ranks_text: str) -> str:
+        return _text_of(_ranks_in(ranks_text))
+
+    inferred_members = {name: _text_of(ranks) for name, ranks in users.items()}
+    processes, member_count = [], MemberCount()
+    for rank, dump in dumps.items():
+        members = {name: listed_members(config.ranks_text) for name, config in dump.pg_config.items()}
+        trail = _trail_of(dump, members, inferred_members)
+        try:
+            member_count.add(trail)
+        except bounded.TooLarge as error:
+            raise NoRun(f"the dump of rank {rank} cannot be read: {error}") from None
+        processes.append(Process.of_file("dump", service, rank=rank, world_size=world_size, trail=trail))
+    return processes
 
 
-def _members(config: _Config) -> tuple[int, ...]:
-    ranks = config.ranks if isinstance(config.ranks, list) else map(int, re.findall(r"\d{1,7}", config.ranks))
-    return tuple(rank for rank in ranks if 0 <= rank < MAX_RANKS)
+def _ranks_in(text: str) -> list[int]:
+    return [rank for rank in map(int, re.findall(r"\d{1,7}", text)) if rank < MAX_RANKS]
 
 
 def _text_of(ranks: list[int]) -> str:
     return f"0-{len(ranks) - 1}" if ranks and ranks == list(range(len(ranks))) else ",".join(map(str, ranks))
 
 
-def _trail_of(dump: _Dump, users: dict[str, list[int]]) -> Trail:
-    groups: dict[str, Group] = {}
+def _trail_of(dump: _Dump, listed_members: dict[str, str], inferred_members: dict[str, str]) -> Trail:
+    groups: list[Group] = []
+    index_of: dict[str, int] = {}
     calls = []
     for entry in (each for each in dump.entries if each.kind != "coalesced"):
         name, description = entry.process_group
-        if name not in groups:
-            members = list(_members(dump.pg_config.get(name, _Config()))) or users[name]
-            groups[name] = Group(
-                name, description, _text_of(members), not entry.profiling_name.startswith("gloo"), 0
-            )
-        calls.append(call := _call_of(entry, list(groups).index(name)))
-        groups[name].launched = max(groups[name].launched, call.sequence)
+        if name not in index_of:
+            index_of[name] = len(groups)
+            members = listed_members.get(name) or inferred_members[name]
+            groups.append(Group(name, description, members, not entry.profiling_name.startswith("gloo"), 0))
+        calls.append(call := _call_of(entry, index_of[name]))
+        groups[call.group].launched = max(groups[call.group].launched, call.sequence)
     # gloo also retires a collective that has timed out.
-    if calls and calls[-1].state == "done" and not list(groups.values())[calls[-1].group].is_on_device:
+    if calls and calls[-1].state == "done" and not groups[calls[-1].group].is_on_device:
         calls[-1].state = "launched"
     kept = [each for at, each in enumerate(calls) if each.state != "done" or at >= len(calls) - _KEPT_CALLS]
-    return Trail(list(groups.values()), kept)
+    return Trail(groups, kept)
 
 
 def _call_of(entry: _Entry, group: int) -> Call:
@@ -168,8 +204,6 @@ def _call_of(entry: _Entry, group: int) -> Call:
     sizes = max(entry.input_sizes, entry.output_sizes, key=lambda tensors: sum(map(math.prod, tensors)))
     # As in `nccl:send 0->3`, with ranks within the group.
     peer = re.search(r"(?:->|<-)(\d{1,7})$", entry.profiling_name)
-    outside = [each for each in entry.frames if "/torch/" not in each.filename]
-    frame = next((each for each in outside if looks_like_users(each.filename)), next(iter(outside), None))
     return Call(
         group,
         0 if entry.kind in PAIRWISE else entry.collective_seq_id,
@@ -179,6 +213,6 @@ def _call_of(entry: _Entry, group: int) -> Call:
         dtype,
         next(iter(sizes), []) * bool(dtype),
         int(peer[1]) if peer else -1,
-        f"{frame.filename}:{frame.line} in {frame.name}" if frame else "",
+        entry.site,
         entry.time_created_ns,
     )
