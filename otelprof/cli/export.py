@@ -64,7 +64,7 @@ def _write_parquet(paths: tuple[str, ...], folder: Path | None) -> None:
     with runs.explained():
         try:
             LoadedRun(paths).write_parquet(folder)
-        except duckdb.IOException as error:
+        except duckdb.Error as error:
             raise OSError(error) from None
 
 

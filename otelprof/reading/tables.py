@@ -4,6 +4,7 @@ Each is a query over files of JSON lines, which are written when it is first use
 """
 
 import concurrent.futures
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,11 @@ _ENCODER = msgspec.json.Encoder()
 class _Source:
     """Lines of JSON for each process, and the SQL type of each of their keys."""
 
-    lines: Callable[[Run, Process], Iterable[bytes]]
+    # The last argument asks to leave out damaged lines, where finding those takes extra time.
+    lines: Callable[[Run, Process, bool], Iterable[bytes]]
     types: dict[str, str]
+    # The keys that every sound line has.
+    required: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def _types(**keys: str) -> dict[str, str]:
     }
 
 
-def _spans(run: Run, process: Process) -> Iterator[bytes]:
+def _spans(run: Run, process: Process, is_checked: bool) -> Iterator[bytes]:
     # Every start of otelprof in one process writes to the same files.
     if process is next(
         each for each in run.by_rank[process.rank] if (each.host, each.pid) == (process.host, process.pid)
@@ -58,18 +62,18 @@ def _spans(run: Run, process: Process) -> Iterator[bytes]:
                 )
 
 
-def _findings(run: Run, process: Process) -> Iterator[bytes]:
+def _findings(run: Run, process: Process, is_checked: bool) -> Iterator[bytes]:
     if process is run.first:
         yield _ENCODER.encode_lines(map(analysis.published, claims.of_run(run)))
 
 
-def _process(run: Run, process: Process) -> Iterator[bytes]:
+def _process(run: Run, process: Process, is_checked: bool) -> Iterator[bytes]:
     yield _ENCODER.encode_lines([{key: getattr(process, key) for key in _SOURCES["processes"].types}])
 
 
 _SOURCES = {
     "steps": _Source(
-        lambda run, process: cast(StoredTables, process.tables).steps_as_json(),
+        lambda run, process, is_checked: cast(StoredTables, process.tables).steps_as_json(is_checked),
         _types(
             VARCHAR="name outcome",
             BIGINT="number steps end_unix_ns time_ns longest_ns cpu_ns device_ns resident_bytes device_bytes "
@@ -77,13 +81,15 @@ _SOURCES = {
             TIMES="phases_ns waits_ns",
         )
         | {"lines": "VARCHAR[][]", "collectives": "VARCHAR[][]"},
+        ("name", "number", "end_unix_ns", "time_ns"),
     ),
     "ops": _Source(
-        lambda run, process: cast(StoredTables, process.tables).texts("ops"),
+        lambda run, process, is_checked: cast(StoredTables, process.tables).ops_as_json(is_checked),
         _types(
             VARCHAR="name outcome op caller shapes dtypes module site library_site phase",
             BIGINT="number calls host_ns device_ns flops bytes",
         ),
+        ("name", "number", "op", "calls", "host_ns"),
     ),
     "spans": _Source(
         _spans,
@@ -123,7 +129,8 @@ FROM (
     FROM (SELECT *, unnest(times) AS time, generate_subscripts(times, 1) AS place FROM sums)
     WHERE kind NOT IN ('send', 'recv', 'send_recv') GROUP BY ALL HAVING count(DISTINCT rank) > 1)
   FROM sums
-  LEFT JOIN (SELECT * EXCLUDE (place, time), sum(time)::BIGINT AS transfer_ns FROM shortest GROUP BY ALL)
+  LEFT JOIN (SELECT * EXCLUDE (place, time), try_cast(sum(time) AS BIGINT) AS transfer_ns
+    FROM shortest GROUP BY ALL)
   USING (run_id, attempt, name, number, process_group, kind, calls))"""
 TABLES = {
     "steps": Table(
@@ -131,8 +138,8 @@ TABLES = {
         "steps",
         "name, number, coalesce(steps, 1) AS steps, nullif(end_unix_ns, 0) AS end_unix_ns, time_ns, "
         "coalesce(outcome, '') AS outcome, coalesce(longest_ns, time_ns) AS longest_ns, cpu_ns, device_ns, "
-        "coalesce(list_sum(map_values(waits_ns)), 0)::BIGINT AS host_wait_ns, resident_bytes, device_bytes, "
-        "elements AS input_elements, input_tokens, output_tokens, pid FROM source",
+        "try_cast(coalesce(list_sum(map_values(waits_ns)), 0) AS BIGINT) AS host_wait_ns, resident_bytes, "
+        "device_bytes, elements AS input_elements, input_tokens, output_tokens, pid FROM source",
     ),
     "phases": Table(
         "The time of a row of steps in one phase",
@@ -184,28 +191,48 @@ class Loader:
     def __init__(self, runs: list[Run], scratch: Path) -> None:
         self._owners = [(run, process) for run in runs for process in run.processes]
         self._scratch = scratch
+        self._damaged_sources: set[str] = set()
 
     def load(self, connection: duckdb.DuckDBPyConnection, name: str, with_rows: bool) -> None:
+        """Lines are checked one by one only once DuckDB has failed on some, because checking is slow."""
+        source_name = TABLES[name].source
+        try:
+            self._create(connection, name, with_rows)
+        except (duckdb.InvalidInputException, duckdb.DataError):
+            if source_name in self._damaged_sources:
+                raise
+            self._damaged_sources.add(source_name)
+            shutil.rmtree(self._scratch / source_name)
+            self._create(connection, name, with_rows)
+
+    def _create(self, connection: duckdb.DuckDBPyConnection, name: str, with_rows: bool) -> None:
         table, source = TABLES[name], _SOURCES[TABLES[name].source]
         owners = self._owners if with_rows else []
+        is_checked = table.source in self._damaged_sources
         folder = self._scratch / (table.source if with_rows else "empty")
         if not folder.exists():
             folder.mkdir()
             (folder / "none").touch()
+
+            def write(index: int) -> None:
+                with open(folder / str(index), "wb") as out:
+                    out.writelines(source.lines(*owners[index], is_checked))
+
             # zlib and the disk do not need the GIL.
             with concurrent.futures.ThreadPoolExecutor(2) as threads:
-                list(
-                    threads.map(
-                        lambda at: self._write(folder / str(at), source, *owners[at]), range(len(owners))
-                    )
-                )
+                list(threads.map(write, range(len(owners))))
+        is_sound = " AND ".join(["true", *(f"{key} IS NOT NULL" for key in source.required)])
+        # DuckDB refuses a few lines that pass the check, such as those that repeat a key, so it then skips.
+        on_damage = "false" if is_checked else "error('a line lacks a key')"
         connection.execute(
             f"""CREATE TABLE {name} AS WITH
             owners AS (SELECT unnest($owners::{_OWNER}[], recursive := true)),
             source AS (
               SELECT *{"" if "pid" in source.types else ", owner_pid AS pid"}
-              FROM read_json($files, format = 'newline_delimited', filename = true, columns = {source.types})
-              JOIN owners USING (filename))
+              FROM read_json($files, format = 'newline_delimited', filename = true, columns = {source.types},
+                ignore_errors = {is_checked})
+              JOIN owners USING (filename)
+              WHERE CASE WHEN {is_sound} THEN true ELSE {on_damage} END)
             SELECT run_id, {"attempt, rank, " * table.has_rank}{table.columns}""",
             {
                 "files": [str(folder / str(at)) for at in ("none", *range(len(owners)))],
@@ -221,8 +248,3 @@ class Loader:
                 ],
             },
         )
-
-    @staticmethod
-    def _write(file: Path, source: _Source, run: Run, process: Process) -> None:
-        with open(file, "wb") as out:
-            out.writelines(source.lines(run, process))

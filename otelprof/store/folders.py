@@ -10,6 +10,7 @@ from pathlib import Path
 from otelprof.core import log
 from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.run import NoRun, Process, Run
+from otelprof.sources.groups import MemberCount
 from otelprof.store import summaries
 from otelprof.store.history import Fetch, StoredTables, no_fetch
 
@@ -48,8 +49,9 @@ def _written_at(file: Path) -> int:
 def runs_of(files: Iterable[Path], since_unix_ns: int = 0, fetch: Fetch = no_fetch) -> list[Run]:
     """The one that began last comes first."""
     by_id: dict[str, list[Process]] = defaultdict(list)
+    member_count = MemberCount()
     for file in files:
-        if (found := summaries.read(file)) and found[0].start_unix_ns >= since_unix_ns:
+        if (found := summaries.read(file, member_count)) and found[0].start_unix_ns >= since_unix_ns:
             process, format = found
             process.tables = StoredTables(file, process.steps, process.finished, format, fetch)
             by_id[process.run_id].append(process)

@@ -6,13 +6,11 @@ few, and are rewritten.
 
 import bisect
 import glob
-import gzip
-import io
+import itertools
 import math
 import re
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +23,16 @@ from otelprof.model.rows import PAUSES, UNTIMED, OpRow, Row
 from otelprof.model.run import Tables
 from otelprof.model.samples import Sample, Sampled
 from otelprof.model.totals import StepTotals
+from otelprof.sources import bounded
+from otelprof.store import row_files, summaries
 
 _ENCODER = msgspec.json.Encoder()
+# Only the first few steps of a name are judged again, and each costs a search of the rows.
+_MAX_REJUDGED = 256
 # Makes sure that the files whose paths begin and end so are there.
 Fetch = Callable[[Path, str], None]
+# Whole lines of JSON, after the file to name if one of them is damaged.
+_Text = tuple[Path, bytes]
 
 
 def no_fetch(start: Path, suffix: str) -> None:
@@ -61,15 +65,16 @@ def all_of(summary: Path) -> list[Path]:
 
 def sampled(summary: Path) -> dict[str, Sampled]:
     """Raises `OSError` or `ValueError`."""
+    text = bounded.read_whole(path_of(summary, "sampled"), summaries.MAX_BYTES)
     try:
-        return msgspec.json.decode(path_of(summary, "sampled").read_bytes(), type=dict[str, Sampled])
-    except msgspec.DecodeError as error:
+        return msgspec.json.decode(text, type=dict[str, Sampled])
+    except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError("it is damaged") from error
 
 
 def histories(summary: Path, format: int = 3) -> list[History]:
     """Raises `OSError` or `ValueError`."""
-    text = path_of(summary, "periods").read_bytes()
+    text = bounded.read_whole(path_of(summary, "periods"), summaries.MAX_BYTES)
     try:
         if format >= 3:
             return msgspec.json.decode(text, type=list[History])
@@ -77,7 +82,7 @@ def histories(summary: Path, format: int = 3) -> list[History]:
             msgspec.convert({"name": each["name"], "rows": list(_rows_of_periods(each))}, History)
             for each in msgspec.json.decode(text)
         ]
-    except (msgspec.DecodeError, KeyError, TypeError) as error:
+    except (msgspec.DecodeError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError("it is damaged") from error
 
 
@@ -108,10 +113,17 @@ class StoredTables(Tables):
         self._fetch = fetch
 
     def steps(self) -> Iterator[Row]:
-        return (row for text in self.steps_as_json() for row in _decoded(text, Row))
+        return (row for file, text in self._step_texts() for row in row_files.decode(text, Row, file))
 
     def ops(self) -> Iterator[OpRow]:
-        return (row for text in self.texts("ops") for row in _decoded(text, OpRow))
+        return (row for file, text in self._texts("ops") for row in row_files.decode(text, OpRow, file))
+
+    def steps_as_json(self, is_checked: bool) -> Iterator[bytes]:
+        """Checking leaves out damaged lines, but takes longer than a query does."""
+        return _as_json(self._step_texts(), Row, is_checked)
+
+    def ops_as_json(self, is_checked: bool) -> Iterator[bytes]:
+        return _as_json(self._texts("ops"), OpRow, is_checked)
 
     def sampled(self, name: str) -> list[Sample]:
         if self._format < 3:
@@ -152,7 +164,7 @@ class StoredTables(Tables):
                     return rows
             except (OSError, ValueError) as error:
                 if self._finished:
-                    self._warn(path_of(self._summary, "periods"), getattr(error, "strerror", error))
+                    row_files.warn(path_of(self._summary, "periods"), getattr(error, "strerror", error))
         # The summary has the longest of every few steps, which is all that format 1 kept.
         count, longest = sum(totals.buckets), [time for _, time in totals.timeline]
         size = 1 << max((count - 1) // max(len(longest), 1), 0).bit_length()
@@ -171,52 +183,46 @@ class StoredTables(Tables):
             for (number, time), steps in zip(totals.timeline, sizes, strict=True)
         ]
 
-    def _warn(self, file: Path, why: object) -> None:
-        log.say_once(str(file), f"{file} cannot be read whole: {why}")
-
-    def texts(self, kind: str) -> Iterator[bytes]:
-        """The whole lines of each file."""
+    def _texts(self, kind: str) -> Iterator[_Text]:
         self._fetch(path_of(self._summary, ""), f".{kind}")
         for file in numbered(self._summary, kind).values():
-            text = io.BytesIO()
-            try:
-                with gzip.open(file) as lines:
-                    text.writelines(iter(lambda: lines.read1(2**20), b""))
-            except (OSError, EOFError, zlib.error) as error:
-                # A job that is running may be writing the end.
-                if self._finished or not isinstance(error, EOFError):
-                    self._warn(file, getattr(error, "strerror", None) or "it is cut short or damaged")
-            read = text.getvalue()
-            yield read[: read.rfind(b"\n") + 1]
+            if text := row_files.read(file, self._finished):
+                yield file, text
 
-    def steps_as_json(self) -> list[bytes]:
-        texts = [text for text in self.texts("rows") if text]
-        for name, totals in self._totals.items():
-            for number, outcome in totals.rejudged if texts else ():
-                row = b'{"number":%d,"name":%s,' % (number, _ENCODER.encode(name))
-                texts[0] = re.sub(
-                    b'(%s[^\n]*?"outcome":")"' % re.escape(row),
-                    rb'\g<1>%s"' % outcome.encode(),
-                    texts[0],
-                    count=1,
-                )
+    def _step_texts(self) -> list[_Text]:
+        """A damaged line counts as a step, so that no coarse row replaces the sound rows around it."""
+        texts = list(self._texts("rows"))
+        if texts:
+            texts[0] = texts[0][0], self._with_final_outcomes(texts[0][1])
         steps = sum(each.steps for each in self._totals.values())
-        if (found := sum(each.count(b"\n") for each in texts)) >= steps:
+        if (found := sum(text.count(b"\n") for _, text in texts)) >= steps:
             return texts
+        all_files = self._summary.with_suffix("").with_suffix(".*.rows")
         # The oldest files are deleted to make room, and then only the first that is left needs filling.
         if min(numbered(self._summary, "rows"), default=0) > 0 and len(texts) > 1:
             first, added = self._filled(texts[:1], is_all=False)
             if found + added >= steps:
-                return [first, *texts[1:]]
+                return [(texts[0][0], first), *texts[1:]]
         elif self._finished and self._format > 1 and 0 in (numbered(self._summary, "rows") or [0]):
-            rows = self._summary.with_suffix("").with_suffix(".*.rows")
-            self._warn(rows, f"{steps - found:,} steps lack a row of their own")
-        return [self._filled(texts, is_all=True)[0]]
+            row_files.warn(all_files, f"{steps - found:,} steps lack a row of their own")
+        return [(texts[0][0] if len(texts) == 1 else all_files, self._filled(texts, is_all=True)[0])]
 
-    def _filled(self, texts: list[bytes], is_all: bool) -> tuple[bytes, int]:
+    def _with_final_outcomes(self, text: bytes) -> bytes:
+        """An early step's row is written before the step can be judged. The summary has its outcome."""
+        rejudged = ((name, *step) for name, totals in self._totals.items() for step in totals.rejudged)
+        for name, number, outcome in itertools.islice(rejudged, _MAX_REJUDGED):
+            start = text.find(b'{"number":%d,"name":%s,' % (number, _ENCODER.encode(name)))
+            if start >= 0:
+                line = text[start : text.find(b"\n", start)]
+                judged = line.replace(b'"outcome":""', b'"outcome":' + _ENCODER.encode(outcome), 1)
+                text = text.replace(line, judged, 1)
+        return text
+
+    def _filled(self, texts: list[_Text], is_all: bool) -> tuple[bytes, int]:
         """A coarse row replaces the rows of its steps, unless they are all there. Also the steps gained."""
-        lines = [(key, line) for text in texts for key, line in _with_keys(text)]
-        until, added = math.inf if is_all or not lines else lines[-1][0].end_unix_ns, -len(lines)
+        lines = [line for file, text in texts for line in row_files.sound_lines(text, _Key, file)]
+        until = math.inf if is_all or not lines else lines[-1][0].end_unix_ns
+        added = -len(lines)
         for name, totals in self._totals.items():
             rows = self.coarse(name)
             ends = [row.end_unix_ns or row.last_number for row in rows]
@@ -239,21 +245,17 @@ class StoredTables(Tables):
                     0,
                     Row(rows[0].number - 1 if rows else 0, name, 0, time, "start_up", (), totals.start_up_ns),
                 )
-            lines = [(_Key(name, row.number, row.end_unix_ns), _ENCODER.encode(row)) for row in more] + lines
+            lines = [
+                (_Key(name, row.number, row.end_unix_ns), _ENCODER.encode_lines([row])) for row in more
+            ] + lines
             added += sum(row.steps - 1 for row in more)
         lines.sort(key=lambda each: each[0].end_unix_ns)
-        return b"".join(line + b"\n" for _, line in lines), added + len(lines)
+        return b"".join(line for _, line in lines), added + len(lines)
 
 
-def _with_keys(text: bytes) -> Iterator[tuple[_Key, bytes]]:
-    lines = text.splitlines()
-    keys = _decoded(text, _Key)
-    return zip(keys, lines, strict=True) if len(keys) == len(lines) else iter(())
-
-
-def _decoded(text: bytes, kind: Any) -> list[Any]:
-    try:
-        return msgspec.json.Decoder(kind).decode_lines(text)
-    except msgspec.DecodeError as error:
-        log.say_once("rows", f"a file of rows is left out: {error}")
-        return []
+def _as_json(texts: Iterable[_Text], kind: type, is_checked: bool) -> Iterator[bytes]:
+    for file, text in texts:
+        if is_checked:
+            yield from (line for _, line in row_files.sound_lines(text, kind, file))
+        else:
+            yield text

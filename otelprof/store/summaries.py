@@ -9,9 +9,17 @@ import msgspec
 
 from otelprof.core import log
 from otelprof.model.run import Process
+from otelprof.sources import bounded
+from otelprof.sources.groups import MemberCount
 
 # A new field with a default needs no new format. Any other change needs one, and a migration.
 FORMAT = 3
+# A summary, or a file of coarse rows or samples, is usually under 2 MiB.
+MAX_BYTES = 256 * 2**20
+# A process counts at most 32, and each costs a pass over its rows.
+_MAX_STEP_NAMES = 128
+# The time that a migration's patterns take grows with the square of a text's length.
+_LONGEST_SENTENCE = 4096
 # Format 1 had these beside a step's other totals. They are still written there, for scripts that read them.
 _FIRST_COUNTERS = ("flops", "captured_ns", "captured_waiting_ns")
 
@@ -34,9 +42,9 @@ def _gather_counters(stored: dict[str, Any]) -> None:
 
 def _take_fields_from_sentences(stored: dict[str, Any]) -> None:
     if (step := stored.get("open_step")) and step["handling"]:
-        step["waits_for_ranks"] = bool(_PEER_ERROR.search(step["handling"]))
+        step["waits_for_ranks"] = bool(_PEER_ERROR.search(step["handling"][:_LONGEST_SENTENCE]))
     for incident in stored["incidents"]:
-        text = incident["explanation"]
+        text = incident["explanation"][:_LONGEST_SENTENCE]
         incident["waits_for_ranks"] = bool(re.search(r"^no activity .* in (gloo|nccl|xccl|ucc|mpi):", text))
         incident["waits_for_ranks"] |= incident["kind"] == "error" and bool(_PEER_ERROR.search(text))
         if found := re.search(r" at (\S+:\d+ in \S+)$", text):
@@ -65,26 +73,33 @@ def as_stored(process: Process) -> dict[str, Any]:
 def started_at(file: Path) -> int | None:
     """When the session that wrote this summary began, if it can be read."""
     try:
-        return msgspec.json.decode(file.read_bytes(), type=_Header).start_unix_ns
-    except (OSError, ValueError, msgspec.DecodeError):
+        return msgspec.json.decode(bounded.read_whole(file, MAX_BYTES), type=_Header).start_unix_ns
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
 
 
-def read(file: Path) -> tuple[Process, int] | None:
-    """With the format in which it was stored."""
+def read(file: Path, member_count: MemberCount) -> tuple[Process, int] | None:
+    """With the format in which it was stored. `member_count` is shared by the files of one folder."""
     try:
-        text = file.read_bytes()
-        format = msgspec.json.decode(text, type=_Header).format
-        if format > FORMAT:
-            raise ValueError(f"its format, {format}, needs a newer otelprof")
-        if format == FORMAT:
-            return msgspec.json.decode(text, type=Process), format
-        stored = json.loads(text)
-        for older in range(format, FORMAT):
-            _MIGRATIONS[older](stored)
-        return msgspec.convert(stored, Process), format
-    except (AttributeError, KeyError, TypeError):
+        process, format = _decode(bounded.read_whole(file, MAX_BYTES))
+        if len(process.steps) > _MAX_STEP_NAMES:
+            raise ValueError(f"it has over {_MAX_STEP_NAMES} names of steps")
+        member_count.add(process.trail)
+        return process, format
+    except (AttributeError, KeyError, TypeError, RecursionError):
         log.say(f"{file} is left out: it is not an otelprof summary")
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        log.say(f"{file} is left out: {error}")
+        log.say(f"{file} is left out: {getattr(error, 'strerror', None) or error}")
     return None
+
+
+def _decode(text: bytes) -> tuple[Process, int]:
+    format = msgspec.json.decode(text, type=_Header).format
+    if format > FORMAT:
+        raise ValueError(f"its format, {format}, needs a newer otelprof")
+    if format == FORMAT:
+        return msgspec.json.decode(text, type=Process), format
+    stored = json.loads(text)
+    for older in range(format, FORMAT):
+        _MIGRATIONS[older](stored)
+    return msgspec.convert(stored, Process), format

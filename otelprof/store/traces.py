@@ -4,30 +4,43 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from otelprof.core import log
+from otelprof.sources import bounded
+
+# A line is one request, and collectors refuse those of over 4 MiB.
+_LONGEST_LINE = 64 * 2**20
+_Time = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-class _Value(Struct, rename="camel", gc=False):
+class _Scalar(Struct, rename="camel", gc=False):
     string_value: str | None = None
     int_value: int | None = None
     double_value: float | None = None
     bool_value: bool | None = None
-    array_value: "_Array | None" = None
 
     def plain(self) -> object:
         for scalar in (self.string_value, self.int_value, self.double_value, self.bool_value):
             if scalar is not None:
                 return scalar
-        return "" if self.array_value is None else [each.plain() for each in self.array_value.values]
+        return ""
 
 
 class _Array(Struct, gc=False):
-    values: list[_Value] = []
+    values: list[_Scalar] = []
+
+
+class _Value(_Scalar, gc=False):
+    array_value: _Array | None = None
+
+    def plain(self) -> object:
+        if self.array_value is None:
+            return _Scalar.plain(self)
+        return [value.plain() for value in self.array_value.values]
 
 
 class _Attribute(Struct, gc=False):
@@ -44,8 +57,8 @@ class SpanId(Struct, rename="camel", gc=False):
 class Span(SpanId, gc=False):
     span_id: str
     name: str
-    start_time_unix_nano: int
-    end_time_unix_nano: int
+    start_time_unix_nano: _Time
+    end_time_unix_nano: _Time
     parent_span_id: str = ""
     attributes: list[_Attribute] = []
 
@@ -67,11 +80,14 @@ class _Request(Struct, Generic[_Span], rename="camel"):
 
 def lines_of(file: Path) -> Iterator[tuple[int, bytes]]:
     """Each with its offset."""
-    offset = 0
+    offset, is_inside_long_line = 0, False
     try:
-        with open(file, "rb") as lines:
-            for line in lines:
-                if line.strip():
+        with bounded.open_regular(file) as opened:
+            while line := opened.readline(_LONGEST_LINE):
+                if is_inside_long_line or len(line) == _LONGEST_LINE:
+                    is_inside_long_line = not line.endswith(b"\n")
+                    warn_of_damage(file)
+                elif not line.isspace():
                     yield offset, line
                 offset += len(line)
     except FileNotFoundError:
@@ -86,7 +102,7 @@ def spans_in(line: bytes, kind: type[_Span], file: Path) -> list[_Span]:
     try:
         # OTLP's JSON writes 64-bit numbers as text, which only lax decoding takes.
         request = msgspec.json.decode(line, type=_Request[kind], strict=False)  # type: ignore[valid-type]
-    except (msgspec.DecodeError, UnicodeError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         warn_of_damage(file)
         return []
     return [span for each in request.resource_spans for scope in each.scope_spans for span in scope.spans]

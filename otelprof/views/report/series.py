@@ -147,7 +147,9 @@ def _series(
     return Series(
         process=process,
         numbers=[*(group[0].number for group in groups), points[-1].last_number + 1],
-        time=[sum(each.time_ns // each.steps for each in group) // len(group) // 1000 for group in groups],
+        time=[
+            sum(each.time_ns // (each.steps or 1) for each in group) // len(group) // 1000 for group in groups
+        ],
         longest=[max(each.longest_ns or each.time_ns for each in group) // 1000 for group in groups],
         phases={phase: phases[phase] for phase in without_pauses(dict.fromkeys(phases, 0))},
         waits=_columns(([each.means(each.waits_ns) for each in group] for group in groups), len(groups)),

@@ -119,7 +119,7 @@ class Timelines:
         return self.details.setdefault(key, len(self.details))
 
     def _add(self, process: int, trace_id: str, step: Node, left_out: list[str]) -> None:
-        placed, number = tracks.lay_out(step), int(str(step.attributes.get("otelprof.step.number", 0)))
+        placed, number = tracks.lay_out(step), _integer(step, "otelprof.step.number")
         if len(placed) > _MAX_SPANS_A_STEP:
             left_out.append(
                 f"Step {number} shows its longest {_MAX_SPANS_A_STEP:,} of {len(placed):,} spans."
@@ -142,20 +142,26 @@ class Timelines:
             step_name=step.name,
             number=number,
             start_unix_us=step.start // 1000,
-            folded=sum(int(str(node.attributes.get("otelprof.folded.spans", 0))) for node in nodes),
+            folded=sum(_integer(node, "otelprof.folded.spans") for node in nodes),
             tracks=[roles.get(track.name, "") + track.label for track in order],
             parent=[parents.get(id(node), 0) for node in nodes],
             track=[place_of[each.track] for each in placed],
             depth=[each.depth for each in placed],
             start=[node.start - step.start for node in nodes],
             duration=[node.end - node.start for node in nodes],
-            self_time=[int(str(node.attributes.get("otelprof.self_time_ns", 0))) for node in nodes],
+            self_time=[_integer(node, "otelprof.self_time_ns") for node in nodes],
             name=[self._text(node.name) for node in nodes],
             kind=[self._text(node.kind) for node in nodes],
             details=list(map(self._details, nodes)),
         )
         self._bytes += len(msgspec.json.encode(timeline))
         self.steps.append(timeline)
+
+
+def _integer(node: Node, key: str) -> int:
+    """0 if the attribute is missing or damaged."""
+    value = node.attributes.get(key)
+    return value if isinstance(value, int) else 0
 
 
 def _index(
