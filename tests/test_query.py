@@ -15,6 +15,7 @@ from support.models import Training
 
 import otelprof
 from otelprof.cli import main
+from otelprof.core.errors import QueryError
 
 DATA = ROOT / "tests/data"
 EXAMPLES = re.search(r"```sql\n(.*?)```", (ROOT / "docs/queries.md").read_text(), re.DOTALL)[1].split("\n\n")
@@ -94,6 +95,7 @@ def test_a_trace_file_is_covered_whole(tmp_path):
         ("SELECT nothing FROM steps", "nothing"),
         ("", "one SELECT"),
         ("DELETE FROM steps", "cannot write"),
+        ("WITH gone AS (DELETE FROM steps RETURNING 1) FROM gone", "cannot write"),
         ("COPY steps TO 'stolen.csv'", "cannot write"),
         ("CREATE TABLE own AS SELECT 1; SELECT 1", "cannot write"),
         ("SET enable_external_access = true", "cannot write"),
@@ -107,6 +109,42 @@ def test_a_mistake_or_a_write_gets_a_clear_error(sql, words, tmp_path, monkeypat
     result = command("query", DATA / "format-2/two-ranks", sql)
     assert (result.exit_code, words in result.stderr, result.stdout) == (2, True, "")
     assert [each.name for each in tmp_path.iterdir()] == ["own.txt"]
+
+
+WRITES = [
+    "WITH gone AS (DELETE FROM steps RETURNING 1) SELECT count(*) FROM gone",
+    "WITH more AS (INSERT INTO steps FROM steps RETURNING 1) SELECT 1",
+    "WITH changed AS (UPDATE steps SET time_ns = 0 RETURNING 1) FROM changed",
+    "FROM query('WITH gone AS (DELETE FROM steps RETURNING 1) FROM gone')",
+]
+
+
+def test_nothing_changes_a_loaded_run():
+    run, check = otelprof.load(DATA / "format-2"), "SELECT count(*), sum(time_ns) FROM steps"
+    earlier = run.sql(check)
+    before = earlier.fetchall()
+    for sql in WRITES:
+        with pytest.raises((QueryError, duckdb.Error)):
+            run.sql(sql).fetchall()
+    for write in (
+        lambda relation: relation.insert_into("steps"),
+        lambda relation: relation.create("copied"),
+        lambda relation: relation.query("own", "DELETE FROM steps"),
+        lambda relation: relation.query("own", "DROP TABLE steps"),
+    ):
+        with pytest.raises(duckdb.TransactionException):
+            write(run.sql("FROM steps"))
+    # A temporary view hides a table only from the relation that made it.
+    run.sql("FROM steps LIMIT 1").query("steps", "SELECT 1").fetchall()
+    assert run.sql(check).fetchall() == earlier.fetchall() == before
+
+
+def test_a_query_has_a_limit_on_memory(monkeypatch):
+    monkeypatch.setattr("otelprof.reading.query._QUERY_BYTES", 2**25)
+    run = otelprof.load(DATA / "format-2")
+    with pytest.raises(duckdb.OutOfMemoryException):
+        run.sql("SELECT median(range) FROM range(100000000)").fetchall()
+    assert run.sql("SELECT count(*) FROM steps").fetchall() == [(180,)]
 
 
 def test_output_is_capped_says_so_and_stays_text(capfd):

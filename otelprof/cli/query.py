@@ -1,6 +1,11 @@
+import contextlib
 import decimal
 import json
 import math
+import re
+import resource
+from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -39,9 +44,17 @@ def query(path: str, sql: str | None, as_json: bool, limit: int) -> None:
     with runs.explained():
         run = LoadedRun([path], with_spans="spans" in (sql or "").lower())
         try:
-            relation = run.sql(_COLUMNS if sql is None else sql)
-            names = [each[0] for each in relation.description]
-            rows = relation.limit(limit + 1 if sql is not None else _MAX_COLUMNS).fetchall()
+            statement = _COLUMNS if sql is None else sql
+            # DuckDB's own limit leaves out single values, such as one long text, and fetched rows.
+            with _growth_limited(2 * run.memory_limit(statement)):
+                relation = run.sql(statement)
+                names = [each[0] for each in relation.description]
+                rows = relation.limit(limit + 1 if sql is not None else _MAX_COLUMNS).fetchall()
+        except (duckdb.OutOfMemoryException, MemoryError):
+            raise runs.Unusable(
+                "the query has reached its limit on memory. Select fewer rows or columns, or query the files "
+                "of `otelprof export --format parquet`"
+            ) from None
         except (duckdb.Error, QueryError) as error:
             raise runs.Unusable("\n".join(map(log.printable, str(error).splitlines()))) from None
     out = Terminal(stderr=False)
@@ -68,6 +81,22 @@ def query(path: str, sql: str | None, as_json: bool, limit: int) -> None:
             click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
     if len(rows) > limit:
         log.say(f"the output is cut to its first {limit:,} rows. Give --limit a larger number to see more")
+
+
+@contextlib.contextmanager
+def _growth_limited(more_bytes: int) -> Iterator[None]:
+    """Makes allocations fail once the process has grown by this much."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    used_kib = re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
+    if used_kib:
+        limit = int(used_kib[1]) * 1024 + more_bytes
+        resource.setrlimit(
+            resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
+        )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _plain(value: object) -> object:

@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import msgspec
@@ -25,9 +25,17 @@ _OFFLINE: dict[str, Any] = {
     "temp_directory": "",
 }
 _LOCKED = (
-    "SET python_enable_replacements = false; SET enable_external_access = false; "
+    "SET GLOBAL python_enable_replacements = false; SET enable_external_access = false; "
     "SET lock_configuration = true"
 )
+_ONLY_SELECT = "a query is one SELECT statement, and cannot write"
+# What queries may use besides their tables. Joins and sorts of larger tables get as much again as those take.
+_QUERY_BYTES = 2 * 2**30
+
+
+class _Database(NamedTuple):
+    connection: duckdb.DuckDBPyConnection
+    query_bytes: int
 
 
 class LoadedRun:
@@ -42,7 +50,7 @@ class LoadedRun:
         self._runs: list[Run] = opening.all_runs(folder, source.fetch)
         scratch = self._opened.enter_context(tempfile.TemporaryDirectory(prefix="otelprof-"))
         self._loader = Loader(self._runs, Path(scratch))
-        self._connections: dict[frozenset[str], duckdb.DuckDBPyConnection] = {}
+        self._databases: dict[frozenset[str], _Database] = {}
 
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
@@ -52,7 +60,23 @@ class LoadedRun:
         return dict(json.loads(msgspec.json.encode(found)))
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
-        """One `SELECT`, as a DuckDB relation. Raises `QueryError` for any other statement."""
+        """One `SELECT`, as a DuckDB relation. Raises `QueryError` for any other statement.
+
+        The relation raises `duckdb.TransactionException` if it would write, and `duckdb.OutOfMemoryException`
+        if it needs over 2 GiB besides its tables, or as much again as they take if that is more.
+        """
+        # Each query has its own transaction, because an error ends the one in which it happens.
+        cursor = self._database_for(query).connection.cursor().execute("BEGIN TRANSACTION READ ONLY")
+        try:
+            return cursor.sql(query)
+        except duckdb.TransactionException:
+            raise QueryError(_ONLY_SELECT) from None
+
+    def memory_limit(self, query: str) -> int:
+        """The bytes that this query may use besides its tables, which this loads."""
+        return self._database_for(query).query_bytes
+
+    def _database_for(self, query: str) -> _Database:
         statements = duckdb.connect(config=_OFFLINE).extract_statements(query)
         # DuckDB itself makes several of one `PIVOT`.
         if (
@@ -60,12 +84,12 @@ class LoadedRun:
             or statements[-1].type != duckdb.StatementType.SELECT
             or (len(statements) > 1 and ";" in query.rstrip("; \n"))
         ):
-            raise QueryError("a query is one SELECT statement, and cannot write")
+            raise QueryError(_ONLY_SELECT)
         # Files cannot be read again once that has been forbidden, so each set of tables has its own database.
         names = frozenset(re.findall(r"\w+", query.lower())).intersection(TABLES)
-        if names not in self._connections:
-            self._connections[names] = self._connect(names).execute(_LOCKED)
-        return self._connections[names].sql(query)
+        if names not in self._databases:
+            self._databases[names] = _locked(self._connect(names))
+        return self._databases[names]
 
     def write_parquet(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -80,6 +104,13 @@ class LoadedRun:
         for name in TABLES:
             self._loader.load(connection, name, with_rows=name in names)
         return connection
+
+
+def _locked(connection: duckdb.DuckDBPyConnection) -> _Database:
+    ((table_bytes,),) = connection.execute("SELECT sum(memory_usage_bytes) FROM duckdb_memory()").fetchall()
+    query_bytes = max(_QUERY_BYTES, table_bytes)
+    connection.execute(f"SET memory_limit = '{table_bytes + query_bytes}B'; {_LOCKED}")
+    return _Database(connection, query_bytes)
 
 
 def load(path: str | os.PathLike[str]) -> LoadedRun:
