@@ -21,7 +21,7 @@ class WatchedAllocator final : public c10::Allocator {
     counts_allocations.store(what == kOtelprofObserveOpsInDepth, std::memory_order_relaxed);
     // An allocator that someone else has installed since is left alone.
     c10::Allocator* current = c10::GetCPUAllocator();
-    if (what != kOtelprofObserveNothing && current == inner_) {
+    if (what != kOtelprofObserveNothing && current == inner_ && inner_ != nullptr) {
       c10::SetCPUAllocator(this);
     } else if (what == kOtelprofObserveNothing && current == this) {
       c10::SetCPUAllocator(inner_);
@@ -58,7 +58,7 @@ class WatchedAllocator final : public c10::Allocator {
   }
 
   c10::Allocator* inner_ = c10::GetCPUAllocator();
-  c10::DeleterFnPtr inner_free_ = inner_->raw_deleter();
+  c10::DeleterFnPtr inner_free_ = inner_ != nullptr ? inner_->raw_deleter() : nullptr;
 };
 
 }  // namespace

@@ -65,11 +65,16 @@ struct Tensors {
   int64_t bytes = 0;
 };
 
+// Empty if the backend does not say. torch's `fake` backend has no options, and some others throw.
 std::vector<uint64_t> members_of(c10d::Backend& backend) {
   std::vector<uint64_t> members;
   try {
-    members = backend.getBackendOptions()->global_ranks_in_group;
-  } catch (const c10::Error&) {
+    const auto options = backend.getBackendOptions();
+    if (!options) {
+      return members;
+    }
+    members = options->global_ranks_in_group;
+  } catch (const std::exception&) {
     return members;
   }
   // The default group lists none.
@@ -96,7 +101,7 @@ class Observer final : public c10::OperatorKernel {
       core.end_launch(ticket.number, kOtelprofFailed);
       throw;
     }
-    if (op.schema().returns().empty()) {
+    if (op.schema().returns().empty() || stack->empty()) {
       core.end_launch(ticket.number, kOtelprofDone);
     } else {
       const bool is_watched = ticket.has_future && watch(stack->back(), ticket.number);
@@ -122,7 +127,10 @@ class Observer final : public c10::OperatorKernel {
       return {};
     }
     const auto group = arguments[group_].toCustomClass<c10d::ProcessGroup>();
-    const c10::intrusive_ptr<c10d::Backend> backend = group->getBackend(largest.first->device_type());
+    const auto backend = group ? group->getBackend(largest.first->device_type()) : nullptr;
+    if (!backend) {
+      return {};
+    }
     const std::string library = backend->getBackendName();
     const bool is_on_device = !largest.first->is_cpu() && library != "gloo";
     OtelprofGroup known{group->getGroupName().c_str(), group->getGroupDesc().c_str(), nullptr,
@@ -154,11 +162,12 @@ class Observer final : public c10::OperatorKernel {
   // gloo opens its range on another thread, and DDP waits in C++. So only the future shows the end.
   static bool watch(const c10::IValue& result, uint64_t ticket) noexcept try {
     const auto work = result.toCustomClass<c10d::Work>();
-    if (work) {
-      work->getFuture()->addCallback(
-          [ticket](c10::ivalue::Future& future) { core.end_work(ticket, future.hasError()); }, false);
+    const auto future = work ? work->getFuture() : nullptr;
+    if (future) {
+      future->addCallback([ticket](c10::ivalue::Future& done) { core.end_work(ticket, done.hasError()); },
+                          false);
     }
-    return static_cast<bool>(work);
+    return static_cast<bool>(future);
   } catch (const std::exception&) {
     return false;
   }

@@ -14,8 +14,11 @@ namespace probe {
 
 bool read_device_memory(int device, OtelprofDeviceMemory* memory) {
   try {
-    const auto stats =
-        c10::getDeviceAllocator(c10::kCUDA)->getDeviceStats(static_cast<c10::DeviceIndex>(device));
+    c10::DeviceAllocator* allocator = c10::getDeviceAllocator(c10::kCUDA);
+    if (allocator == nullptr) {
+      return false;
+    }
+    const auto stats = allocator->getDeviceStats(static_cast<c10::DeviceIndex>(device));
     // The first of each is the sum over all pools.
     *memory = {.allocated = static_cast<uint64_t>(stats.allocated_bytes[0].current),
                .reserved = static_cast<uint64_t>(stats.reserved_bytes[0].current),
@@ -29,9 +32,12 @@ bool read_device_memory(int device, OtelprofDeviceMemory* memory) {
 
 OtelprofStream current_stream(int device) {
   try {
+    const c10::impl::DeviceGuardImplInterface* guard = c10::impl::getDeviceGuardImpl(c10::kCUDA);
+    if (guard == nullptr) {
+      return {};
+    }
     const c10::Stream stream =
-        c10::impl::getDeviceGuardImpl(c10::kCUDA)
-            ->getStream(c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device)));
+        guard->getStream(c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device)));
     // The id of the default stream is 0, that of another of torch's is odd, and any other is its address.
     const bool is_torchs = stream.id() == 0 || stream.id() % 2 != 0;
 #ifdef OTELPROF_CUDA
@@ -51,6 +57,9 @@ void watch_device_allocator(bool each_allocation) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
   static std::atomic<bool> sees_failures = false;
   static std::atomic<bool> sees_allocations = false;
+  if (allocator::get() == nullptr) {
+    return;
+  }
   try {
     if (!sees_failures.exchange(true)) {
       allocator::attachOutOfMemoryObserver([](int64_t device, size_t bytes, size_t capacity, size_t free) {
