@@ -14,6 +14,7 @@ DEFAULT = ("recording", "instructions", "defaults", "footprint", "workers", "con
 BENCHMARKS = (
     *DEFAULT,
     "sizing",
+    "cost",
     "inference",
     "analysis",
     "compare",

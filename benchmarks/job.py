@@ -35,7 +35,7 @@ def _keep_freed_memory():
 
 
 @contextlib.contextmanager
-def _waiting():
+def waiting():
     """Counted as a checkpoint, the wait is left out of otelprof's idea of a step."""
     native = sys.modules.get("otelprof._native")
     if native:
@@ -45,13 +45,17 @@ def _waiting():
         native.end_phase("checkpoint")
 
 
-def serve(connection, step, steps):
-    """Runs a turn for each line, and answers with its mean step time."""
+def take_one_core():
     os.sched_setaffinity(0, {_CORE})
     _keep_freed_memory()
+
+
+def serve(connection, step, steps):
+    """Runs a turn for each line, and answers with its mean step time."""
+    take_one_core()
     with connection.makefile("rw") as lines:
         while True:
-            with _waiting():
+            with waiting():
                 asked = lines.readline()
             if asked != "go\n":
                 return

@@ -2,9 +2,7 @@ import ctypes
 import errno
 import fcntl
 import gc
-import inspect
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -248,16 +246,6 @@ def test_what_a_signal_handler_raises_is_never_taken_for_a_fault_of_ours(style, 
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert (len(run.steps), run.dropped) == (1, {})
-
-
-def test_patched_functions_keep_their_signatures_and_can_be_pickled():
-    def described():
-        functions = process_state()["patched"]
-        return [(inspect.getfullargspec(each), each.__qualname__, pickle.dumps(each)) for each in functions]
-
-    before = described()
-    with otelprof.profile():
-        assert described() == before
 
 
 def test_a_stop_waits_for_the_exporter_for_under_5_s(monkeypatch):

@@ -70,13 +70,20 @@ Ranges::Place Assembler::place_of(const Stamp& stamp, uint64_t token) {
   return place.step == step ? place : Ranges::Place{.step = step};
 }
 
-// While one step is deep, every open step pays for details.
-Ranges::Place Assembler::place_of_detail(const Stamp& stamp, uint64_t token) {
-  const Ranges::Place place = place_of(stamp, token);
+// While one step is deep, every open step pays for descriptions.
+void Assembler::on(const Stamp& stamp, const OpDescription& op) {
+  const Ranges::Place place = place_of(stamp, op.token);
   if (place.step != nullptr) {
-    ++place.step->counts.details;
+    ++place.step->counts.descriptions;
   }
-  return place;
+  details_.add(place, stamp, op);
+}
+
+void Assembler::on(const Stamp& stamp, const OwnTime& time) {
+  own_time_ += time.fixed + time.of_ops;
+  if (Step* step = step_of(stamp.thread); step != nullptr) {
+    step->counts.own_time += time;
+  }
 }
 
 void Assembler::note_activity(Step* step, Nanos time) {
@@ -109,7 +116,7 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
     return;
   }
   step->counts.ops += range.kind == Kind::Op ? 1 : 0;
-  step->counts.ranges += range.kind != Kind::Op && range.kind != Kind::Module ? 1 : 0;
+  step->counts.ranges += range.kind == Kind::Annotation ? 1 : 0;
   if ((range.kind == Kind::Op && !step->recording.records_ops) ||
       (range.kind == Kind::Module && !step->is_deep())) {
     return;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "assemble/details.h"
@@ -39,6 +40,8 @@ class Assembler {
   void on(const Stamp& stamp, const ModeSwitch& change) { pass_to_forward_passes(stamp, change); }
   void on(const Stamp& stamp, const ModelCall& call);
   void on(const Stamp& stamp, const ModelReturn& done) { pass_to_forward_passes(stamp, done); }
+  void on(const Stamp& stamp, const RepeatedCalls& calls) { pass_to_forward_passes(stamp, calls); }
+  void on(const Stamp& stamp, const OwnTime& time);
   void on(const Stamp& stamp, const CollectiveCall& call);
   void on(const Stamp& stamp, const CollectiveLaunch& launch);
   void on(const Stamp& stamp, const CollectiveEnd& end);
@@ -55,18 +58,14 @@ class Assembler {
   void on(const Stamp& stamp, const ThreadExit& exit);
 
   // The events of level `deep`.
-  void on(const Stamp& stamp, const OpDescription& op) {
-    details_.add(place_of_detail(stamp, op.token), stamp, op);
-  }
+  void on(const Stamp& stamp, const OpDescription& op);
   void on(const Stamp& stamp, const CollectiveDescription& collective) {
     details_.add(place_of(stamp), stamp, collective);
   }
-  void on(const Stamp& stamp, const ModuleClass& module) {
-    details_.add(place_of_detail(stamp), stamp, module);
-  }
+  void on(const Stamp& stamp, const ModuleClass& module) { details_.add(place_of(stamp), stamp, module); }
   void on(const Stamp& stamp, const CallSite& site) { details_.add(stamp, site); }
   void on(const Stamp& stamp, const Allocation& block) {
-    memory_.add(place_of_detail(stamp), stamp, block, details_.site_of(stamp.thread));
+    memory_.add(place_of(stamp), stamp, block, details_.site_of(stamp.thread));
   }
   void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), stamp, block); }
   void on(const Stamp& stamp, const Storages& list) {
@@ -112,6 +111,8 @@ class Assembler {
   [[nodiscard]] PhaseTimes after_last_step(Nanos now) const;
   // Without sends and receives, which differ between ranks by design.
   [[nodiscard]] uint64_t collectives_started() const { return collectives_started_; }
+  // Since the last call, in steps and outside them.
+  Nanos take_own_time() { return std::exchange(own_time_, 0); }
   [[nodiscard]] Nanos last_activity() const { return last_activity_; }
 
  private:
@@ -130,7 +131,6 @@ class Assembler {
 
   Step* step_of(ThreadId thread);
   Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
-  Ranges::Place place_of_detail(const Stamp& stamp, uint64_t token = 0);
   Step* only_possible_step();
   void note_stray_op(ThreadId thread);
   void note_marked_step(const Stamp& stamp, const StepBegin& begin);
@@ -180,6 +180,7 @@ class Assembler {
   bool last_was_deep_ = false;
   uint64_t collectives_started_ = 0;
   Nanos last_activity_ = 0;
+  Nanos own_time_ = 0;
   Nanos names_forgotten_up_to_ = 0;
 };
 

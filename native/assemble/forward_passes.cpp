@@ -101,9 +101,26 @@ void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
 
 void ForwardPasses::on(Step& step, Nanos time, const ModelReturn& done) {
   step.counts.graphs += done.has_graph ? 1 : 0;
-  if (const std::optional<ModelCall> call = std::exchange(step.passes.open_call, std::nullopt)) {
+  step.passes.last_call = std::exchange(step.passes.open_call, std::nullopt);
+  if (const std::optional<ModelCall>& call = step.passes.last_call) {
     step.phases.claim(time, call->with_grad ? Phase::Forward : Phase::NoGrad);
     extend_evaluation(step, time);
+  }
+}
+
+// The first of the calls is judged as any other, and the rest only add to its counts.
+void ForwardPasses::on(Step& step, Nanos time, const RepeatedCalls& repeats) {
+  PassState& state = step.passes;
+  if (!state.last_call) {
+    return;
+  }
+  ModelCall call = *state.last_call;
+  call.has_sizes = false;
+  on(step, time, call);
+  on(step, time, ModelReturn{});
+  if (const uint32_t others = repeats.count - 1; !state.run_evaluates) {
+    step.evidence.input.repeat_last(others);
+    step.counts.no_grad_passes += call.with_grad ? 0 : others;
   }
 }
 

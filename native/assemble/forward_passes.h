@@ -15,6 +15,7 @@ class ForwardPasses {
 
   void on(Step& step, Nanos time, const ModelCall& call);
   static void on(Step& step, Nanos time, const ModelReturn& done);
+  void on(Step& step, Nanos time, const RepeatedCalls& repeats);
   void on(Step& step, Nanos time, const ModeSwitch& change) const;
   // The step's thread is about to enter this phase.
   static void before(Step& step, Nanos time, Phase phase);

@@ -1,9 +1,26 @@
 #include "base/threads.h"
 
+#include <atomic>
 #include <csignal>
 #include <system_error>
+#include <utility>
+
+#include "base/clock.h"
 
 namespace otelprof {
+namespace {
+
+std::atomic<Nanos> own_threads_cpu = 0;
+
+}  // namespace
+
+void count_own_thread() {
+  constinit thread_local Nanos counted = 0;
+  const Nanos spent = thread_cpu_time();
+  own_threads_cpu += spent - std::exchange(counted, spent);
+}
+
+Nanos own_threads_cpu_time() { return own_threads_cpu; }
 
 Thread::Thread(const char* name, std::function<void()> body, size_t stack_bytes)
     : name_(name), body_(std::move(body)) {

@@ -7,6 +7,8 @@
 #include <memory>
 #include <mutex>
 
+#include "base/time.h"
+
 namespace otelprof {
 
 // A thread that blocks all signals from its start, so it never takes one that was meant for the job.
@@ -29,6 +31,11 @@ class Thread {
   std::function<void()> body_;
   pthread_t handle_{};
 };
+
+// Each of otelprof's threads calls this now and then, to add its CPU time since its last call to the sum.
+void count_own_thread();
+// For the whole process.
+Nanos own_threads_cpu_time();
 
 // Sets the flag that the thread waits for, wakes it, and waits until it has ended. Any thread may call this.
 void stop_thread(std::unique_ptr<Thread>& running, std::mutex& mutex, bool& stopping,

@@ -21,9 +21,16 @@ int64_t elements_of(const ModelCall& call) {
 }  // namespace
 
 void InputSize::add(const ModelCall& call) {
-  ++calls;
-  elements += elements_of(call);
-  largest = elements_of(call) > elements_of(largest) ? call : largest;
+  if (call.has_sizes) {
+    last_elements = elements_of(call);
+    largest = last_elements > elements_of(largest) ? call : largest;
+  }
+  repeat_last(1);
+}
+
+void InputSize::repeat_last(int64_t times) {
+  calls += times;
+  elements += times * last_elements;
 }
 
 std::string InputSize::shape() const {
@@ -77,7 +84,7 @@ void Evidence::append(const Evidence& tail) {
   last_collective = its_collective.empty() ? last_collective : its_collective;
   compile_reason = its_reason.empty() ? compile_reason : its_reason;
   input = {input.calls + its_input.calls, input.elements + its_input.elements,
-           std::ranges::max(input.largest, its_input.largest, {}, elements_of)};
+           std::ranges::max(input.largest, its_input.largest, {}, elements_of), its_input.last_elements};
   epoch_workers = epoch_workers ? epoch_workers : its_workers;
   evaluated_a_loader = evaluated_a_loader || its_loader;
 }

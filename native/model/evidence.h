@@ -43,12 +43,15 @@ struct StackSample {
 // The first tensor of each call of a model.
 struct InputSize {
   void add(const ModelCall& call);
+  // For calls whose sizes were not read.
+  void repeat_last(int64_t times);
   // As in `[32, 512]`.
   [[nodiscard]] std::string shape() const;
 
   int64_t calls = 0;
   int64_t elements = 0;
   ModelCall largest;
+  int64_t last_elements = 0;
 };
 
 struct Collective {

@@ -32,18 +32,20 @@ void merge(Tree& tree, Tree& tail) {
 }
 
 void merge(Counts& counts, const Counts& tail) {
-  const auto& [ops, ranges, details, model_ops, compilations, flops, backward_passes, no_grad_passes, graphs,
-               optimizers] = tail;
+  const auto& [ops, ranges, descriptions, model_ops, compilations, flops, backward_passes, no_grad_passes,
+               graphs, optimizers, own_time] = tail;
   counts = {counts.ops + ops,
             counts.ranges + ranges,
-            counts.details + details,
+            counts.descriptions + descriptions,
             counts.model_ops + model_ops,
             counts.compilations + compilations,
             counts.flops + flops,
             counts.backward_passes + backward_passes,
             counts.no_grad_passes + no_grad_passes,
             counts.graphs + graphs,
-            counts.optimizers | optimizers};
+            counts.optimizers | optimizers,
+            counts.own_time};
+  counts.own_time += own_time;
 }
 
 // Kernels and events are joined to a step only after this.

@@ -29,11 +29,11 @@ struct Recording {
 };
 
 struct Counts {
-  // What the callbacks saw, whether or not it was recorded. The estimate of cost follows from these three.
+  // What the callbacks saw, whether or not it was recorded. torch's part of the cost follows from these
+  // three.
   uint64_t ops = 0;
   uint64_t ranges = 0;
-  // Descriptions of ops, calls of modules, and allocations.
-  uint64_t details = 0;
+  uint64_t descriptions = 0;
   uint64_t model_ops = 0;
   uint64_t compilations = 0;
   uint64_t flops = 0;
@@ -44,6 +44,7 @@ struct Counts {
   uint64_t graphs = 0;
   // A bit for each optimizer that stepped.
   uint32_t optimizers = 0;
+  OwnTime own_time;
 };
 
 // Steps of different kinds differ by design, as a GAN's do, and are not compared with each other.
@@ -63,6 +64,8 @@ struct StepKind {
 // What `ForwardPasses` remembers of an open step.
 struct PassState {
   std::optional<ModelCall> open_call;
+  // The last call that has returned, unless that was inside another phase.
+  std::optional<ModelCall> last_call;
   // A model has been called with gradients on, and its backward pass has not begun.
   bool in_forward = false;
   // When `eval()` was called, on which module, and the calls of trained models since.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <unordered_set>
 #include <vector>
 
 #include "record/events.h"
@@ -39,20 +40,20 @@ class StepBoundaries {
   }
 
   [[nodiscard]] Boundary predict(uint64_t optimizer) const {
-    const bool extends = (!saw_backward_ || same_batch_) && !group_.empty() && group_.size() < kMaxGroup &&
-                         std::ranges::count(group_, optimizer) == 0;
-    const std::vector<uint64_t>& before = extends ? previous_group_ : group_;
-    return {extends, std::ranges::count(before, optimizer) != 0 && before.back() != optimizer};
+    const bool extends = (!saw_backward_ || same_batch_) && group_.size() != 0 && group_.size() < kMaxGroup &&
+                         !group_.contains(optimizer);
+    const Group& before = extends ? previous_group_ : group_;
+    return {extends, before.contains(optimizer) && before.last() != optimizer};
   }
 
   Boundary optimizer_stepped(uint64_t optimizer) {
     Boundary boundary = predict(optimizer);
     if (!boundary.extends_previous) {
-      previous_group_.swap(group_);
+      std::swap(previous_group_, group_);
       group_.clear();
       ++steps_;
     }
-    group_.push_back(optimizer);
+    group_.add(optimizer);
     if (boundary.extends_previous && saw_backward_) {
       largest_group_ = std::max(largest_group_, group_.size());
     }
@@ -65,7 +66,34 @@ class StepBoundaries {
   }
 
  private:
-  static constexpr size_t kMaxGroup = 64;
+  // Optimizers that end a step together. A job may have one for each parameter, and most jobs have one in
+  // all, which then needs no allocation.
+  class Group {
+   public:
+    void add(uint64_t optimizer) {
+      if (last_) {
+        earlier_.insert(*last_);
+      }
+      last_ = optimizer;
+    }
+    void clear() {
+      if (!earlier_.empty()) {
+        earlier_.clear();
+      }
+      last_.reset();
+    }
+    [[nodiscard]] bool contains(uint64_t optimizer) const {
+      return last_ == optimizer || earlier_.contains(optimizer);
+    }
+    [[nodiscard]] size_t size() const { return earlier_.size() + (last_ ? 1 : 0); }
+    [[nodiscard]] std::optional<uint64_t> last() const { return last_; }
+
+   private:
+    std::unordered_set<uint64_t> earlier_;
+    std::optional<uint64_t> last_;
+  };
+
+  static constexpr size_t kMaxGroup = 65'536;
   // An optimizer that has not stepped by then is no longer waited for.
   static constexpr int64_t kStepsToLearn = 16;
   static constexpr size_t kMaxKnown = 31;
@@ -87,8 +115,8 @@ class StepBoundaries {
   size_t largest_group_ = 0;
   std::vector<uint64_t> known_;
   // The optimizers that ended the last step together, and those that ended the step before it.
-  std::vector<uint64_t> group_;
-  std::vector<uint64_t> previous_group_;
+  Group group_;
+  Group previous_group_;
 };
 
 }  // namespace otelprof

@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 9;
+inline constexpr uint32_t kOtelprofApiVersion = 10;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -140,7 +140,7 @@ struct OtelprofProbe {
   bool (*may_observe)();
   // Safe from any thread.
   void (*observe)(OtelprofObserve what);
-  // Passes empty ops through the probe's callbacks alone, for timing them.
+  // Runs ops that do nothing, for timing the callbacks that `observe` has switched on.
   void (*calibrate)(int ops);
 
   // The calling thread's dispatcher state, and what another thread can tell from it.

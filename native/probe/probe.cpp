@@ -1,6 +1,8 @@
 // Observes torch's ranges, and attaches the probe to the core.
 #include "probe.h"
 
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/is_same_size_ops.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pthread.h>
@@ -125,13 +127,19 @@ bool may_observe() {
   return !lock_held;
 }
 
-void calibrate(int ops) {
+// The op does nothing, and the thread's own profilers and modes do not see it.
+void calibrate(int ops) try {
+  const c10::impl::ForceDispatchKeyGuard plain_dispatch({}, c10::default_excluded_set);
+  const at::Tensor empty = at::detail::make_tensor<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU));
+  const at::RecordFunctionTLS profilers = at::get_record_function_tls_();
+  at::set_record_function_tls_({});
   for (int op = 0; op < ops; ++op) {
-    at::StepCallbacks callbacks(at::RecordFunction::currentThreadId(), at::RecordScope::FUNCTION);
-    callbacks.callbacks_.push_back({begin_op, end_op});
-    at::RecordFunction range(std::move(callbacks));
-    range.before("aten::empty");
+    at::_ops::is_same_size::call(empty, empty);
   }
+  at::set_record_function_tls_(profilers);
+} catch (const std::exception&) {
+  return;
 }
 
 const void* dispatch_state() { return &c10::impl::raw_local_dispatch_key_set; }

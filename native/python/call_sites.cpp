@@ -55,7 +55,7 @@ const Code& describe(const PyCodeObject& object, ThreadSites& sites) {
   Code& code = *recent.second;
   const std::array<const void*, 3> members{object.co_filename, object.co_name, object.co_linetable};
   if (code.members != members || code.first_line != object.co_firstlineno) {
-    const callbacks::OwnTime counted;
+    const own_time::ScopedLongSection timed(own_time::Account::Ops);
     // File and function must fit one record together.
     const std::string file(first_bytes(layout::read_text(object.co_filename), Names::kMaxBytes));
     // The interpreter's own code, such as that which follows `__init__`, has no line.

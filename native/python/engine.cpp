@@ -75,7 +75,7 @@ Holder<Pipeline> make_pipeline(py::handle options, py::handle settings, py::hand
   EngineOptions converted = options_of(options, settings, exporter);
   converted.convert.label_room = label_room;
   return Holder<Pipeline>(new Pipeline(converted.convert, converted.exporter,
-                                       std::make_shared<Planner>(converted.schedule), 0,
+                                       std::make_shared<Planner>(converted.schedule), CostModel{},
                                        Counting::Everything));
 }
 

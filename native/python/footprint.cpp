@@ -7,6 +7,7 @@
 
 #include "python/bindings.h"
 #include "python/objects.h"
+#include "python/tensor_memory.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python::footprint {
@@ -15,7 +16,15 @@ namespace {
 constexpr size_t kMaxOwners = 4096;
 constexpr int kMaxDepth = 128;
 
-using Owners = std::unordered_map<PyObject*, Weak>;
+// A step of a GAN has two of each.
+constexpr int kWalksForAnOccasion = 2;
+
+// Models or optimizers, by address.
+struct Owners {
+  std::unordered_map<PyObject*, Weak> known;
+  // Those that have gone are looked for only once in this many additions, since that reads them all.
+  size_t additions_until_sweep = 0;
+};
 using Tensors = std::unordered_map<PyObject*, py::object>;
 
 struct Shared {
@@ -31,6 +40,9 @@ struct Shared {
   std::unordered_map<PyObject*, GradientUse> gradient_uses;
   // An optimizer makes its state in its first step, so the footprint is measured then, at any level.
   bool has_new_optimizer = false;
+  // The walks of the latest step that had any, by occasion.
+  uint64_t walked_step = 0;
+  std::array<int, 3> walks{};
 };
 
 // Never destroyed, since Python may be gone by then.
@@ -38,12 +50,19 @@ Shared& shared = *new Shared;
 
 bool add(Owners& owners, PyObject* owner) noexcept {
   try {
-    const auto found = owners.find(owner);
-    if (!shared.tensor_class || (found != owners.end() && found->second.get().ptr() == owner)) {
+    const auto found = owners.known.find(owner);
+    if (!shared.tensor_class || (found != owners.known.end() && found->second.get().ptr() == owner)) {
       return false;
     }
-    std::erase_if(owners, [](const auto& each) { return each.second.get().is_none(); });
-    return owners.size() < kMaxOwners && owners.try_emplace(owner, Weak(owner)).second;
+    if (owners.additions_until_sweep-- == 0) {
+      std::erase_if(owners.known, [](const auto& entry) { return entry.second.get().is_none(); });
+      owners.additions_until_sweep = owners.known.size();
+    }
+    if (owners.known.size() >= kMaxOwners) {
+      return false;
+    }
+    owners.known.insert_or_assign(owner, Weak(owner));
+    return true;
   } catch (const std::exception&) {
     return false;
   }
@@ -120,9 +139,8 @@ void add_storage(const py::object& tensor, Storage storage, std::map<uint64_t, S
     return shared.tensor_class.attr(method)(tensor).cast<int64_t>();
   };
   const int64_t offset = ask("storage_offset");
-  if (const int64_t address = ask("data_ptr") - (offset != 0 ? offset * ask("element_size") : 0);
-      address > 0) {
-    storage.address = static_cast<uint64_t>(address);
+  if (const uint64_t address = tensor_memory::storage_address(tensor); address != 0) {
+    storage.address = address;
     storage.device = static_cast<int32_t>(ask("get_device"));
     if (const auto [known, is_new] = storages.try_emplace(storage.address, storage); !is_new && offset != 0) {
       known->second.bytes += storage.bytes;
@@ -162,8 +180,8 @@ uint64_t bytes_of(const Tensors& tensors, Category category, std::map<uint64_t, 
 
 std::vector<py::object> living(const Owners& owners) {
   std::vector<py::object> all;
-  all.reserve(owners.size());
-  for (const auto& [address, owner] : owners) {
+  all.reserve(owners.known.size());
+  for (const auto& [address, owner] : owners.known) {
     all.push_back(owner.get());
   }
   return all;
@@ -248,12 +266,28 @@ GradientUse gradient_use(PyObject* module) noexcept {
   return found != shared.gradient_uses.end() ? found->second : GradientUse::Unknown;
 }
 
-void measure(bool always) noexcept {
-  if (!(std::exchange(shared.has_new_optimizer, false) || callbacks::deep() || always) ||
-      !shared.tensor_class) {
+bool is_due() noexcept { return shared.has_new_optimizer || callbacks::deep(); }
+
+void measure(Occasion occasion) noexcept {
+  const std::shared_ptr<StepTracker> tracker = is_due() ? callbacks::tracker() : nullptr;
+  if (!tracker) {
     return;
   }
-  const callbacks::OwnTime counted;
+  if (const uint64_t step = tracker->steps_begun(); std::exchange(shared.walked_step, step) != step) {
+    shared.walks = {};
+  }
+  if (int& walks = shared.walks[index(occasion)]; walks < kWalksForAnOccasion) {
+    ++walks;
+    measure_now();
+  }
+}
+
+void measure_now() noexcept {
+  if (!shared.tensor_class) {
+    return;
+  }
+  shared.has_new_optimizer = false;
+  const own_time::ScopedLongSection timed(own_time::Account::Ops);
   try {
     const py::object block = shared.without_overrides();
     const py::object leave = block.attr("__exit__");
@@ -277,6 +311,7 @@ void otelprof::python::bind_footprint(py::module_& module) {
              [](const py::type& tensor_class, const py::object& strided, const py::type& without_overrides) {
                shared = {tensor_class, strided, without_overrides};
              });
+  module.def("find_storages_with", tensor_memory::find_storages_with);
   module.def("note_built_optimizer",
              [](py::handle optimizer) { footprint::add(shared.built_optimizers, optimizer.ptr()); });
   module.def("forget_footprint", [] { shared = {}; });

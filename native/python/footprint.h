@@ -10,8 +10,13 @@ namespace otelprof::python::footprint {
 
 void note_model(PyObject* model) noexcept;
 void note_optimizer(PyObject* optimizer) noexcept;
-// Without `always`, it measures only in deep steps, and once an optimizer has made its state.
-void measure(bool always = false) noexcept;
+// Measuring walks the whole model. So it is due only in deep steps, and once an optimizer has made its state.
+bool is_due() noexcept;
+// Where in a step the tensors may have changed.
+enum class Occasion : uint8_t { Forward, Backward, StepEnd };
+// Measures if that is due, and only on a step's first occasions of each kind. A step may have thousands.
+void measure(Occasion occasion) noexcept;
+void measure_now() noexcept;
 // As of the last measurement.
 GradientUse gradient_use(PyObject* module) noexcept;
 

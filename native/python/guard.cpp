@@ -4,37 +4,11 @@
 
 #include "python/bindings.h"
 #include "python/layout.h"
-#include "session/callbacks.h"
 
 namespace otelprof::python {
 namespace {
 
 constexpr int kLentLevels = 100;
-
-// It has no destructor: at exit, Python unwinds a daemon thread without its GIL.
-class Loan {
- public:
-  void begin() {
-    thread_ = PyThreadState_Get();
-    is_lent_ = layout::add_recursion_levels(kLentLevels);
-    started_ = callbacks::begin_own_time();
-  }
-
-  void end() {
-    if (std::exchange(thread_, nullptr) != PyThreadState_Get()) {
-      return;
-    }
-    callbacks::end_own_time(started_);
-    if (is_lent_) {
-      layout::add_recursion_levels(-kLentLevels);
-    }
-  }
-
- private:
-  PyThreadState* thread_ = nullptr;
-  bool is_lent_ = false;
-  Nanos started_ = 0;
-};
 
 // A context manager with no Python of its own, so that no exception can arrive between it and its block.
 struct Guard {
@@ -61,6 +35,22 @@ struct Guard {
 };
 
 }  // namespace
+
+void Loan::begin() {
+  thread_ = PyThreadState_Get();
+  is_lent_ = layout::add_recursion_levels(kLentLevels);
+  timed_.begin(own_time::Account::Fixed);
+}
+
+void Loan::end() {
+  if (std::exchange(thread_, nullptr) != PyThreadState_Get()) {
+    return;
+  }
+  timed_.end();
+  if (is_lent_) {
+    layout::add_recursion_levels(-kLentLevels);
+  }
+}
 
 PyObject* call_guarded(PyObject* method, std::initializer_list<PyObject*> arguments) {
   // While it runs, another thread may stop the session and let go of the object.

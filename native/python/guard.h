@@ -8,7 +8,21 @@
 
 #include <initializer_list>
 
+#include "record/own_time.h"
+
 namespace otelprof::python {
+
+// It has no destructor: at exit, Python unwinds a daemon thread without its GIL.
+class Loan {
+ public:
+  void begin();
+  void end();
+
+ private:
+  PyThreadState* thread_ = nullptr;
+  bool is_lent_ = false;
+  own_time::LongSection timed_;
+};
 
 // Calls a method of the first argument, with the GIL. Null if it raised, and the exception is then the job's.
 PyObject* call_guarded(PyObject* method, std::initializer_list<PyObject*> arguments);

@@ -8,8 +8,8 @@
 #include "python/guard.h"
 #include "python/model_calls.h"
 #include "python/padding.h"
+#include "python/patch.h"
 #include "session/callbacks.h"
-#include "session/collectives.h"
 #include "session/termination.h"
 
 namespace otelprof::python {
@@ -24,13 +24,13 @@ constexpr uint64_t kNoOptimizer = 1;
 
 using callbacks::notify_tracker;
 
-// No destructor may be pending here: at exit, Python unwinds a daemon thread without its GIL.
-PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+PyObject* run_backward(const Call& call) {
   bool is_updated_by_hand = false;
-  if (ends_step_by_hand != nullptr && count > 3 && arguments[3] == Py_False && !callbacks::in_backward()) {
+  if (ends_step_by_hand != nullptr && call.positional() > 3 && call.arguments[3] == Py_False &&
+      !callbacks::in_backward()) {
     static PyObject* const method = PyUnicode_InternFromString("ends_step");
-    PyObject* answer = call_guarded(
-        method, {ends_step_by_hand, arguments[0], model_calls::last_was_training() ? Py_True : Py_False});
+    PyObject* answer = call_guarded(method, {ends_step_by_hand, call.arguments[0],
+                                             model_calls::last_was_training() ? Py_True : Py_False});
     if (answer == nullptr) {
       return nullptr;
     }
@@ -39,13 +39,13 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
   }
   // Gradients may have been dropped since the forward pass began.
   if (callbacks::deep() && !callbacks::in_backward()) {
-    footprint::measure();
+    footprint::measure(footprint::Occasion::Backward);
   }
   callbacks::begin_phase(Phase::Backward);
   if (model_calls::take_input_needs_gradient()) {
     notify_tracker(&StepTracker::optimises_input);
   }
-  PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
+  PyObject* result = call.run();
   if (is_updated_by_hand && result != nullptr) {
     notify_tracker(&StepTracker::optimizer_stepped, kNoOptimizer);
     model_calls::keep_watching();
@@ -54,13 +54,14 @@ PyObject* run_backward(PyObject* original, PyObject* const* arguments, Py_ssize_
   // Optimizers that stepped inside the pass end a step with it.
   const bool ends_step = result != nullptr && std::exchange(stepped_in_backward, false);
   if (ends_step) {
-    footprint::measure();
+    footprint::measure(footprint::Occasion::StepEnd);
   }
   callbacks::end_phase(Phase::Backward);
   return result;
 }
 
-PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
+void optimizer_stepped(PyObject* optimizer) {
+  const own_time::Section timed;
   callbacks::wake();
   Py_CLEAR(ends_step_by_hand);
   model_calls::note_training();
@@ -68,54 +69,26 @@ PyObject* optimizer_stepped(PyObject* /*self*/, PyObject* optimizer) {
   footprint::note_optimizer(optimizer);
   // Inside a backward pass there may be an optimizer for each parameter, so that is measured once.
   stepped_in_backward = callbacks::in_backward();
-  if (!stepped_in_backward) {
-    footprint::measure();
+  const uint64_t id = reinterpret_cast<uintptr_t>(optimizer);
+  if (!stepped_in_backward && footprint::is_due()) {
+    if (const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
+        tracker && !tracker->expects_optimizer_after(id)) {
+      footprint::measure(footprint::Occasion::StepEnd);
+    }
   }
-  notify_tracker(&StepTracker::optimizer_stepped, uint64_t{reinterpret_cast<uintptr_t>(optimizer)});
+  notify_tracker(&StepTracker::optimizer_stepped, id);
+}
+
+// The original is only for torch.compile to trace.
+PyObject* after_optimizer_step(const Call& call) {
+  if (call.positional() > 0) {
+    optimizer_stepped(call.arguments[0]);
+  }
   Py_RETURN_NONE;
 }
 
-// A launch takes options that say so. A send or a receive has none, and never blocks.
-bool blocks(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
-  static PyObject* const is_async = PyUnicode_InternFromString("asyncOp");
-  if (PyCFunction_Check(original) &&
-      std::string_view(reinterpret_cast<PyCFunctionObject*>(original)->m_ml->ml_name) == "wait") {
-    return true;
-  }
-  const Py_ssize_t all = count + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0);
-  PyObject* options = all > 0 && _PyType_Lookup(Py_TYPE(arguments[all - 1]), is_async) != nullptr
-                          ? arguments[all - 1]
-                          : nullptr;
-  PyObject* answer = options != nullptr ? PyObject_GetAttr(options, is_async) : nullptr;
-  PyErr_Clear();
-  Py_XDECREF(answer);
-  return answer == Py_False;
-}
-
-PyObject* call_collective(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
-                          PyObject* keywords) {
-  const bool is_recorded = callbacks::awake();
-  if (is_recorded) {
-    Recorder::emit(CollectiveCall{true});
-  }
-  if (is_recorded && callbacks::times_device()) {
-    notify_tracker(&StepTracker::reached, blocks(original, arguments, count, keywords)
-                                              ? Edge::BlockingCallBegins
-                                              : Edge::AsyncCallBegins);
-  }
-  PyObject* result = PyObject_Vectorcall(original, arguments, static_cast<size_t>(count), keywords);
-  if (result == nullptr && PyErr_ExceptionMatches(PyExc_RuntimeError) != 0) {
-    collectives::wait_failed();
-  }
-  if (is_recorded) {
-    Recorder::emit(CollectiveCall{false});
-    notify_tracker(&StepTracker::reached, Edge::CallEnds);
-  }
-  return result;
-}
-
-PyObject* fetch_batch(PyObject* original, PyObject* iterator) {
-  PyObject* batch = PyObject_CallOneArg(original, iterator);
+PyObject* fetch_batch(const Call& call) {
+  PyObject* batch = call.run();
   if (batch != nullptr && callbacks::awake()) {
     padding::note_fetched(batch);
   }
@@ -139,28 +112,6 @@ PyObject* on_loader_dropped(PyObject* /*self*/, PyObject* reference) {
     notify_tracker(&StepTracker::loader_dropped);
   }
   Py_RETURN_NONE;
-}
-
-template <class Function>
-PyMethodDef method(const char* name, Function* function, int flags) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags, nullptr};
-}
-
-py::object builtin(PyMethodDef& definition, py::handle self) {
-  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
-}
-
-// The wrapper is a built-in function, because pybind11 takes anything else for an override written in Python.
-py::object wrap_collective(const py::object& original) {
-  static auto& definitions = *new std::map<std::pair<std::string, std::string>, PyMethodDef>;
-  const py::object function = original.attr("__func__");
-  auto& [texts, definition] =
-      *definitions
-           .try_emplace({utf8_of(function.attr("__name__")), utf8_of(py::str(function.attr("__doc__")))})
-           .first;
-  definition = method(texts.first.c_str(), call_collective, METH_FASTCALL | METH_KEYWORDS);
-  definition.ml_doc = texts.second.c_str();
-  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(builtin(definition, function).ptr()));
 }
 
 // No exception can arrive between its ends and its block, and leave the phase open.
@@ -192,13 +143,12 @@ const OtelprofProbe& absent_probe() {
 }
 
 void bind_hooks(py::module_& module) {
-  static PyMethodDef backward = method("_engine_run_backward", run_backward, METH_FASTCALL | METH_KEYWORDS);
-  static PyMethodDef stepped = method("optimizer_stepped", optimizer_stepped, METH_O);
   static PyMethodDef collection = method("on_garbage_collection", on_garbage_collection, METH_FASTCALL);
 
   static PyMethodDef loader_dropped = method("on_loader_dropped", on_loader_dropped, METH_O);
 
-  module.def("wrap_backward", [](py::handle original) { return builtin(backward, original); });
+  module.attr("BACKWARD_HOOK") = as_python_object(run_backward);
+  module.attr("FETCH_HOOK") = as_python_object(fetch_batch);
   module.attr("on_garbage_collection") = builtin(collection, py::none());
   module.def("begin_phase", [](std::string_view label) { callbacks::begin_phase(phase_of(label)); });
   module.def("end_phase", [](std::string_view label) { callbacks::end_phase(phase_of(label)); });
@@ -216,12 +166,6 @@ void bind_hooks(py::module_& module) {
   module.def("perturb_step", [] { Recorder::emit(Perturbation{}); });
   module.def("in_backward", callbacks::in_backward);
   module.def("note_range", [](py::handle text) { Recorder::emit(RangeNote{}, utf8_of(text)); });
-  module.def("wrap_collective", wrap_collective);
-  module.def("wrap_fetch", [](py::handle original) {
-    static PyMethodDef fetch = method("__next__", fetch_batch, METH_O);
-    return py::reinterpret_steal<py::object>(PyInstanceMethod_New(builtin(fetch, original).ptr()));
-  });
-  module.def("watch_collectives", callbacks::watch_collectives);
   module.def("begin_own_phase", [](uint64_t token, py::handle name) {
     if (callbacks::awake()) {
       notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
@@ -274,7 +218,8 @@ void bind_hooks(py::module_& module) {
     model_calls::keep_watching(true);
   });
   module.def("scaler_updated", [] { notify_tracker(&StepTracker::scaler_updated); });
-  module.attr("optimizer_stepped") = builtin(stepped, py::none());
+  module.def("optimizer_stepped", [](py::handle optimizer) { optimizer_stepped(optimizer.ptr()); });
+  module.attr("OPTIMIZER_HOOK") = as_python_object(after_optimizer_step);
 }
 
 }  // namespace otelprof::python

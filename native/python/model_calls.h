@@ -13,8 +13,6 @@ namespace otelprof::python::model_calls {
 // does. This wraps such slots again: `now`, or else in some of the steps for which it is called.
 void keep_watching(bool now = false);
 void watch_class_of(PyObject* module);
-// It is no subclass, and no mode or tracer would see it being asked anything.
-bool is_plain_tensor(PyObject* value);
 // The last call was in training mode, or there has been none.
 bool last_was_training();
 void note_training();

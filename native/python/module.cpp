@@ -29,10 +29,12 @@ PYBIND11_MODULE(_native, module) {
   });
   python::bind_profiles(module);
   python::bind_channel(module);
+  python::bind_collective_calls(module);
   python::bind_engine(module);
   python::bind_footprint(module);
   python::bind_guard(module);
   python::bind_hooks(module);
   python::bind_model_calls(module);
+  python::bind_patch(module);
   python::bind_steps(module);
 }

@@ -53,7 +53,7 @@ void walk(py::handle module, const std::string& path, const std::string& model, 
 }
 
 void learn(PyObject* model) {
-  const callbacks::OwnTime counted;
+  const own_time::ScopedLongSection timed(own_time::Account::Ops);
   if (known.size() >= kMaxModules) {
     known.clear();
   }

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "python/bindings.h"
-#include "python/model_calls.h"
+#include "python/model_facts.h"
 #include "python/objects.h"
+#include "python/tensor_memory.h"
 #include "session/callbacks.h"
 
 namespace otelprof::python::padding {
@@ -19,10 +21,13 @@ bool has_fetched_tokens = false;
 
 // Padding is at the ends of rows. In a mask it is 0. Among ids it is the first value that repeats at an end.
 template <class Element>
-Padding padding_in(const void* data, size_t rows, size_t length, bool is_mask) {
-  const auto row_at = [&](size_t at) {
-    return std::span(static_cast<const Element*>(data) + (at * length), length);
-  };
+std::optional<Padding> padding_in(uint64_t address, size_t rows, size_t length, bool is_mask) {
+  const own_time::ScopedLongSection timed(own_time::Account::Fixed);
+  std::vector<Element> elements(rows * length);
+  if (!tensor_memory::copy_if_resident(address, std::as_writable_bytes(std::span(elements)))) {
+    return std::nullopt;
+  }
+  const auto row_at = [&](size_t at) { return std::span(elements).subspan(at * length, length); };
   std::optional<Element> pad = is_mask ? std::optional<Element>(0) : std::nullopt;
   for (const bool at_end : {true, false}) {
     for (size_t at = 0; at < rows && !pad; ++at) {
@@ -45,7 +50,7 @@ Padding padding_in(const void* data, size_t rows, size_t length, bool is_mask) {
 }
 
 bool measure(py::handle tensor, bool is_mask) {
-  if (!model_calls::is_plain_tensor(tensor.ptr()) ||
+  if (!model_facts::is_plain_tensor(tensor.ptr()) ||
       tensor.attr("dtype").attr("is_floating_point").cast<bool>()) {
     return false;
   }
@@ -57,14 +62,22 @@ bool measure(py::handle tensor, bool is_mask) {
   const auto rows = shape[0].cast<size_t>();
   const auto length = shape[1].cast<size_t>();
   const auto size = tensor.attr("itemsize").cast<size_t>();
-  const void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
-  if (data == nullptr || rows == 0 || length < 2 || rows * length > kMaxPositions ||
+  if (rows == 0 || length < 2 || rows * length > kMaxPositions ||
       (size != 8 && size != 4 && (size != 1 || !is_mask))) {
     return false;
   }
+  const uint64_t storage = tensor_memory::storage_address(tensor);
+  if (storage == 0) {
+    return false;
+  }
+  const uint64_t address = storage + (tensor.attr("storage_offset")().cast<uint64_t>() * size);
   auto* count = size == 4 ? padding_in<int32_t> : padding_in<uint8_t>;
-  Recorder::emit((size == 8 ? padding_in<int64_t> : count)(data, rows, length, is_mask));
-  return true;
+  const std::optional<Padding> found =
+      (size == 8 ? padding_in<int64_t> : count)(address, rows, length, is_mask);
+  if (found) {
+    Recorder::emit(*found);
+  }
+  return found.has_value();
 }
 
 // The mask of a batch, or else its ids, or else its first member.
@@ -91,6 +104,7 @@ bool measure_batch(PyObject* batch, int depth) {
 
 bool note(PyObject* batch) noexcept try {
   constexpr int kMaxDepth = 3;
+  const own_time::Section timed;
   return measure_batch(batch, kMaxDepth);
 } catch (const std::exception&) {
   // Sparse and nested tensors have no data to point to.

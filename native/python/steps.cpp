@@ -75,7 +75,7 @@ void fail_step(StepId id, py::handle type, py::handle message, py::handle stack)
   const std::string type_text(first_bytes(utf8_of(type), kMaxKeyBytes));
   const std::string message_text(first_bytes(utf8_of(message), kMaxMessageBytes));
   if (message_text.find("emory") != std::string::npos) {
-    footprint::measure(true);
+    footprint::measure_now();
   }
   // A traceback ends with what matters most.
   std::string stack_text = utf8_of(stack);
@@ -124,8 +124,9 @@ class MarkedStep {
   }
 
   void end() {
+    const own_time::Section timed;
     if (const std::shared_ptr<StepTracker> current = tracker()) {
-      footprint::measure();
+      footprint::measure(footprint::Occasion::StepEnd);
       current->end_marked(std::exchange(id_, 0));
     }
   }

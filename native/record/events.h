@@ -107,6 +107,8 @@ struct SpanContext {
 struct Plan {
   Level level = Level::Steps;
   Keep keep = Keep::No;
+  // The step's later calls of a model are recorded without what is optional, which would exceed the budget.
+  bool is_lean = false;
 };
 
 // Text: the name. `token` is unique among open ranges and pairs the begin with its end.
@@ -235,6 +237,8 @@ struct ModelCall {
   uint64_t module = 0;
   bool with_grad = true;
   bool training = true;
+  // False if the sizes were not read. They are then taken to be those of the call before.
+  bool has_sizes = true;
   // Of its first tensor. Dimensions beyond the last that fits are multiplied into that one.
   uint8_t dimensions = 0;
   std::array<int64_t, 4> sizes{};
@@ -243,6 +247,13 @@ struct ModelCall {
 struct ModelReturn {
   // Its output can be differentiated. This is asked only until the job's first backward pass.
   bool has_graph = false;
+};
+
+// This many more calls like the last one have followed it, with no other event in between. The event has the
+// time of the last one's return.
+struct RepeatedCalls {
+  uint32_t count = 0;
+  bool with_grad = false;
 };
 
 // The thread is inside a call of torch.distributed that launches a collective or waits for one.
@@ -396,6 +407,8 @@ struct DeviceWait {
 // What a job thread has reached, that divides a step's time on the device.
 enum class Edge : uint8_t {
   PhaseChanges,
+  // The phase changes, and the budget has no room for an event.
+  Skipped,
   // A model is called, or a graph is replayed. The second is for a call that has just begun a step.
   ModelCalled,
   ModelIsStep,
@@ -441,6 +454,14 @@ struct Work {
   bool from_trainer = false;
 };
 
+// What the thread has spent in otelprof's code since its last such event. See `own_time::Account`.
+struct OwnTime {
+  void operator+=(const OwnTime& other) { *this = {fixed + other.fixed, of_ops + other.of_ops}; }
+
+  Nanos fixed = 0;
+  Nanos of_ops = 0;
+};
+
 // The ring was full, and this many of the thread's records are missing here.
 struct Gap {
   uint64_t records = 0;
@@ -465,7 +486,7 @@ using Event =
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
                  DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss,
-                 CollectiveLaunch, CollectiveEnd, Padding, Storages>;
+                 CollectiveLaunch, CollectiveEnd, Padding, Storages, RepeatedCalls, OwnTime>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

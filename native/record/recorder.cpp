@@ -49,7 +49,15 @@ Recorder::ThreadBuffer* Recorder::claim_buffer() {
   return &buffer;
 }
 
+void Recorder::write_deferred(ThreadBuffer& buffer) {
+  if (std::exchange(buffer.is_deferring, false) && buffer.deferred.count != 0 &&
+      !buffer.ring.write(buffer.deferred, {}, true, buffer.deferred_at)) {
+    instance().dropped_.fetch_add(1, std::memory_order_relaxed);
+  }
+}
+
 void Recorder::on_thread_exit(void* buffer) {
+  write_deferred(*static_cast<ThreadBuffer*>(buffer));
   const std::scoped_lock lock(instance().exit_mutex_);
   own_buffer = nullptr;
   static_cast<ThreadBuffer*>(buffer)->shared_state = nullptr;

@@ -32,11 +32,24 @@ class Recorder {
     ThreadBuffer* buffer = own_buffer != nullptr ? own_buffer : instance().claim_buffer();
     constexpr bool kEssential = !kIsOneOf<T, RangeBegin, RangeEnd, OpDescription, ModuleClass, CallSite,
                                           Allocation, Free, DeviceWait>;
-    if (buffer == nullptr || !buffer->ring.write(event, text.substr(0, Ring::kMaxText), kEssential))
-        [[unlikely]] {
+    if (buffer != nullptr && buffer->is_deferring) [[unlikely]] {
+      write_deferred(*buffer);
+    }
+    if (buffer == nullptr ||
+        !buffer->ring.write(event, text.substr(0, Ring::kMaxText), kEssential, ticks_now())) [[unlikely]] {
       instance().dropped_.fetch_add(1, std::memory_order_relaxed);
     }
   }
+
+  // Keeps the event, with the present time, until the thread emits another. A later call replaces it.
+  static void defer(const RepeatedCalls& event) {
+    if (ThreadBuffer* buffer = own_buffer) {
+      buffer->is_deferring = true;
+      buffer->deferred = event;
+      buffer->deferred_at = event.count != 0 ? ticks_now() : 0;
+    }
+  }
+  static bool is_deferring() { return own_buffer != nullptr && own_buffer->is_deferring; }
 
   // Calls `sink.on(stamp, event)` for everything recorded up to the scale's latest reading, in order
   // of time across threads. Whatever happened before an event was published before it, so a range's
@@ -78,6 +91,10 @@ class Recorder {
  private:
   struct ThreadBuffer {
     enum class State : uint8_t { Unused, Live, Exited };
+    // These three are the writing thread's alone.
+    bool is_deferring = false;
+    RepeatedCalls deferred;
+    Ticks deferred_at = 0;
     Ring ring;
     ThreadId thread = 0;
     uint32_t handle = 0;
@@ -89,6 +106,7 @@ class Recorder {
 
   Recorder();
   ThreadBuffer* claim_buffer();
+  static void write_deferred(ThreadBuffer& buffer);
   void free_buffer(size_t slot);
   std::pair<ThreadBuffer*, Ticks> oldest_buffer(Ticks horizon);
   static void on_thread_exit(void* buffer);

@@ -21,7 +21,7 @@ bool Ring::open(BlockPool& pool) {
   return writing_ != nullptr;
 }
 
-bool Ring::grow(bool essential) {
+bool Ring::grow(bool essential, Ticks ticks) {
   Block* block = pool_->take(essential);
   if (block == nullptr) {
     ++missing_;
@@ -32,7 +32,7 @@ bool Ring::grow(bool essential) {
   std::exchange(writing_, block)->next.store(block, std::memory_order_release);
   used_ = 0;
   if (missing_ != 0) {
-    append(Gap{std::exchange(missing_, 0)}, {}, record_size<Gap>({}));
+    append(Gap{std::exchange(missing_, 0)}, {}, record_size<Gap>({}), ticks);
   }
   return true;
 }

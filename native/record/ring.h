@@ -103,15 +103,15 @@ class Ring {
   bool open(BlockPool& pool);
 
   template <class T>
-  bool write(const T& event, std::string_view text, bool essential) {
+  bool write(const T& event, std::string_view text, bool essential, Ticks ticks) {
     static_assert(std::is_trivially_copyable_v<T>);
     const size_t size = record_size<T>(text);
     if (used_ + size > Block::kBytes) [[unlikely]] {
-      if (!grow(essential)) {
+      if (!grow(essential, ticks)) {
         return false;
       }
     }
-    append(event, text, size);
+    append(event, text, size, ticks);
     return true;
   }
 
@@ -130,9 +130,9 @@ class Ring {
   }
 
   template <class T>
-  void append(const T& event, std::string_view text, size_t size) {
+  void append(const T& event, std::string_view text, size_t size, Ticks ticks) {
     char* out = &writing_->bytes[used_];
-    const RecordHeader header{ticks_now(), event_type<T>(), static_cast<uint16_t>(size),
+    const RecordHeader header{ticks, event_type<T>(), static_cast<uint16_t>(size),
                               static_cast<uint32_t>(text.size())};
     std::memcpy(out, &header, sizeof header);
     std::memcpy(out + sizeof header, &event, sizeof event);
@@ -141,7 +141,7 @@ class Ring {
     writing_->written.store(static_cast<uint32_t>(used_), std::memory_order_release);
   }
 
-  bool grow(bool essential);
+  bool grow(bool essential, Ticks ticks);
   bool refill();
 
   alignas(64) BlockPool* pool_ = nullptr;

@@ -6,34 +6,28 @@
 
 namespace otelprof {
 
-// Estimates what observing a step cost the job, from a calibration of the callbacks on this machine.
-class CostModel {
- public:
+// What observing a step cost the job. The time in otelprof's own code is measured as the job runs. torch's
+// time to call that code cannot be, so it is measured at the start, and multiplied by the step's counts.
+struct CostModel {
   // As measured on an H100, with CUPTI 13.0.
   static constexpr Nanos kTracedLaunch = 3 * kMicrosecond;
 
-  explicit CostModel(double calibrated_nanos_per_op) : per_op_(kInJobFactor * calibrated_nanos_per_op) {}
-
   // What the step costs at any level.
   [[nodiscard]] Nanos fixed_cost(const Step& step) const {
-    return static_cast<Nanos>(per_op_ * (kStepInOps + static_cast<double>(step.counts.ranges)));
+    return step.counts.own_time.fixed +
+           static_cast<Nanos>(per_range * static_cast<double>(step.counts.ranges));
   }
 
   [[nodiscard]] Nanos op_cost(const Step& step) const {
-    const double ops =
-        static_cast<double>(step.counts.ops) + (kDetailInOps * static_cast<double>(step.counts.details));
+    const double in_torch = (per_range * static_cast<double>(step.counts.ops)) +
+                            (per_description * static_cast<double>(step.counts.descriptions));
     const auto launches = static_cast<Nanos>(std::max(step.gpu.launches, step.gpu.launches_so_far));
-    return static_cast<Nanos>(per_op_ * ops) + (kTracedLaunch * launches);
+    return step.counts.own_time.of_ops + static_cast<Nanos>(in_torch) + (kTracedLaunch * launches);
   }
 
- private:
-  // In a job, an op also takes the dispatcher's slow path, with cold caches. This factor and the next two
-  // costs, which are in units of one op, are rounded from the `recording` benchmark.
-  static constexpr double kInJobFactor = 5;
-  static constexpr double kStepInOps = 40;
-  static constexpr double kDetailInOps = 2;
-
-  double per_op_;
+  // In nanoseconds: to report an op or a user range, and to give its inputs too.
+  double per_range = 0;
+  double per_description = 0;
 };
 
 }  // namespace otelprof

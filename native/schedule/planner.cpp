@@ -13,6 +13,8 @@ namespace {
 // Steps that are drawn for level `ops` use this part of the budget. The rest is left for steps at level
 // `deep`, for steps that start recording because they run long, and for error in the estimate of cost.
 constexpr double kRoutineShare = 0.4;
+// Periodic steps at level `deep` use at most this part. In a huge model, one of them takes a second longer.
+constexpr double kPeriodicDeepShare = 0.2;
 // Very short steps use the whole budget on their fixed cost. This part is saved even then, or a slow step
 // could never be recorded.
 constexpr double kLeastSpare = 0.1;
@@ -21,9 +23,19 @@ constexpr Nanos kSavingPeriod = 60 * kSecond;
 // Steps that will be exported may take the balance this far below zero.
 constexpr Nanos kMaxDebt = 100 * kMillisecond;
 
+// One in this many steps is never lean, and shows whether the others still need to be.
+constexpr uint64_t kFullStepPeriod = 128;
+
 void smooth(double& average, Nanos sample) {
   const auto value = static_cast<double>(sample);
   average = average == 0 ? value : average + ((value - average) / 16);
+}
+
+// The steps in about this time. Powers of two nest, so ranks whose estimates differ still share their steps.
+int64_t stride_for(double time, double step_period) {
+  constexpr double kMostDoublings = 60;
+  const double doublings = std::round(std::log2(std::max(time / step_period, 1.0)));
+  return std::llround(std::exp2(std::min(doublings, kMostDoublings)));
 }
 
 }  // namespace
@@ -33,7 +45,10 @@ Plan Planner::plan(std::string_view name, Origin origin, int64_t ordinal, int64_
   StepStats& stats = entry_for(stats_, name).second;
   has_marked_steps_ = has_marked_steps_ || origin == Origin::Marked;
   const Keep keep = keep_for(stats, origin, ordinal, number);
-  return {.level = level_for(stats, origin, keep, ordinal, number), .keep = keep};
+  const Level level = level_for(stats, origin, keep, ordinal, number);
+  const bool is_lean = !options_.level && level == Level::Steps && stats.share_too_costly > 0.5 &&
+                       scramble(~static_cast<uint64_t>(number)) % kFullStepPeriod != 0;
+  return {.level = level, .keep = keep, .is_lean = is_lean};
 }
 
 Keep Planner::keep_for(StepStats& stats, Origin origin, int64_t ordinal, int64_t number) {
@@ -72,7 +87,8 @@ Level Planner::level_for(const StepStats& stats, Origin origin, Keep keep, int64
   if (origin == Origin::Window) {
     return balance_ >= 0 ? Level::Ops : Level::Steps;
   }
-  if (keep == Keep::Finding || (keep != Keep::No && balance_ > -static_cast<double>(kMaxDebt))) {
+  const bool wants_deep = keep == Keep::Periodic ? number % stats.deep_stride == 0 : keep != Keep::No;
+  if (keep == Keep::Finding || (wants_deep && balance_ > -static_cast<double>(kMaxDebt))) {
     return Level::Deep;
   }
   // A hash of the number cannot line up with the job's periodic work, as a stride could. It also makes all
@@ -98,14 +114,22 @@ void Planner::add_step(const StepCost& cost) {
   if (cost.plan.level == Level::Ops || (cost.plan.level == Level::Deep && stats.op_cost == 0)) {
     smooth(stats.op_cost, cost.op_cost);
   }
-  const double spare = (kRoutineShare * options_.budget * stats.wall) - stats.fixed_cost;
+  if (cost.plan.level == Level::Deep) {
+    smooth(stats.deep_cost, cost.op_cost);
+  }
+  const double routine_budget = kRoutineShare * options_.budget * stats.wall;
+  if (!cost.plan.is_lean) {
+    // Each step has one vote, so that a single costly one does not decide.
+    const double vote = static_cast<double>(cost.fixed_cost) > routine_budget ? 1 : 0;
+    stats.share_too_costly += (vote - stats.share_too_costly) / 4;
+  }
+  const double spare = routine_budget - stats.fixed_cost;
   stats.op_share = spare / std::max(stats.op_cost, 1.0);
 
   if (const Nanos last_start = std::exchange(stats.last_start, cost.start); last_start != 0) {
     smooth(stats.period, std::max(std::abs(cost.start - last_start), kMicrosecond));
-    // Powers of two nest, so ranks whose estimates differ still share their periodic steps.
-    const auto doublings = std::lround(std::log2(static_cast<double>(kKeepPeriod) / stats.period));
-    stats.keep_stride = std::llround(std::exp2(std::max(doublings, 0L)));
+    stats.keep_stride = stride_for(static_cast<double>(kKeepPeriod), stats.period);
+    stats.deep_stride = stride_for(stats.deep_cost / (kPeriodicDeepShare * options_.budget), stats.period);
   }
 }
 

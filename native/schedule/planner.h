@@ -65,10 +65,15 @@ class Planner {
     double period = 0;
     double fixed_cost = 0;
     double op_cost = 0;
+    double deep_cost = 0;
     Nanos last_start = 0;
+    // A periodic step is deep if its number is a multiple of this.
+    int64_t deep_stride = 1;
     // Both are 0 until the name's steps have been measured.
     int64_t keep_stride = 0;
     double op_share = 0;
+    // Of the recent steps that were not lean, the share whose fixed cost left nothing for recording ops.
+    double share_too_costly = 0;
     bool after_slow = false;
     int evidence_left = 0;
   };

@@ -20,8 +20,12 @@ constinit thread_local std::pair<const StepTracker*, StepId> joined{nullptr, 0};
 
 }  // namespace
 
-StepTracker::StepTracker(Planner& planner, Levels::Observe observe, DeviceHooks device)
-    : planner_(planner), levels_(std::move(observe), device.on_level), device_(std::move(device)) {}
+StepTracker::StepTracker(Planner& planner, Levels::Observe observe, std::function<void(bool)> set_lean,
+                         DeviceHooks device)
+    : planner_(planner),
+      levels_(std::move(observe), device.on_level),
+      set_lean_(std::move(set_lean)),
+      device_(std::move(device)) {}
 
 void StepTracker::start() {
   const std::scoped_lock lock(mutex_);
@@ -45,8 +49,8 @@ void StepTracker::phase_changed(Phase phase, bool begins) {
     boundaries_.batch_began();
     threads_.own().fetched_at = begins || !has_found_steps_ ? 0 : monotonic_now();
   }
-  // The other two have edges of their own, and `zero_grad` needs none.
-  if (phase == Phase::Collective ? begins : phase != Phase::Backward && phase != Phase::Optimizer) {
+  // An optimizer's step has an edge of its own, and `zero_grad` needs none.
+  if (phase == Phase::Collective ? begins : phase != Phase::Optimizer) {
     device_.on_edge(phase == Phase::Collective ? Edge::CollectiveLaunched : Edge::PhaseChanges);
   }
 }
@@ -114,6 +118,7 @@ void StepTracker::optimizer_built(bool is_done) {
 
 void StepTracker::optimizer_range_began() {
   const std::scoped_lock lock(mutex_);
+  position_.in_phase(Phase::Optimizer, true);
   if (optimizer_depth_++ == 0) {
     device_.on_edge(Edge::PhaseChanges);
   }
@@ -128,14 +133,16 @@ void StepTracker::optimizer_stepped(uint64_t optimizer) {
 
 void StepTracker::optimizer_range_ended() {
   const std::scoped_lock lock(mutex_);
+  position_.in_phase(Phase::Optimizer, false);
   optimizer_depth_ = std::max(optimizer_depth_ - 1, 0);
   if (stepped_) {
     end_training_step(*stepped_);
   }
 }
 
-void StepTracker::backward_began() {
+void StepTracker::backward_began(bool is_lean) {
   const std::scoped_lock lock(mutex_);
+  position_.in_phase(Phase::Backward, true);
   if (captured_ && capturing_thread_ == calling_thread()) {
     captured_->has_backward = true;
   }
@@ -149,15 +156,18 @@ void StepTracker::backward_began() {
       begin_automatic({.origin = Origin::Train, .first = true}, 0);
       Recorder::emit(OptimizerBuilt{});
     }
-    device_.on_edge(Edge::BackwardBegins);
+    // The wait for other ranks at the end of a pass is no optional figure.
+    backward_is_lean_ = is_lean && !has_other_ranks_;
+    device_.on_edge(backward_is_lean_ ? Edge::Skipped : Edge::BackwardBegins);
   }
   boundaries_.backward_began();
 }
 
 void StepTracker::backward_ended() {
   const std::scoped_lock lock(mutex_);
+  position_.in_phase(Phase::Backward, false);
   backward_depth_ = std::max(backward_depth_ - 1, 0);
-  if (backward_depth_ == 0) {
+  if (backward_depth_ == 0 && !backward_is_lean_) {
     device_.on_edge(Edge::BackwardEnds);
   }
   if (stepped_) {
@@ -382,6 +392,11 @@ bool StepTracker::thread_trains() {
   return trains_here();
 }
 
+bool StepTracker::is_outside_steps() {
+  const std::scoped_lock lock(mutex_);
+  return !trains_here() && running_here() == 0;
+}
+
 bool StepTracker::trains_here() {
   const Role role = threads_.own().role;
   return role == Role::Trains || (role == Role::Prepares && has_run_backward_);
@@ -448,6 +463,10 @@ StepId StepTracker::open(StepBegin begin, std::string_view name, std::string_vie
                          bool requested) {
   requested = requested || begin.plan.keep == Keep::Requested;
   begin.id = ++last_id_;
+  steps_begun_ += begin.extends_previous ? 0 : 1;
+  if (!begin.provisional && begin.origin != Origin::Window) {
+    set_lean_(begin.plan.is_lean);
+  }
   begin.number = counter.number;
   begin.python_thread = static_cast<uint64_t>(pthread_self());
   open_.emplace(begin.id, OpenStep{begin.plan.level, &counter, label, begin.number, requested,
@@ -502,6 +521,16 @@ void StepTracker::set_level(StepId id, Level level) {
 int64_t StepTracker::training_number() {
   const std::scoped_lock lock(mutex_);
   return training_.number;
+}
+
+uint64_t StepTracker::steps_begun() {
+  const std::scoped_lock lock(mutex_);
+  return steps_begun_;
+}
+
+bool StepTracker::expects_optimizer_after(uint64_t optimizer) {
+  const std::scoped_lock lock(mutex_);
+  return boundaries_.predict(optimizer).provisional;
 }
 
 std::optional<int64_t> StepTracker::completed_steps() {

@@ -29,7 +29,9 @@ class StepTracker {
     Levels::TellDevice on_level = [](Level, bool) {};
   };
 
-  StepTracker(Planner& planner, Levels::Observe observe, DeviceHooks device);
+  // `set_lean` is told of each step that begins.
+  StepTracker(Planner& planner, Levels::Observe observe, std::function<void(bool)> set_lean,
+              DeviceHooks device);
 
   void start();
   void stop();
@@ -57,7 +59,10 @@ class StepTracker {
   void optimizer_range_began();
   void optimizer_stepped(uint64_t optimizer);
   void optimizer_range_ended();
-  void backward_began();
+  // In the last step, another optimizer stepped after this one.
+  bool expects_optimizer_after(uint64_t optimizer);
+  // A lean pass gets no events on the device.
+  void backward_began(bool is_lean);
   void backward_ended();
   // The open backward pass is for the gradient of a model's input.
   void optimises_input();
@@ -79,6 +84,8 @@ class StepTracker {
   // The innermost marked step that the calling thread runs or has joined, or 0.
   StepId running_step();
   bool thread_trains();
+  // The calling thread neither trains nor runs a step.
+  bool is_outside_steps();
   // For a user range that is a step. One inside another of its thread is not.
   void step_range_began(uint64_t token);
   void step_range_ended(uint64_t token);
@@ -89,6 +96,8 @@ class StepTracker {
   // 0 while the user's marked steps are the only ones.
   StepId automatic_step();
   int64_t training_number();
+  // Of all names. Optimizers that end one step together begin one.
+  uint64_t steps_begun();
   std::optional<int64_t> completed_steps();
   uint64_t take_refused();
 
@@ -128,11 +137,13 @@ class StepTracker {
 
   Planner& planner_;
   Levels levels_;
+  std::function<void(bool)> set_lean_;
   DeviceHooks device_;
   std::mutex mutex_;
   PositionTracker position_;
 
   StepId last_id_ = 0;
+  uint64_t steps_begun_ = 0;
   std::map<StepId, OpenStep> open_;
   uint64_t refused_ = 0;
   SortedMap<Counter> marked_counters_;
@@ -162,6 +173,7 @@ class StepTracker {
 
   int optimizer_depth_ = 0;
   int backward_depth_ = 0;
+  bool backward_is_lean_ = false;
   // An optimizer that has stepped, while its range or a backward pass is still open.
   std::optional<uint64_t> stepped_;
   StepBoundaries boundaries_;

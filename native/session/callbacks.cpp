@@ -17,25 +17,22 @@ namespace {
 
 // Launchers and imports run a few ops of their own.
 constexpr int kOpsToWake = 64;
+// A forward and a backward pass of each of two models.
+constexpr int64_t kFullPassesOfALeanStep = 4;
 
 struct Connection {
   std::mutex mutex;
   std::shared_ptr<StepTracker> tracker;
   std::function<void()> wake;
   StepRanges step_ranges;
+  double nanos_per_tick = 0;
 };
 
-std::atomic<const OtelprofProbe*> connected_probe = nullptr;
-std::atomic<bool> asleep = false;
 std::atomic<int> ops_until_wake = 0;
-std::atomic<bool> observing_deep = false;
 std::atomic<void (*)()> emit_call_site = nullptr;
 std::atomic<int> backward_passes = 0;
 std::atomic<bool> any_backward_pass = false;
 std::atomic<bool> has_step_ranges = false;
-std::atomic<Nanos> own_time = 0;
-
-std::atomic<bool> device_is_timed = false;
 
 // Where the host has spent long between two calls or returns of a model's modules. Those are numbered from 1.
 struct HostGaps {
@@ -51,7 +48,7 @@ struct ThreadState {
   HostGaps gaps;
   bool evaluating = false;
   bool ran_backward = false;
-  bool counts_own_time = false;
+  uint32_t sampling_turn = 0;
 
   // Backward passes nest, so each needs a token of its own.
   std::array<uint8_t, kPhaseLabels.size()> depth{};
@@ -62,10 +59,9 @@ constinit thread_local ThreadState this_thread;
 Connection& connection() {
   static Connection* current = [] {
     pthread_atfork(nullptr, nullptr, [] {
-      connected_probe = nullptr;
+      switches.probe = nullptr;
       ops_until_wake = 0;
       backward_passes = 0;
-      own_time = 0;
       this_thread = {};
       current = new Connection;
     });
@@ -74,6 +70,11 @@ Connection& connection() {
   return *current;
 }
 
+// Times a callback of levels `ops` and `deep`.
+struct OpSection : own_time::SampledSection {
+  OpSection() : SampledSection(this_thread.sampling_turn, own_time::Account::Ops) {}
+};
+
 template <class T>
 void emit_if_connected(const T& event, std::string_view text = {}) {
   if (connected()) {
@@ -81,12 +82,17 @@ void emit_if_connected(const T& event, std::string_view text = {}) {
   }
 }
 
-void note_phase_of_range(std::string_view name, bool begins) {
-  if (const Phase phase = names_collective(name) ? Phase::Collective : phase_marked_by(name);
-      phase != Phase::Other) {
-    notify_tracker(&StepTracker::phase_changed, phase, begins);
+// What a user range means to otelprof, by its name.
+struct RangeMeaning {
+  explicit RangeMeaning(std::string_view name)
+      : is_optimizer_step(name.starts_with(kOptimizerStepPrefix)),
+        phase(is_optimizer_step ? Phase::Optimizer : phase_marked_by(name)) {
+    phase = phase == Phase::Other && names_collective(name) ? Phase::Collective : phase;
   }
-}
+
+  bool is_optimizer_step;
+  Phase phase;
+};
 
 bool is_step_range(std::string_view name) noexcept {
   if (!has_step_ranges.load(std::memory_order_relaxed)) {
@@ -118,52 +124,63 @@ void begin_op(uint64_t token, const char* name, bool async) {
   if (ops_until_wake.load(std::memory_order_relaxed) > 0 && ops_until_wake.fetch_sub(1) == 1) [[unlikely]] {
     wake();
   }
+  const OpSection timed;
   Recorder::emit(RangeBegin{token, Kind::Op, async}, name);
 }
 
-void end_op(uint64_t token) { emit_if_connected(RangeEnd{token, true}); }
+void end_op(uint64_t token) {
+  const OpSection timed;
+  emit_if_connected(RangeEnd{token, true});
+}
 
 void begin_user_range(uint64_t token, const char* name, bool async) {
   if (!connected()) {
     return;
   }
+  const own_time::Section timed;
   const std::string_view text = name;
   if (is_step_range(text)) {
     wake();
     notify_tracker(&StepTracker::step_range_began, token);
     share_dispatch_state();
   }
-  if (phase_marked_by(text) == Phase::Data) {
+  const RangeMeaning meaning(text);
+  if (meaning.phase == Phase::Data) {
     notify_tracker(&StepTracker::fetch_begins);
-  }
-  if (names_collective(text)) {
+  } else if (meaning.phase == Phase::Collective) {
     collectives::range_began(token);
   }
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
-  note_phase_of_range(text, true);
-  if (text.starts_with(kOptimizerStepPrefix)) {
+  if (meaning.is_optimizer_step) {
     notify_tracker(&StepTracker::optimizer_range_began);
+  } else if (meaning.phase != Phase::Other) {
+    notify_tracker(&StepTracker::phase_changed, meaning.phase, true);
   }
 }
 
 void end_user_range(uint64_t token, const char* name) {
-  if (names_collective(name)) {
+  const own_time::Section timed;
+  const std::string_view text = name;
+  const RangeMeaning meaning(text);
+  if (meaning.phase == Phase::Collective) {
     collectives::range_ended(token);
   }
   if (!connected()) {
     return;
   }
   Recorder::emit(RangeEnd{token, false});
-  note_phase_of_range(name, false);
-  if (std::string_view(name).starts_with(kOptimizerStepPrefix)) {
+  if (meaning.is_optimizer_step) {
     notify_tracker(&StepTracker::optimizer_range_ended);
+  } else if (meaning.phase != Phase::Other) {
+    notify_tracker(&StepTracker::phase_changed, meaning.phase, false);
   }
-  if (is_step_range(name)) {
+  if (is_step_range(text)) {
     notify_tracker(&StepTracker::step_range_ended, token);
   }
 }
 
 void describe(const OtelprofOp* op, const char* inputs, uint32_t bytes) {
+  const OpSection timed;
   if (auto* emit_site = emit_call_site.load(std::memory_order_relaxed); emit_site != nullptr && connected()) {
     emit_site();
   }
@@ -175,9 +192,11 @@ void describe_collective(const OtelprofCollective* collective, const char* group
 }
 
 void allocated(uint64_t address, uint64_t bytes, OtelprofDevice device) {
+  const OpSection timed;
   emit_if_connected(Allocation{address, bytes, device});
 }
 void freed(uint64_t address, uint64_t bytes, OtelprofDevice device) {
+  const OpSection timed;
   emit_if_connected(Free{address, bytes, device});
 }
 
@@ -233,18 +252,20 @@ void connect(const OtelprofProbe& probe, std::shared_ptr<StepTracker> tracker, s
   connection().step_ranges = std::move(step_ranges);
   connection().tracker = std::move(tracker);
   connection().wake = std::move(wake);
-  connected_probe = &probe;
+  switches.probe = &probe;
   any_backward_pass = false;
   ops_until_wake = kOpsToWake;
-  asleep = true;
+  switches.asleep = true;
 }
 
 void disconnect() {
   const std::scoped_lock lock(connection().mutex);
-  device_is_timed = false;
+  own_time::stop();
+  set_lean(false);
+  switches.times_device = false;
   connection().tracker.reset();
   connection().wake = nullptr;
-  connected_probe = nullptr;
+  switches.probe = nullptr;
   ops_until_wake = 0;
 }
 
@@ -254,29 +275,27 @@ std::shared_ptr<StepTracker> tracker() {
 }
 
 void wake() {
-  if (!asleep.load(std::memory_order_relaxed)) {
+  if (!switches.asleep.load(std::memory_order_relaxed)) {
     return;
   }
-  asleep = false;
+  switches.asleep = false;
   ops_until_wake = 0;
   const std::scoped_lock lock(connection().mutex);
   try {
     if (connection().wake) {
       connection().wake();
+      own_time::start(connection().nanos_per_tick);
     }
   } catch (const std::exception&) {
     // The process may be short of threads or memory for now, so the next step tries again.
-    asleep = true;
+    switches.asleep = true;
   }
 }
 
 bool watch_collectives() {
-  const OtelprofProbe* probe = connected_probe;
+  const OtelprofProbe* probe = switches.probe;
   return probe != nullptr && probe->watch_collectives != nullptr && probe->watch_collectives();
 }
-
-bool connected() { return connected_probe.load(std::memory_order_relaxed) != nullptr; }
-bool awake() { return connected() && !asleep.load(std::memory_order_relaxed); }
 
 bool is_compiling() { return this_thread.depth[index(Phase::Compile)] != 0; }
 bool in_backward() { return backward_passes.load(std::memory_order_relaxed) > 0; }
@@ -285,34 +304,44 @@ bool may_read_gradients() {
   return this_thread.ran_backward && backward_passes == this_thread.depth[index(Phase::Backward)];
 }
 
-void set_deep(bool deep) { observing_deep.store(deep, std::memory_order_relaxed); }
-bool deep() { return connected() && observing_deep.load(std::memory_order_relaxed); }
+void set_deep(bool deep) { switches.is_deep.store(deep, std::memory_order_relaxed); }
 void find_call_sites_with(void (*emit_site)()) { emit_call_site = emit_site; }
 
-Nanos begin_own_time() {
-  return awake() && !std::exchange(this_thread.counts_own_time, true) ? thread_cpu_time() : 0;
+void set_lean(bool is_lean) {
+  switches.full_passes_left.store(is_lean ? kFullPassesOfALeanStep : INT64_MAX, std::memory_order_relaxed);
 }
 
-void end_own_time(Nanos begun) {
-  if (begun != 0 && std::exchange(this_thread.counts_own_time, false) && connected()) {
-    own_time += thread_cpu_time() - begun;
-  }
+// Threads that count at once may lose a count, which costs only one more full pass.
+bool next_pass_is_lean() {
+  const int64_t left = switches.full_passes_left.load(std::memory_order_relaxed);
+  switches.full_passes_left.store(left - 1, std::memory_order_relaxed);
+  return left <= 0;
 }
 
-Nanos take_own_time() { return own_time.exchange(0); }
-
-double calibrate(const OtelprofProbe& probe) {
-  constexpr int kOps = 200;
-  Nanos best = kSecond;
-  connected_probe = &probe;
-  for (int round = 0; round < 5; ++round) {
-    const Nanos start = monotonic_now();
-    probe.calibrate(kOps);
-    best = std::min(best, monotonic_now() - start);
-    Recorder::instance().discard();
-  }
-  connected_probe = nullptr;
-  return static_cast<double>(best) / kOps;
+// Nothing is connected yet, so the core's callbacks return at once.
+CostModel calibrate(const OtelprofProbe& probe) {
+  const auto time_of_an_op = [&](OtelprofObserve level) {
+    constexpr int kOps = 100;
+    probe.observe(level);
+    Nanos best = kSecond;
+    for (int round = 0; round < 5; ++round) {
+      const Nanos start = monotonic_now();
+      probe.calibrate(kOps);
+      best = std::min(best, monotonic_now() - start);
+    }
+    return static_cast<double>(own_time::with_refills(best)) / kOps;
+  };
+  const ClockReading began = ClockReading::now();
+  const double described = time_of_an_op(kOtelprofObserveOpsInDepth);
+  const double reported = time_of_an_op(kOtelprofObserveOps);
+  const double plain = time_of_an_op(kOtelprofObserveNothing);
+  Recorder::instance().discard();
+  const ClockReading ended = ClockReading::now();
+  const std::scoped_lock lock(connection().mutex);
+  connection().nanos_per_tick =
+      static_cast<double>(ended.time - began.time) / static_cast<double>(ended.ticks - began.ticks);
+  return {.per_range = std::max(reported - plain, 0.0),
+          .per_description = std::max(described - reported, 0.0)};
 }
 
 void begin_phase(Phase phase) {
@@ -321,20 +350,20 @@ void begin_phase(Phase phase) {
   if (!connected() || idle_collection) {
     return;
   }
+  const own_time::Section timed;
   if (phase == Phase::Backward || phase == Phase::Checkpoint) {
     mark_evaluating(false);
   }
   ++this_thread.depth[index(phase)];
   Recorder::emit(RangeBegin{token_of(phase), Kind::Phase, false}, kPhaseLabels[index(phase)]);
-  if (phase != Phase::Gc) {
-    notify_tracker(&StepTracker::phase_changed, phase, true);
-  }
   if (phase == Phase::Backward) {
     ++backward_passes;
-    any_backward_pass = this_thread.ran_backward = true;
+    any_backward_pass.store(this_thread.ran_backward = true, std::memory_order_relaxed);
     wake();
     share_dispatch_state();
-    notify_tracker(&StepTracker::backward_began);
+    notify_tracker(&StepTracker::backward_began, next_pass_is_lean());
+  } else if (phase != Phase::Gc) {
+    notify_tracker(&StepTracker::phase_changed, phase, true);
   }
 }
 
@@ -342,18 +371,17 @@ void end_phase(Phase phase) {
   if (this_thread.depth[index(phase)] == 0) {
     return;
   }
+  const own_time::Section timed;
   Recorder::emit(RangeEnd{token_of(phase), false});
   --this_thread.depth[index(phase)];
-  if (phase != Phase::Gc) {
-    notify_tracker(&StepTracker::phase_changed, phase, false);
-  }
   if (phase == Phase::Backward) {
     --backward_passes;
     notify_tracker(&StepTracker::backward_ended);
+  } else if (phase != Phase::Gc) {
+    notify_tracker(&StepTracker::phase_changed, phase, false);
   }
 }
 
-// `train` calls itself for each submodule, and only the first call is of interest.
 void switch_mode(const ModeSwitch& change) {
   if (connected() && mark_evaluating(!change.training)) {
     Recorder::emit(change);
@@ -366,14 +394,20 @@ void call_model(const ModelCall& call, bool is_step) {
   if (call.with_grad && call.training) {
     mark_evaluating(false);
   }
-  notify_tracker(&StepTracker::model_called, is_step);
+  const bool is_lean = !call.has_sizes;
+  if (!is_lean) {
+    notify_tracker(&StepTracker::model_called, is_step);
+  } else if (times_device()) {
+    notify_tracker(&StepTracker::reached, Edge::Skipped);
+  }
   Recorder::emit(call);
-  HostGaps& gaps = this_thread.gaps;
-  gaps = {.last_edge = times_device() ? monotonic_now() : 0, .expected = gaps.found};
+  if (times_device()) {
+    HostGaps& gaps = this_thread.gaps;
+    gaps = {.last_edge = is_lean ? 0 : monotonic_now(), .expected = gaps.found};
+  }
 }
 
-void set_times_device(bool times) { device_is_timed = times; }
-bool times_device() { return device_is_timed.load(std::memory_order_relaxed); }
+void set_times_device(bool times) { switches.times_device = times; }
 
 // Events before and after a gap show whether the device ran out of work in it.
 void pass_module_edge() {
@@ -382,6 +416,7 @@ void pass_module_edge() {
   if (gaps.last_edge == 0) {
     return;
   }
+  const own_time::SampledSection timed(this_thread.sampling_turn, own_time::Account::Fixed);
   const Nanos now = monotonic_now();
   const bool ends_gap =
       now - std::exchange(gaps.last_edge, now) > kLeastGap && gaps.count < gaps.found.size();
@@ -394,7 +429,7 @@ void pass_module_edge() {
 }
 
 void share_dispatch_state() {
-  if (const OtelprofProbe* probe = connected_probe.load(std::memory_order_relaxed); probe != nullptr) {
+  if (const OtelprofProbe* probe = switches.probe.load(std::memory_order_relaxed); probe != nullptr) {
     Recorder::share_thread_state(probe->dispatch_state());
   }
 }

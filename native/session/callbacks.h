@@ -2,11 +2,14 @@
 // waits, takes the GIL or throws. torch's callbacks take no context argument, so this state is process-wide.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 
 #include "model/step_ranges.h"
+#include "record/own_time.h"
 #include "record/recorder.h"
+#include "schedule/cost_model.h"
 #include "schedule/step_tracker.h"
 
 namespace otelprof::callbacks {
@@ -27,6 +30,7 @@ void wake();
 // An allocation failure here must not reach torch.
 template <class... Arguments>
 void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... arguments) noexcept {
+  const own_time::Section timed;
   try {
     if (const std::shared_ptr<StepTracker> current = tracker()) {
       (*current.*event)(arguments...);
@@ -36,34 +40,35 @@ void notify_tracker(void (StepTracker::*event)(Arguments...), Arguments... argum
   }
 }
 
-// Times an op's callbacks, in nanoseconds, and leaves the recorder empty. For use before `connect`.
-double calibrate(const OtelprofProbe& probe);
+// Times torch's side of the callbacks, and leaves the recorder empty. For use before `connect`.
+CostModel calibrate(const OtelprofProbe& probe);
 
-// Measures work on a job's thread that the cost model cannot estimate, such as otelprof's own Python. These
-// may nest.
-Nanos begin_own_time();
-void end_own_time(Nanos begun);
-Nanos take_own_time();
-
-class OwnTime {
- public:
-  OwnTime() = default;
-  ~OwnTime() { end_own_time(begun_); }
-  OwnTime(const OwnTime&) = delete;
-  OwnTime& operator=(const OwnTime&) = delete;
-
- private:
-  Nanos begun_ = begin_own_time();
+// Each call of a module reads some of these, so they are inline, and share a line of the cache.
+struct alignas(64) Switches {
+  std::atomic<const OtelprofProbe*> probe = nullptr;
+  std::atomic<bool> asleep = false;
+  std::atomic<bool> is_deep = false;
+  std::atomic<bool> times_device = false;
+  // The passes of the newest step that may still be recorded in full.
+  std::atomic<int64_t> full_passes_left = INT64_MAX;
 };
+inline constinit Switches switches;
+
+// A pass is a call of a model or a backward pass. In a lean step, all but the first few are lean: they get
+// neither the sizes of their inputs nor events on the device.
+void set_lean(bool is_lean);
+inline bool passes_are_lean() { return switches.full_passes_left.load(std::memory_order_relaxed) <= 0; }
+// Counts the pass.
+bool next_pass_is_lean();
 
 // Whether some open step is at level `deep`.
 void set_deep(bool deep);
-bool deep();
-bool connected();
+inline bool connected() { return switches.probe.load(std::memory_order_relaxed) != nullptr; }
+inline bool deep() { return connected() && switches.is_deep.load(std::memory_order_relaxed); }
 // False if the probe cannot see their groups.
 bool watch_collectives();
 // The drain thread runs.
-bool awake();
+inline bool awake() { return connected() && !switches.asleep.load(std::memory_order_relaxed); }
 // The calling thread is inside torch.compile.
 bool is_compiling();
 // On any thread.
@@ -84,7 +89,9 @@ void call_model(const ModelCall& call, bool is_step);
 // A module inside that model is called, or returns.
 void pass_module_edge();
 void set_times_device(bool times);
-bool times_device();
+inline bool times_device() { return switches.times_device.load(std::memory_order_relaxed); }
+// Calls of the modules inside a model are of interest.
+inline bool watches_modules() { return deep() || (times_device() && !passes_are_lean()); }
 // Lets the watchdog tell whether this thread is inside an op.
 void share_dispatch_state();
 

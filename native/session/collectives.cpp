@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <ctime>
 #include <mutex>
 #include <utility>
@@ -31,6 +32,7 @@ struct State {
   std::array<int, Trail::kMaxCalls> unfinished{};
   std::array<OpenRange, Trail::kMaxCalls> ranges{};
   size_t open_ranges = 0;
+  bool keeps_stale_events = false;
   Trail own;
 };
 
@@ -75,6 +77,20 @@ Nanos unix_now() {
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   return (now.tv_sec * kSecond) + now.tv_nsec;
+}
+
+// As torch reads a variable that is a switch.
+bool is_switched_on(const char* variable, bool if_unset) {
+  const char* value =
+      std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): torch reads it on this thread too
+  return value == nullptr ? if_unset : std::string_view("0fFnN").find(value[0]) == std::string_view::npos;
+}
+
+// A dump of the flight recorder queries the CUDA events of its entries, with no lock held. With blocking
+// waits no entry is ever retired, and without the cache an event is destroyed with its work.
+bool flight_recorder_keeps_stale_events() {
+  return is_switched_on("TORCH_NCCL_BLOCKING_WAIT", false) || is_switched_on("NCCL_BLOCKING_WAIT", false) ||
+         !is_switched_on("TORCH_NCCL_CUDA_EVENT_CACHE", true);
 }
 
 template <size_t Size>
@@ -137,6 +153,7 @@ void share_through(const std::shared_ptr<Channel>& channel) {
 void find_sites_with(void (*write_site)(std::span<char>)) { site_writer = write_site; }
 
 int32_t find_group(const OtelprofGroup* group) {
+  const own_time::Section timed;
   State* own = state(true);
   if (own == nullptr) {
     return kOtelprofNoGroup;
@@ -153,6 +170,7 @@ int32_t add_group(const OtelprofGroup* group) {
   if (index_of(trail, *group) == kOtelprofNewGroup) {
     Trail::Group& added =
         trail.groups[trail.group_count] = {.size = group->size, .is_on_device = group->is_on_device};
+    own.keeps_stale_events = own.keeps_stale_events || flight_recorder_keeps_stale_events();
     copy(group->name, added.name);
     copy(group->description, added.description);
     copy(members.size() < added.members.size() ? members : "", added.members);
@@ -161,7 +179,17 @@ int32_t add_group(const OtelprofGroup* group) {
   return index_of(trail, *group);
 }
 
+bool may_dump_flight_recorder() {
+  State* own = state();
+  if (own == nullptr) {
+    return false;
+  }
+  const std::scoped_lock lock(own->mutex);
+  return !own->keeps_stale_events;
+}
+
 uint64_t begin_launch(const OtelprofLaunch* launch) {
+  const own_time::Section timed;
   if (launch->group < 0) {
     if (callbacks::awake()) {
       Recorder::emit(Loss{"collectives", "table_full"});
@@ -199,6 +227,7 @@ uint64_t begin_launch(const OtelprofLaunch* launch) {
 }
 
 void end_launch(uint64_t ticket, OtelprofLaunched outcome) {
+  const own_time::Section timed;
   launching = 0;
   const bool opened_range = std::exchange(has_range, false);
   if (State* own = outcome != kOtelprofWatched ? state() : nullptr) {

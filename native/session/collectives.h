@@ -16,6 +16,9 @@ void share_through(const std::shared_ptr<Channel>& channel);
 // `write_site` gives the calling thread's line, without the GIL.
 void find_sites_with(void (*write_site)(std::span<char> text));
 
+// Some collective has been launched, and no group has settings under which a dump can crash.
+bool may_dump_flight_recorder();
+
 // See `OtelprofCore`.
 int32_t find_group(const OtelprofGroup* group);
 int32_t add_group(const OtelprofGroup* group);

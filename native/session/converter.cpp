@@ -67,11 +67,11 @@ bool Converter::RateLimit::allow(Nanos now) {
   return true;
 }
 
-Converter::Converter(const ConvertOptions& options, Planner& planner, double calibrated_nanos_per_op)
+Converter::Converter(const ConvertOptions& options, Planner& planner, CostModel costs)
     : options_(options),
       planner_(planner),
       assembler_(options.capacity, losses_, [this](Step& step) { on_finished(step); }),
-      costs_(calibrated_nanos_per_op),
+      costs_(costs),
       detector_(options.slow_factor),
       writer_(options.limits),
       span_budget_(options.max_spans),
@@ -111,10 +111,13 @@ void Converter::on_finished(Step& step) {
                       .first = step.begin.first,
                       .start = step.root().start,
                       .wall = step.work_time(),
-                      .fixed_cost = costs_.fixed_cost(step) + std::exchange(own_time_, 0),
+                      .fixed_cost = costs_.fixed_cost(step),
                       .op_cost = costs_.op_cost(step)};
   planner_.add_step(cost);
-  totals_.overhead += cost.fixed_cost + cost.op_cost;
+  // The measured part has been counted as it came, since not every step ends.
+  totals_.overhead +=
+      cost.fixed_cost + cost.op_cost - step.counts.own_time.fixed - step.counts.own_time.of_ops;
+  totals_.start_up_overhead += step.begin.first ? cost.fixed_cost + cost.op_cost : 0;
   limit_steps_under_parent(step);
   count_and_publish(step, cost.op_cost, {unix_offset_});
 }

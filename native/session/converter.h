@@ -70,15 +70,12 @@ enum class Counting : uint8_t { Everything, SamplesOnly, Nothing };
 
 class Converter {
  public:
-  Converter(const ConvertOptions& options, Planner& planner, double calibrated_nanos_per_op);
+  Converter(const ConvertOptions& options, Planner& planner, CostModel costs);
 
   [[nodiscard]] const ConvertOptions& options() const { return options_; }
   Assembler& assembler() { return assembler_; }
   void set_unix_offset(Nanos offset) { unix_offset_ = offset; }
   [[nodiscard]] Nanos unix_offset() const { return unix_offset_; }
-
-  // Measured on the job's threads. It is charged to the next step that ends.
-  void add_own_time(Nanos time) { own_time_ += time; }
 
   // Adds what the host says of a live step, as the step is passed on.
   std::function<void(Step&)> add_host_evidence = [](Step&) {};
@@ -147,7 +144,6 @@ class Converter {
   // Not a shared generator, which would change the job's random numbers.
   std::mt19937_64 random_;
   Nanos unix_offset_ = 0;
-  Nanos own_time_ = 0;
   bool has_results_ = false;
   BoundedQueue<Trace> traces_;
   BoundedQueue<Notice> notices_;

@@ -24,6 +24,7 @@ Engine::Scheduling::Scheduling(const OtelprofProbe& probe, const EngineOptions& 
                 callbacks::set_deep(what == kOtelprofObserveOpsInDepth);
                 probe.observe(what);
               },
+              callbacks::set_lean,
               {.on_boundary = std::bind_front(&Gpu::step_boundary, gpu),
                .on_edge = std::bind_front(&Gpu::phase_edge, gpu),
                .on_level = [this](Level level, bool requested) {
@@ -50,7 +51,6 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                      }},
                 options.stall_after),
       flight_recorder_(probe),
-      reads_flight_recorder_(options.gpu != GpuMode::Off),
       host_(options.host),
       scale_(ClockReading::now()) {
   converter_.add_host_evidence = std::bind_front(&Engine::add_host_evidence, this);
@@ -116,9 +116,9 @@ void Engine::work(bool last) {
   }
   watchdog_.check(now);
   const uint64_t stalls = converter_.totals().stalls;
-  if (std::exchange(stalls_seen_, stalls) != stalls && reads_flight_recorder_ &&
-      converter_.assembler().collectives_started() != 0) {
-    flight_recorder_.ask();
+  if (std::exchange(stalls_seen_, stalls) != stalls && gpu().is_attached() &&
+      collectives::may_dump_flight_recorder()) {
+    flight_recorder_.ask(std::bind_front(&Gpu::relax_capture_mode, scheduling_->gpu));
   }
   if (const std::string json = flight_recorder_.take(); !json.empty()) {
     publisher_.channel()->push(json_object("flight_recorder", true), json);
@@ -146,11 +146,11 @@ Nanos Engine::drain() {
   history_.add(scale_.latest());
   converter_.set_unix_offset(unix_offset());
   converter_.totals().run.extend_to(scale_.latest().time);
-  converter_.add_own_time(callbacks::take_own_time());
   host_.collect(scale_.previous().time);
   Recorder::instance().drain(scale_, converter_.assembler());
   converter_.losses().add("events", "buffer_full", Recorder::instance().take_dropped());
   converter_.losses().add("steps", "too_many_open", scheduling_->tracker.take_refused());
+  converter_.totals().overhead += converter_.assembler().take_own_time();
   take(std::move(results));
   converter_.assembler().advance(scale_.latest().time);
   return scale_.latest().time;

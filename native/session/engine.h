@@ -72,7 +72,6 @@ class Engine final : public Pipeline {
   std::shared_ptr<Scheduling> scheduling_;
   Watchdog watchdog_;
   FlightRecorderReader flight_recorder_;
-  bool reads_flight_recorder_;
   uint64_t stalls_seen_ = 0;
   HostMonitor host_;
   TickScale scale_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -21,11 +22,13 @@ class FlightRecorderReader {
   FlightRecorderReader(const FlightRecorderReader&) = delete;
   FlightRecorderReader& operator=(const FlightRecorderReader&) = delete;
 
-  // Does nothing while an earlier reading is under way.
-  void ask() {
+  // Does nothing while an earlier reading is under way. `prepare_thread` runs first, on the reading thread.
+  void ask(std::function<void()> prepare_thread) {
     if (!thread_ && probe_.read_flight_recorder != nullptr) {
-      thread_ =
-          std::make_unique<Thread>("otelprof-dump", [answer = answer_, read = probe_.read_flight_recorder] {
+      thread_ = std::make_unique<Thread>(
+          "otelprof-dump",
+          [answer = answer_, read = probe_.read_flight_recorder, prepare = std::move(prepare_thread)] {
+            prepare();
             std::string json;
             read([](void* text, const char* given) { *static_cast<std::string*>(text) = given; }, &json);
             const std::scoped_lock lock(answer->mutex);

@@ -219,12 +219,15 @@ cupti::Demand Gpu::demand() const {
   return demand;
 }
 
-void Gpu::work() {
-  // While another thread captures a graph, a query in any other mode would spoil that.
+void Gpu::relax_capture_mode() const {
   uint32_t mode = cupti::kRelaxedCapture;
   if (driver_) {
     driver_->cuThreadExchangeStreamCaptureMode(&mode);
   }
+}
+
+void Gpu::work() {
+  relax_capture_mode();
   Nanos memory_due = 0;
   for (bool last = false; !last;) {
     Lock lock(mutex_);
@@ -256,6 +259,7 @@ void Gpu::work() {
     hand_in(captured);
     choose_device();
     name_device();
+    count_own_thread();
     if (!last && monotonic_now() >= memory_due) {
       memory_due = monotonic_now() + kMemoryPeriod;
       read_devices();

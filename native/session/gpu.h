@@ -40,6 +40,10 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   // Once torch has initialised CUDA, on that thread.
   void attach();
+  [[nodiscard]] bool is_attached() const { return attached_; }
+  // For each thread of ours that queries events, once attached. In any other mode, a query spoils the graph
+  // that another thread is capturing.
+  void relax_capture_mode() const;
 
   // Around a profiler of torch's own.
   void torch_profiler_starts();

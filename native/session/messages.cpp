@@ -253,8 +253,9 @@ std::string to_json(const Snapshot& snapshot) {
       totals.last_number, "last_step_unix_ns", totals.last_unix_end, "last_activity_unix_ns",
       snapshot.last_unix_activity, "pause",
       snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)], "stalled", snapshot.stalled,
-      "compilations", totals.compilations, "stalls", totals.stalls, "overhead_ns", totals.overhead, "fault",
-      snapshot.fault, "host_waits_ns", by_label(kHostWaitLabels, totals.host.waits), "host_memory",
+      "compilations", totals.compilations, "stalls", totals.stalls, "overhead_ns", totals.overhead,
+      "start_up_overhead_ns", totals.start_up_overhead, "own_threads_cpu_ns", snapshot.own_threads_cpu,
+      "fault", snapshot.fault, "host_waits_ns", by_label(kHostWaitLabels, totals.host.waits), "host_memory",
       snapshot.host_memory, "open_step", snapshot.open_step, "collectives_started",
       snapshot.collectives_started, "loader_workers", totals.loader_workers, "loader_has_workers",
       totals.loader_has_workers, "pci_bus_id", totals.gpu.pci_bus_id, "in_flight", snapshot.in_flight);

@@ -32,6 +32,8 @@ struct Snapshot {
   uint64_t collectives_started = 0;
   // The open marked steps, by name.
   SortedMap<uint64_t> in_flight;
+  // The CPU time of otelprof's threads in the job's process.
+  Nanos own_threads_cpu = 0;
   // Why recording ended early, if it did.
   std::string fault;
 };

@@ -28,10 +28,10 @@ Replay::Replay(const std::shared_ptr<const kineto::Profile>& profile, const Span
 }
 
 Pipeline::Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
-                   double calibrated_nanos_per_op, Counting counting)
+                   CostModel costs, Counting counting)
     : counting_(counting),
       planner_(std::move(planner)),
-      converter_(options, *planner_, calibrated_nanos_per_op),
+      converter_(options, *planner_, costs),
       publisher_(converter_, std::move(exporter), [this] { return take_snapshot(); }) {}
 
 std::shared_ptr<Channel> Pipeline::channel() {
@@ -108,6 +108,7 @@ void Pipeline::run() {
     if (!last) {
       contained([&] { publisher_.publish(monotonic_now()); });
     }
+    count_own_thread();
     faults_in_a_row_ = faults_in_a_row_ == faults ? 0 : faults_in_a_row_;
   }
 }
@@ -143,6 +144,7 @@ Snapshot Pipeline::take_snapshot() {
   snapshot.stalled = has_stalled_step();
   snapshot.host_memory = host_memory();
   snapshot.collectives_started = assembler.collectives_started();
+  snapshot.own_threads_cpu = own_threads_cpu_time() - earlier_threads_cpu_;
   snapshot.fault = fatal_fault_;
   for (const auto& [device, count] : earlier_failed_allocations_) {
     snapshot.out_of_memory[device] += count;

@@ -29,7 +29,7 @@ struct Replay {
 class Pipeline {
  public:
   Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
-           double calibrated_nanos_per_op, Counting counting);
+           CostModel costs, Counting counting);
   virtual ~Pipeline() { Pipeline::stop(); }
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
@@ -82,6 +82,8 @@ class Pipeline {
   Snapshot take_snapshot();
 
   std::map<std::string, uint64_t> earlier_failed_allocations_;
+  // Of earlier sessions, or of the process that forked this one.
+  const Nanos earlier_threads_cpu_ = own_threads_cpu_time();
   SortedMap<int64_t> replayed_steps_;
   std::condition_variable stop_requested_;
   bool stopping_ = false;

@@ -2,10 +2,13 @@
 #include "session/engine.h"
 
 #include <doctest/doctest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <thread>
 
 #include "session/callbacks.h"
+#include "session/collectives.h"
 
 extern "C" void double_launch(const char* name, int64_t nanos);
 
@@ -39,7 +42,7 @@ void serve(int requests) {
 class Faulty final : public Pipeline {
  public:
   explicit Faulty(int faults)
-      : Pipeline({}, {}, std::make_shared<Planner>(ScheduleOptions{}), 0, Counting::Nothing),
+      : Pipeline({}, {}, std::make_shared<Planner>(ScheduleOptions{}), {}, Counting::Nothing),
         faults_(faults) {}
   std::atomic<bool> has_worked = false;
   std::atomic<bool> has_given_up = false;
@@ -67,6 +70,44 @@ TEST_CASE("a passing fault is counted and a lasting one ends recording") {
     CHECK_EQ(pipeline.snapshot().fault, faults == 3 ? "" : "odd");
     CHECK_EQ(pipeline.snapshot().losses.counts().at({"events", "internal_error"}), faults == 3 ? 3U : 300U);
   }
+}
+
+// NOLINTBEGIN(concurrency-mt-unsafe)
+TEST_CASE("the flight recorder is not dumped once a group has settings under which that can crash") {
+  const auto may_dump_with = [](const char* variable, const char* value) {
+    const pid_t child = fork();
+    if (child == 0) {
+      const OtelprofGroup group{"0", "default_pg", nullptr, 2, true};
+      setenv(variable, value, 1);
+      collectives::find_group(&group);
+      collectives::add_group(&group);
+      unsetenv(variable);
+      _exit(collectives::may_dump_flight_recorder() ? 0 : 1);
+    }
+    int status = 0;
+    return waitpid(child, &status, 0) == child && status == 0;
+  };
+  CHECK(may_dump_with("TORCH_NCCL_BLOCKING_WAIT", "0"));
+  CHECK(may_dump_with("TORCH_NCCL_CUDA_EVENT_CACHE", "true"));
+  CHECK(!may_dump_with("TORCH_NCCL_BLOCKING_WAIT", "1"));
+  CHECK(!may_dump_with("NCCL_BLOCKING_WAIT", "yes"));
+  CHECK(!may_dump_with("TORCH_NCCL_CUDA_EVENT_CACHE", "False"));
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+TEST_CASE("the thread that dumps the flight recorder is prepared first") {
+  static thread_local bool is_prepared = false;
+  OtelprofProbe probe = kProbe;
+  probe.read_flight_recorder = [](void (*take)(void*, const char*), void* context) {
+    take(context, is_prepared ? "prepared" : "not prepared");
+  };
+  FlightRecorderReader reader(probe);
+  reader.ask([] { is_prepared = true; });
+  std::string dump;
+  while ((dump = reader.take()).empty()) {
+    std::this_thread::yield();
+  }
+  CHECK_EQ(dump, "prepared");
 }
 
 // Serves 800 requests of ten ops each, on four threads, while another thread reads the results.

@@ -15,8 +15,7 @@ constexpr Nanos operator""_ms(unsigned long long count) { return static_cast<Nan
 
 class Job {
  public:
-  // The model then takes an op to cost 500 ns.
-  static constexpr double kCalibrated = 100;
+  static constexpr CostModel kCalibrated{.per_range = 500, .per_description = 1000};
   static constexpr const char* kLoader = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__";
   using Body = std::function<void()>;
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include "base/hash.h"
 #include "tests/job.h"
@@ -24,7 +25,6 @@ Nanos run_launch_bound(Job& job, int steps, Nanos nanos_per_op) {
 }
 
 TEST_CASE("recording spends a good part of the budget and no more") {
-  // The fixed cost alone is taken to cost 1 %.
   for (const double budget : {0.04, 0.08}) {
     Job job({.budget = budget});
     const auto cost = static_cast<double>(run_launch_bound(job, 10'000, 500));
@@ -36,7 +36,6 @@ TEST_CASE("recording spends a good part of the budget and no more") {
 }
 
 TEST_CASE("recording keeps to its share where noise hides its cost") {
-  // As in the benchmark's transformer, an op costs five times what it did in the calibration.
   constexpr Nanos kPerOp = 500;
   Job job;
   Nanos cost = 0;
@@ -47,6 +46,59 @@ TEST_CASE("recording keeps to its share where noise hides its cost") {
   const double share = static_cast<double>(cost) / static_cast<double>(job.now);
   CHECK((share > 0.001 && share < 0.004));
   CHECK(job.converter.totals().overhead > cost);
+}
+
+TEST_CASE("steps are lean while their fixed cost leaves no room for ops, and not for one costly step") {
+  Job job;
+  const auto share_lean = [&](int steps, Nanos fixed_cost) {
+    job.steps(steps, [&] { job.emit(OwnTime{.fixed = fixed_cost}); });
+    return static_cast<double>(std::ranges::count(std::span(job.plans).last(steps), true, &Plan::is_lean)) / steps;
+  };
+  CHECK_EQ(share_lean(20, 100 * kMicrosecond), 0);
+  share_lean(1, 500_ms);
+  CHECK_EQ(share_lean(20, 100 * kMicrosecond), 0);
+  CHECK(share_lean(200, 1_ms) > 0.9);
+  share_lean(600, 100 * kMicrosecond);
+  CHECK_EQ(share_lean(100, 100 * kMicrosecond), 0);
+}
+
+TEST_CASE("periodic steps are deep less often where that costs much") {
+  const auto deep_steps_in_ten_minutes = [](Nanos cost) {
+    Job job;
+    job.steps(8600, [&] {
+      if (job.level == Level::Deep) {
+        job.emit(OwnTime{.of_ops = cost});
+      }
+    });
+    CHECK_EQ(std::ranges::count(job.plans, Keep::Periodic, &Plan::keep), 16);
+    return std::ranges::count(job.plans, Level::Deep, &Plan::level) - (Planner::kEarlySteps - 1);
+  };
+  CHECK_EQ(deep_steps_in_ten_minutes(10_ms), 16);
+  CHECK_EQ(deep_steps_in_ten_minutes(280_ms), 4);
+}
+
+TEST_CASE("calls that were only counted give a step the same figures as recorded ones") {
+  const auto run = [](bool is_lean) {
+    Job job;
+    job.steps(20, [&] {
+      for (int call = 0; call < 50; ++call) {
+        const bool is_recorded = !is_lean || call < 2;
+        if (is_recorded) {
+          job.emit(ModelCall{.module = 1, .with_grad = false, .dimensions = 1, .sizes = {8}});
+        }
+        job.spend(100 * kMicrosecond);
+        if (is_recorded) {
+          job.emit(ModelReturn{});
+        }
+      }
+      if (is_lean) {
+        job.emit(RepeatedCalls{.count = 48});
+      }
+    });
+    job.finish();
+    return job.converter.take_rows().text;
+  };
+  CHECK_EQ(run(true), run(false));
 }
 
 TEST_CASE("a job with few ops has every step recorded") {

@@ -192,7 +192,9 @@ struct Totals {
   Nanos last_unix_end = 0;
   uint64_t compilations = 0;
   uint64_t stalls = 0;
+  // What otelprof has cost the job's threads, and the part of that in start-up.
   Nanos overhead = 0;
+  Nanos start_up_overhead = 0;
 };
 
 }  // namespace otelprof

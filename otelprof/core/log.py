@@ -76,7 +76,8 @@ def forget_topics() -> None:
     _said.clear()
 
 
-def _contain(part: str, error: BaseException) -> bool:
+def contain(part: str, error: BaseException) -> bool:
+    """Reports a fault of otelprof's. False if the exception must go on to the job."""
     if signals.is_the_jobs(error):
         return False
     say_once(part, f"internal error; {part} is off, and the job runs on ({error!r})")
@@ -85,4 +86,6 @@ def _contain(part: str, error: BaseException) -> bool:
 
 # `with contained(part):` keeps a bug of ours from the job. With `OTELPROF_STRICT=1`, as in the tests, it is
 # raised.
-contained = functools.partial(_native.Guard, _contain)
+contained = functools.partial(_native.Guard, contain)
+# `with timed():` only counts its block as a cost to the job, which `contained` does too.
+timed = functools.partial(_native.Guard, lambda subject, error: False, None)

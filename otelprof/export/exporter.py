@@ -14,7 +14,7 @@ from otelprof import _native
 from otelprof.core import control, log, signals
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
-from otelprof.export import clocks, transport
+from otelprof.export import clocks, cpu_time, transport
 from otelprof.export.children import ChildMemory
 from otelprof.export.findings import FindingSender, ending_of
 from otelprof.export.outputs import Outputs
@@ -31,6 +31,7 @@ _FLUSH_SECONDS = 4
 _LEAST_FLUSH_SECONDS = 2
 _FINDINGS_SECONDS = 10
 _URGENT_FINDINGS_SECONDS = 1
+_CPU_TIME_SECONDS = 1
 _LOG_BURST = 10
 _LOG_PERIOD_SECONDS = 30
 
@@ -71,6 +72,10 @@ class Exporter:
         self._findings = FindingSender(self.outputs, settings.limits, channel.request_evidence)
         self._findings_due = time.monotonic() + _FINDINGS_SECONDS
         self._children = ChildMemory(self._identity.pid) if self._is_live and not channel.is_local else None
+        self._take_cpu_time = (
+            cpu_time.ExporterThreads().take if channel.is_local else cpu_time.take_of_this_process
+        )
+        self._cpu_time_due = 0.0
         self._listener = self._listen() if self._is_live else None
         channel.stage = _native.Stage.SERVING
 
@@ -128,6 +133,9 @@ class Exporter:
             self._most_in_children = max(self._most_in_children, size)
         for steps in self._listener.captures() if self._listener else ():
             self._channel.request_capture(steps)
+        if self._is_live and (time.monotonic() >= self._cpu_time_due or self._channel.closed):
+            self._cpu_time_due = time.monotonic() + _CPU_TIME_SECONDS
+            self._counts.add_cpu_time(self._take_cpu_time())
         self._save_counts()
 
     def _send_findings(self, is_last: bool) -> None:

@@ -59,6 +59,6 @@ def _request_in(line: bytes, file: Path) -> ExportTraceServiceRequest | None:
         return json_format.ParseDict(
             json.loads(line, object_hook=_with_ids_in_base64), ExportTraceServiceRequest()
         )
-    except (ValueError, TypeError, json_format.ParseError):
+    except (ValueError, TypeError, RecursionError, json_format.ParseError):
         traces.warn_of_damage(file)
         return None

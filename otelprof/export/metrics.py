@@ -375,8 +375,13 @@ METRICS = (
     ),
     _single(
         "otelprof_overhead_seconds_total",
-        "Estimated time that otelprof has cost the job.",
+        "Time that otelprof has cost the job's threads.",
         lambda r: r.totals.overhead_ns / 1e9,
+    ),
+    _by(
+        "otelprof_own_cpu_seconds_total{part}",
+        "CPU time of otelprof's own threads in the job's process, and of its exporter.",
+        lambda totals: {"threads": totals.own_threads_cpu_ns / 1e9, "exporter": totals.exporter_cpu_ns / 1e9},
     ),
     _single(
         "otelprof_exported_spans_total", "Spans that their destination accepted.", lambda r: r.exported_spans

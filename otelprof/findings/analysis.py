@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from otelprof._native import format_bytes
-from otelprof.findings import claims, memory, ranks, steps, transfers
+from otelprof.findings import claims, memory, own_cost, ranks, steps, transfers
 from otelprof.findings.joined import joined
 from otelprof.findings.kinds import restarts
 from otelprof.findings.sums import per_step
@@ -46,7 +46,6 @@ def analyse(run: Run) -> Summary:
         text = f"Recording ended early, after an internal error ({fault}). Until then: {text}"
     if missing:
         text += f" This covers only {run.world_size - len(missing):,} of {run.world_size:,} ranks."
-    in_steps = sum(sum(each.phases_ns.values()) for process in processes for each in process.steps.values())
     attempt, (wall, rates) = max(process.attempt for process in processes), _wall_time_and_rates(run)
     lost = restarts.lost_in(run)
     # A trace file's steps are called `train` whatever they do.
@@ -68,7 +67,8 @@ def analyse(run: Run) -> Summary:
         ranks=by_rank,
         devices=[device for process in processes for device in _devices(process)],
         work={unit: 0.0 for each in processes for unit in each.work} | total(each.work for each in processes),
-        overhead_share=sum(process.overhead_ns for process in processes) / in_steps if in_steps else 0,
+        overhead_share=own_cost.overhead_share(processes),
+        own_cpu_ns=own_cost.cpu_time(processes),
         exported_spans=sum(process.exported_spans for process in processes),
         dropped=total({f"{what} ({why})": n for what, why, n in process.dropped} for process in processes),
         run_ns=wall,

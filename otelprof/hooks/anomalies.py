@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from otelprof.hooks.patch import Target, observed_by, patched
+from otelprof.hooks.patch import Target, patched
 
 _SETTING = "anomaly_detection"
 # A block that switches it on in each step leaves it off in between.
@@ -23,6 +23,4 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
         target.note_setting(_SETTING, enabled is True or times >= _TIMES_TO_BE_A_HABIT)
 
     on_switch(torch.is_anomaly_enabled())
-    undo.enter_context(
-        patched(torch, "set_anomaly_enabled", observed_by("watching anomaly detection", on_switch))
-    )
+    undo.enter_context(patched(torch, "set_anomaly_enabled", on_switch))

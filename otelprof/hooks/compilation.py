@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import re
-import sys
 import time
-from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
 from otelprof import _native
 from otelprof.core import identity, log
 from otelprof.core.identity import CompiledFrame
-from otelprof.hooks.patch import Target, patched, when_imported
+from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 _MAX_FRAMES = 32
 _MAX_BREAKS = 8
@@ -25,12 +23,12 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _patch(undo: contextlib.ExitStack, target: Target, dynamo: ModuleType) -> None:
-    # `torch._dynamo.reset()` clears the registered callbacks, so wrap the calls that run them.
+    # `torch._dynamo.reset()` clears the registered callbacks, so patch the calls that run them.
     handler = type(dynamo.callback_handler)
-    undo.enter_context(patched(handler, "run_start_callbacks", functools.partial(_wrap_start, dynamo)))
-    undo.enter_context(patched(handler, "run_end_callbacks", _wrap_end))
+    undo.enter_context(patched(handler, "run_start_callbacks", functools.partial(_begin, dynamo)))
+    undo.enter_context(patched(handler, "run_end_callbacks", _end))
     with log.contained("following torch.compile's frames"):
-        undo.enter_context(patched(dynamo.convert_frame, "_compile", _Frames(target, dynamo.utils).wrap))
+        undo.enter_context(patched(dynamo.convert_frame, "_compile", _Frames(target, dynamo.utils).follow))
 
 
 def _guard_in(reason: str) -> str:
@@ -38,24 +36,16 @@ def _guard_in(reason: str) -> str:
     return reason.splitlines()[0].split(": ", 1)[-1].partition("  #")[0].strip()[:_MAX_CHARACTERS]
 
 
-def _wrap_start(dynamo: ModuleType, run: Callable[..., None]) -> Callable[..., None]:
-    def begin_compilation(*args: Any) -> None:
-        _native.begin_phase("compile")
-        with log.contained("the reason for recompiling"):
-            context = dynamo.utils.get_metrics_context()
-            if reason := context.in_progress() and context._metrics.get("recompile_reason"):
-                _native.note_range(_guard_in(reason))
-        run(*args)
-
-    return begin_compilation
+def _begin(dynamo: ModuleType, *_: object) -> None:
+    _native.begin_phase("compile")
+    with log.contained("the reason for recompiling"):
+        context = dynamo.utils.get_metrics_context()
+        if reason := context.in_progress() and context._metrics.get("recompile_reason"):
+            _native.note_range(_guard_in(reason))
 
 
-def _wrap_end(run: Callable[..., None]) -> Callable[..., None]:
-    def end_compilation(*args: Any) -> None:
-        _native.end_phase("compile")
-        run(*args)
-
-    return end_compilation
+def _end(*_: object) -> None:
+    _native.end_phase("compile")
 
 
 def _site(file: str, line: int, function: str) -> str:
@@ -65,22 +55,15 @@ def _site(file: str, line: int, function: str) -> str:
 class _Frames:
     def __init__(self, target: Target, utils: Any) -> None:
         self._target, self._utils = target, utils
+        self._breaks: list[Any] = utils.graph_break_reasons
         self._frames: dict[str, CompiledFrame] = {}
 
-    def wrap(self, compile_frame: Callable[..., Any]) -> Callable[..., Any]:
-        breaks = self._utils.graph_break_reasons
+    def follow(self, code: CodeType, *_: object, **__: object) -> Around:
+        known, began = len(self._breaks), time.monotonic_ns()
+        _result, error = yield
+        self._note(code, self._breaks[known:], time.monotonic_ns() - began, error)
 
-        def compile_and_note(code: CodeType, *args: Any, **kwargs: Any) -> Any:
-            known, began = len(breaks), time.monotonic_ns()
-            try:
-                return compile_frame(code, *args, **kwargs)
-            finally:
-                with log.contained("following torch.compile's frames"):
-                    self._note(code, breaks[known:], time.monotonic_ns() - began)
-
-        return compile_and_note
-
-    def _note(self, code: CodeType, breaks: list[Any], spent: int) -> None:
+    def _note(self, code: CodeType, breaks: list[Any], spent: int, error: BaseException | None) -> None:
         metrics = self._utils.get_compilation_metrics()[-1]
         site = _site(code.co_filename, code.co_firstlineno, getattr(code, "co_qualname", code.co_name))
         step = self._target.engine.channel().position()["number"]
@@ -98,7 +81,7 @@ class _Frames:
         if metrics.recompile_reason:
             frame["guard"] = identity.clean(_guard_in(metrics.recompile_reason))
         # torch has logged this as a warning, and now raises it.
-        if "recompile limit" in str(sys.exc_info()[1]):
+        if "recompile limit" in str(error):
             frame["gave_up_at"] = step
         elif metrics.recompile_reason:
             frame["first_recompile_at"] = frame["first_recompile_at"] if frame["recompiles"] else step

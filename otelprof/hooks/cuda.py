@@ -11,12 +11,18 @@ import torch
 from otelprof import _native
 from otelprof.core import log, signals
 from otelprof.hooks import profiler
-from otelprof.hooks.patch import observed_by, patched, when_imported
+from otelprof.hooks.patch import patched, when_imported
 
 # These take CUPTI's buffers or shut it down, with no call that could be wrapped before they do.
 _RIVALS = {
     "triton.profiler": "Triton's Proton",
     "nvrx_cupti_module": "nvidia-resiliency-ext",
+}
+# torch's own CUPTI monitor in 2.13, 2.14 and later releases: its class, and the method that sets one up.
+_MONITORS = {
+    "torch.profiler._cupti_monitor": ("CuptiMonitor", "__init__"),
+    "torch.profiler._cupti.monitor": ("CuptiMonitor", "_init"),
+    "torch.profiler._cuspy.core": ("Cuspy", "_init"),
 }
 
 
@@ -29,7 +35,8 @@ def install(undo: contextlib.ExitStack, engine: _native.Engine) -> None:
         engine.torch_profiler_starts()
     for module, rival in _RIVALS.items():
         when_imported(module, undo, functools.partial(_give_way, engine, rival))
-    when_imported("torch.profiler._cupti_monitor", undo, functools.partial(_watch_monitor, undo, engine))
+    for module in _MONITORS:
+        when_imported(module, undo, functools.partial(_watch_monitor, undo, engine))
 
     # torch keeps the callback for good, and a forked child inherits it.
     reference, owner = weakref.ref(engine), os.getpid()
@@ -49,9 +56,12 @@ def _give_way(engine: _native.Engine, rival: str, *_: object, **__: object) -> N
 def _watch_monitor(undo: contextlib.ExitStack, engine: _native.Engine, module: ModuleType) -> None:
     """The monitor starts before torch's profiler does, and can outlast it."""
     give_way = functools.partial(_give_way, engine, "torch's CUPTI monitor")
-    if module.get_monitor() is not None:
+    class_name, set_up = _MONITORS[module.__name__]
+    monitor_class = getattr(module, class_name)
+    running = module.get_monitor() if hasattr(module, "get_monitor") else monitor_class._instance
+    if running is not None:
         give_way()
-    undo.enter_context(patched(module.CuptiMonitor, "__init__", observed_by("sharing CUPTI", give_way)))
+    undo.enter_context(patched(monitor_class, set_up, give_way))
 
 
 def device_name() -> str:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from otelprof.hooks.model_steps import as_step
-from otelprof.hooks.patch import Target, observed_by, patched, when_imported
+from otelprof.hooks.patch import Target, patched, when_imported
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -32,5 +32,4 @@ def _patch(undo: contextlib.ExitStack, target: Target, module: ModuleType) -> No
         patch_class(each)
         classes += each.__subclasses__()
     # The constructor of each pipeline calls this.
-    wrap = observed_by("finding diffusers pipelines", patch_own_class)
-    undo.enter_context(patched(module.DiffusionPipeline, "register_modules", wrap))
+    undo.enter_context(patched(module.DiffusionPipeline, "register_modules", patch_own_class))

@@ -3,14 +3,11 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from otelprof import _native
-from otelprof.core import log
-from otelprof.hooks.patch import Target, patched
+from otelprof.hooks.patch import Around, Target, patched, replaced
 
 _LAUNCHES = re.compile(
     r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|send|recv|(monitored_)?barrier|end_coalescing)\w*"
@@ -21,19 +18,16 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
     if torch.distributed.is_available():
         _native.watch_collectives()
         # Jobs import `init_process_group` by name, so a patch of that could come too late.
-        wrap = functools.partial(_wrap_update, target.identify)
-        undo.enter_context(patched(torch.distributed.distributed_c10d, "_update_default_pg", wrap))
+        identify = functools.partial(_identify_afterwards, target)
+        undo.enter_context(patched(torch.distributed.distributed_c10d, "_update_default_pg", identify))
         # With gloo, waiting happens in `wait`. With other backends a launch can block too.
         group = torch.distributed.ProcessGroup
-        for name in filter(_LAUNCHES.fullmatch, list(vars(group))):
-            undo.enter_context(patched(group, name, _native.wrap_collective))
-        undo.enter_context(patched(torch.distributed.Work, "wait", _native.wrap_collective))
+        launches = [(group, name) for name in vars(group) if _LAUNCHES.fullmatch(name)]
+        for owner, name in (*launches, (torch.distributed.Work, "wait")):
+            if wrapper := _native.wrap_collective(getattr(owner, name)):
+                undo.enter_context(replaced(owner, name, wrapper))
 
 
-def _wrap_update(identify: Callable[[], None], update: Callable[..., None]) -> Callable[..., None]:
-    def update_and_identify(*args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
-        with log.contained("finding the rank"):
-            identify()
-
-    return update_and_identify
+def _identify_afterwards(target: Target, *_: object, **__: object) -> Around:
+    yield
+    target.identify()

@@ -11,3 +11,4 @@ from otelprof.hooks.patch import Target
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     _native.measure_footprint_with(torch._C.TensorBase, torch.strided, torch._C.DisableTorchFunction)
     undo.callback(_native.forget_footprint)
+    _native.find_storages_with(torch._C._data_address)

@@ -6,21 +6,18 @@ Tokens are counted from shapes, so that no device is waited for. The counts incl
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from otelprof import _native
 from otelprof.core import log
 from otelprof.hooks.model_steps import LibraryStep
-from otelprof.hooks.patch import Target, never_compiled, patched, when_imported
+from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 
 class _Generation:
-    @never_compiled
     def __init__(self, step: int, is_timed: bool) -> None:
         self._step = step
         # The loop asks whether to go on before each forward pass, and once more at its end.
@@ -35,14 +32,12 @@ class _Generation:
         if phase:
             _native.begin_phase(phase)
 
-    @never_compiled
     def note_question(self) -> None:
         self._questions += 1
         if self._questions == 2:
             _native.note_first_token(self._step)
             self._switch_to("decode")
 
-    @never_compiled
     def end(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> None:
         self._switch_to("")
         sequences: Any = getattr(result, "sequences", result)
@@ -72,38 +67,28 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 def _patch(undo: contextlib.ExitStack, target: Target, module: ModuleType) -> None:
     is_timed = False
     with log.contained("timing tokens"):
-        undo.enter_context(patched(module.GenerationMixin, "_has_unfinished_sequences", _wrap_question))
+        undo.enter_context(patched(module.GenerationMixin, "_has_unfinished_sequences", _note_question))
         is_timed = True
-    wrap = functools.partial(_wrap_generate, target, is_timed)
-    undo.enter_context(patched(module.GenerationMixin, "generate", wrap))
+    as_step = functools.partial(_generate_as_step, target, is_timed)
+    undo.enter_context(patched(module.GenerationMixin, "generate", as_step))
 
 
-def _wrap_question(ask: Callable[..., bool]) -> Callable[..., bool]:
-    def note_and_ask(*args: Any, **kwargs: Any) -> bool:
-        if not is_dynamo_compiling() and (inside := _this_thread.generations) and inside[-1]:
-            inside[-1].note_question()
-        return ask(*args, **kwargs)
-
-    return note_and_ask
+def _note_question(*_: object, **__: object) -> None:
+    if (inside := _this_thread.generations) and inside[-1]:
+        inside[-1].note_question()
 
 
-def _wrap_generate(target: Target, is_timed: bool, generate: Callable[..., Any]) -> Callable[..., Any]:
-    def generate_as_step(self: object, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return generate(self, *args, **kwargs)
-        outer, result = _this_thread.generations, None
-        with LibraryStep(target, "generate", self) as step:
-            generation = _Generation(step.id, is_timed) if step.id and not outer else None
-            try:
-                _this_thread.generations = (*outer, generation)
-                result = generate(self, *args, **kwargs)
-            finally:
-                _this_thread.generations = outer
-                if generation:
-                    generation.end(self, args, kwargs, result)
-        return result
-
-    return generate_as_step
+def _generate_as_step(target: Target, is_timed: bool, model: object, /, *args: Any, **kwargs: Any) -> Around:
+    outer, result = _this_thread.generations, None
+    with LibraryStep(target, "generate", model) as step:
+        generation = _Generation(step.id, is_timed) if step.id and not outer else None
+        try:
+            _this_thread.generations = (*outer, generation)
+            result, step.error = yield
+        finally:
+            _this_thread.generations = outer
+            if generation:
+                generation.end(model, args, kwargs, result)
 
 
 def _is_tokens(value: Any) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from otelprof import _native
 from otelprof.core import context
 from otelprof.hooks.model_steps import LibraryStep
-from otelprof.hooks.patch import Target, patched
+from otelprof.hooks.patch import Around, Target, patched
 
 # Whether each graph holds a backward pass, and the id of the optimizer that steps in it, or 0.
 _Contents = weakref.WeakKeyDictionary[Any, tuple[bool, int]]
@@ -19,53 +18,46 @@ _Contents = weakref.WeakKeyDictionary[Any, tuple[bool, int]]
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     contents: _Contents = weakref.WeakKeyDictionary()
-    for name, wrap in (("capture_end", _wrap_end), ("capture_begin", _wrap_begin), ("replay", _wrap_replay)):
-        undo.enter_context(patched(torch.cuda.CUDAGraph, name, functools.partial(wrap, target, contents)))
+    hooks = {"capture_end": _end_capture, "capture_begin": _begin_capture, "replay": _replay}
+    for name, hook in hooks.items():
+        undo.enter_context(patched(torch.cuda.CUDAGraph, name, functools.partial(hook, target, contents)))
 
 
-def _wrap_begin(target: Target, contents: _Contents, begin: Callable[..., Any]) -> Callable[..., Any]:
-    def notify_and_begin(*args: Any, **kwargs: Any) -> Any:
-        try:
-            target.engine.capture_graph(True)
-            _native.begin_graph()
-            return begin(*args, **kwargs)
-        except BaseException:
+def _begin_capture(target: Target, contents: _Contents, /, *_: object, **__: object) -> Around:
+    has_begun = False
+    try:
+        target.engine.capture_graph(True)
+        _native.begin_graph()
+        _result, error = yield
+        has_begun = error is None
+    finally:
+        if not has_begun:
             _native.end_graph()
             target.engine.capture_graph(False)
-            raise
-
-    return notify_and_begin
 
 
-def _wrap_end(target: Target, contents: _Contents, end: Callable[..., Any]) -> Callable[..., Any]:
-    def end_and_notify(graph: object, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return end(graph, *args, **kwargs)
-        finally:
-            contents[graph] = _native.end_graph()
-            target.engine.capture_graph(False)
-
-    return end_and_notify
+def _end_capture(target: Target, contents: _Contents, graph: object, /, *_: object, **__: object) -> Around:
+    try:
+        yield
+    finally:
+        contents[graph] = _native.end_graph()
+        target.engine.capture_graph(False)
 
 
-def _wrap_replay(target: Target, contents: _Contents, replay: Callable[..., Any]) -> Callable[..., Any]:
-    def replay_in_step(graph: object) -> Any:
-        # torch.compile and `make_graphed_callables` replay their graphs as parts of these passes.
-        if _native.in_model_call() or _native.in_backward():
-            return replay(graph)
-        has_backward, optimizer = contents.get(graph, (False, 0))
-        if has_backward or optimizer:
-            _native.replay_graph(has_backward)
-            with _native.PhaseBlock("graph"):
-                result = replay(graph)
-            if optimizer:
-                _native.end_training_step(optimizer)
-            return result
-        if _native.running_step() or context.this_thread.only_helps:
+def _replay(target: Target, contents: _Contents, graph: object) -> Around:
+    # torch.compile and `make_graphed_callables` replay their graphs as parts of these passes.
+    if _native.in_model_call() or _native.in_backward():
+        return
+    has_backward, optimizer = contents.get(graph, (False, 0))
+    if has_backward or optimizer:
+        _native.replay_graph(has_backward)
+        with _native.PhaseBlock("graph"):
+            _result, error = yield
+        if optimizer and error is None:
+            _native.end_training_step(optimizer)
+    elif _native.running_step() or context.this_thread.only_helps:
+        _native.replay_graph(False)
+    else:
+        with LibraryStep(target, "infer", graph) as step:
             _native.replay_graph(False)
-            return replay(graph)
-        with LibraryStep(target, "infer", graph):
-            _native.replay_graph(False)
-            return replay(graph)
-
-    return replay_in_step
+            _result, step.error = yield

@@ -8,10 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from otelprof import _native
-from otelprof.core import context, log
-from otelprof.hooks.patch import Target, never_compiled, never_compiled_alone, observed_by, patched
-
-_PART = "following requests to other threads"
+from otelprof.core import context
+from otelprof.hooks.patch import Around, Target, never_compiled, patched, with_hook
 
 
 class _Request(NamedTuple):
@@ -21,23 +19,28 @@ class _Request(NamedTuple):
     from_model: bool = False
 
     @classmethod
-    @never_compiled
     def current(cls) -> "_Request":
         step = context.marked_step() or _native.running_step()
         return cls(step, context.for_another_thread(), _native.in_model_call())
 
-    @never_compiled
     def join(self) -> None:
         context.this_thread.handed_span = self.span
         context.this_thread.only_helps = self.from_model and not self.step
         if self.step:
             _native.take_turn(self.step, _native.Turn.JOINS)
 
-    @never_compiled
     def leave(self) -> None:
         _Request().join()
         if self.step:
             _native.take_turn(self.step, _native.Turn.LEAVES)
+
+    @never_compiled
+    def serve(self, /, *_: object, **__: object) -> Around:
+        self.join()
+        try:
+            yield
+        finally:
+            self.leave()
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -56,29 +59,14 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
         if starting and (request := starting.pop(thread, None)):
             request.join()
 
-    undo.enter_context(patched(threading.Thread, "start", observed_by(_PART, note_start)))
+    undo.enter_context(patched(threading.Thread, "start", note_start))
     # A new thread calls this itself, before it runs its function.
-    undo.enter_context(patched(threading.Thread, "_set_native_id", observed_by(_PART, note_started)))
+    undo.enter_context(patched(threading.Thread, "_set_native_id", note_started))
     # `asyncio.to_thread` and `run_in_executor` call this.
-    undo.enter_context(patched(ThreadPoolExecutor, "submit", _wrap_submit))
+    undo.enter_context(patched(ThreadPoolExecutor, "submit", _hand_over))
 
 
-def _wrap_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
-    def submit_with_request(self: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        request = _Request()
-        # A subclass may send the function to another interpreter, where this one's wrapper cannot go.
-        if type(self) is ThreadPoolExecutor:
-            with log.contained(_PART):
-                request = _Request.current()
-
-        @never_compiled_alone
-        def run_for_request() -> Any:
-            request.join()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                request.leave()
-
-        return submit(self, run_for_request) if any(request) else submit(self, function, *args, **kwargs)
-
-    return submit_with_request
+def _hand_over(pool: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Around:
+    # A subclass may send the function to another interpreter, where a hook cannot go.
+    if type(pool) is ThreadPoolExecutor and any(request := _Request.current()):
+        yield (pool, with_hook(function, request.serve, "following requests to threads"), *args), kwargs

@@ -7,7 +7,7 @@ from typing import Any
 
 from otelprof import _native
 from otelprof.hooks import batches
-from otelprof.hooks.patch import Target, in_phase, observed_by, patched, when_imported
+from otelprof.hooks.patch import Target, in_phase, patched, when_imported
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -15,14 +15,14 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _patch(undo: contextlib.ExitStack, module: ModuleType) -> None:
-    for owner, name, wrap in (
-        (module.CallbackHandler, "on_step_begin", observed_by("following the trainer's steps", _number)),
+    for owner, name, hook in (
+        (module.CallbackHandler, "on_step_begin", _number),
         # Subclasses often replace `training_step`, but this too is given each batch.
-        (module.Trainer, "floating_point_ops", observed_by("counting the trainer's batches", _count)),
+        (module.Trainer, "floating_point_ops", _count),
         (module.Trainer, "evaluate", in_phase("eval", lambda trainer: trainer.is_in_train)),
         (module.Trainer, "_save_checkpoint", in_phase("checkpoint")),
     ):
-        undo.enter_context(patched(owner, name, wrap))
+        undo.enter_context(patched(owner, name, hook))
 
 
 def _number(handler: object, args: object, state: Any, *_: object, **__: object) -> None:

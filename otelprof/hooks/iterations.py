@@ -5,7 +5,7 @@ from typing import NamedTuple
 from otelprof import _native
 from otelprof.core import context
 from otelprof.hooks.model_steps import LibraryStep
-from otelprof.hooks.patch import Target, never_compiled
+from otelprof.hooks.patch import Target
 
 
 class Batch(NamedTuple):
@@ -27,7 +27,6 @@ class Iterations:
         self._target = target
         self._open: tuple[LibraryStep, str] | None = None
 
-    @never_compiled
     def begin(self, engine: object, batch: Batch) -> None:
         self.end()
         if not (batch.prefill_tokens or batch.decode_tokens):
@@ -44,7 +43,6 @@ class Iterations:
         for unit, amount in zip(Batch._fields, batch, strict=True):
             _native.count_work(unit, amount, True)
 
-    @never_compiled
     def end(self, error: BaseException | None = None) -> None:
         if self._open is not None:
             (step, phase), self._open = self._open, None

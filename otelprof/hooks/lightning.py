@@ -7,7 +7,7 @@ from typing import Any
 
 from otelprof import _native
 from otelprof.hooks import batches
-from otelprof.hooks.patch import Target, in_phase, observed_by, patched, when_imported
+from otelprof.hooks.patch import Target, in_phase, patched, when_imported
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -17,16 +17,12 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _patch(undo: contextlib.ExitStack, package: ModuleType) -> None:
-    for owner, name, wrap in (
-        (
-            package.strategies.Strategy,
-            "on_train_batch_start",
-            observed_by("following the trainer", _on_batch),
-        ),
+    for owner, name, hook in (
+        (package.strategies.Strategy, "on_train_batch_start", _on_batch),
         (package.loops._EvaluationLoop, "run", in_phase("eval", lambda loop: loop.trainer.state.fn == "fit")),
         (package.Trainer, "save_checkpoint", in_phase("checkpoint")),
     ):
-        undo.enter_context(patched(owner, name, wrap))
+        undo.enter_context(patched(owner, name, hook))
 
 
 def _on_batch(strategy: Any, batch: object, *_: object, **__: object) -> None:

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from otelprof.core import context, log
-from otelprof.hooks.patch import Target, patched, when_imported
+from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 
 class _RequestQueue:
@@ -37,13 +36,10 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _patch(undo: contextlib.ExitStack, module: ModuleType) -> None:
-    undo.enter_context(patched(module.LitServer, "_get_request_queue", _wrap_get))
+    undo.enter_context(patched(module.LitServer, "_get_request_queue", _carry_spans))
 
 
-def _wrap_get(get: Callable[..., Any]) -> Callable[..., Any]:
-    def get_carrying_spans(*args: Any, **kwargs: Any) -> Any:
-        queue = get(*args, **kwargs)
-        # Only a manager's queue pickles its items, and is pickled through its own `__reduce__`.
-        return _RequestQueue(queue) if hasattr(queue, "_callmethod") else queue
-
-    return get_carrying_spans
+def _carry_spans(*_: object, **__: object) -> Around:
+    queue, _error = yield
+    # Only a manager's queue pickles its items, and is pickled through its own `__reduce__`.
+    return _RequestQueue(queue) if hasattr(queue, "_callmethod") else None

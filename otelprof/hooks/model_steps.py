@@ -3,16 +3,15 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from otelprof import _native
 from otelprof.core import context, log
-from otelprof.hooks.patch import Target, never_compiled
+from otelprof.hooks.patch import Around, Hook, Target, never_compiled
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -55,11 +54,12 @@ class ModelSteps:
 class LibraryStep:
     """A call of a library. It is a step of its own, or else adds to the step that it is in."""
 
-    @never_compiled
     def __init__(self, target: Target, name: str, model: object, scales_with_inputs: bool = False) -> None:
         self._target = target
         self._own: _native.MarkedStep | None = None
         self._has_joined = False
+        # What the library's call has raised, for the end of a `with` block.
+        self.error: BaseException | None = None
         # It stays 0 on a thread that trains, where generating is a rollout or an evaluation.
         self.id = 0
         with log.contained(f"finding {name} steps"):
@@ -79,9 +79,8 @@ class LibraryStep:
     def __enter__(self) -> "LibraryStep":
         return self
 
-    @never_compiled
     def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
-        self.end(error)
+        self.end(error or self.error)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._has_joined:
@@ -93,19 +92,14 @@ class LibraryStep:
                 self._own.end()
 
 
-def as_step(target: Target, name: str, scales_with_inputs: bool = False) -> Callable[[Any], Any]:
-    """For `patched`: each call of this method of a model is a step."""
+def as_step(target: Target, name: str, scales_with_inputs: bool = False) -> Hook:
+    """Each call of a model's method is a step."""
 
-    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call_as_step(self: object, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                return method(self, *args, **kwargs)
-            with LibraryStep(target, name, self, scales_with_inputs):
-                return method(self, *args, **kwargs)
+    def run_as_step(model: object, /, *_: object, **__: object) -> Around:
+        with LibraryStep(target, name, model, scales_with_inputs) as step:
+            _result, step.error = yield
 
-        return call_as_step
-
-    return wrap
+    return run_as_step
 
 
 def _name_of(model: Any) -> str:

@@ -1,8 +1,6 @@
 """Calls of a model, and switches of its mode. The engine tells forward passes and evaluation from them."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -19,7 +17,7 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
     watchers = (torch._C._is_torch_function_mode_enabled, torch._C._is_tracing)
     _native.watch_model_calls(torch.nn.Module, torch.is_grad_enabled, torch.Tensor, watchers)
     when_imported("greenlet", undo, lambda module: _native.follow_greenlets(module.getcurrent))
-    undo.enter_context(patched(torch.nn.Module, "train", _wrap_train))
+    undo.enter_context(patched(torch.nn.Module, "train", _native.MODE_HOOK))
     # A new class must be watched before its first call, or its layers would pass for models.
     undo.enter_context(register_module_module_registration_hook(_watch_class))
     undo.enter_context(register_module_parameter_registration_hook(_watch_class))
@@ -29,12 +27,3 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 def _watch_class(owner: object, name: str, member: object) -> None:
     if not is_dynamo_compiling():
         _native.watch_class_of(owner)
-
-
-def _wrap_train(train: Callable[..., Any]) -> Callable[..., Any]:
-    def train_and_notify(self: object, mode: bool = True) -> Any:
-        if not is_dynamo_compiling():
-            _native.switch_mode(self, mode is not False)
-        return train(self, mode)
-
-    return train_and_notify

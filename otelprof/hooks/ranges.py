@@ -1,41 +1,28 @@
 """User ranges, where there is no probe to see them. torch opens its own through this class too."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch.autograd.profiler import record_function
-from torch.compiler import is_dynamo_compiling
 
 from otelprof import _native
-from otelprof.hooks.patch import patched
+from otelprof.hooks.patch import Around, patched
 
 
 def install(
     undo: contextlib.ExitStack, on_begin: Callable[[Any], None], on_end: Callable[[Any], None]
 ) -> None:
-    undo.enter_context(patched(record_function, "__enter__", functools.partial(_wrap_enter, on_begin)))
-    undo.enter_context(patched(record_function, "__exit__", functools.partial(_wrap_exit, on_end)))
+    def after_enter(range: Any) -> Around:
+        _result, error = yield
+        if error is None:
+            _native.begin_range(id(range), str(range.name))
+            on_begin(range)
 
+    def after_exit(range: Any, *_: object) -> Around:
+        yield
+        _native.end_range(id(range), str(range.name))
+        on_end(range)
 
-def _wrap_enter(on_begin: Callable[[Any], None], enter: Callable[..., Any]) -> Callable[..., Any]:
-    def enter_and_notify(self: Any) -> Any:
-        entered = enter(self)
-        if not is_dynamo_compiling():
-            _native.begin_range(id(self), str(self.name))
-            on_begin(self)
-        return entered
-
-    return enter_and_notify
-
-
-def _wrap_exit(on_end: Callable[[Any], None], leave: Callable[..., Any]) -> Callable[..., Any]:
-    def leave_and_notify(self: Any, *error: object) -> Any:
-        left = leave(self, *error)
-        if not is_dynamo_compiling():
-            _native.end_range(id(self), str(self.name))
-            on_end(self)
-        return left
-
-    return leave_and_notify
+    undo.enter_context(patched(record_function, "__enter__", after_enter))
+    undo.enter_context(patched(record_function, "__exit__", after_exit))

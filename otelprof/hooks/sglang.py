@@ -7,16 +7,13 @@ with its launch or with the end of the one before, whichever is later.
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from otelprof.core import log
 from otelprof.hooks.iterations import Batch, Iterations, note_engine_thread
-from otelprof.hooks.patch import Target, observed_by, patched, when_imported
+from otelprof.hooks.patch import Around, Target, patched, when_imported
 
-_PART = "finding SGLang's iterations"
 # A stage of a pipeline has a few batches under way.
 _MAX_LAUNCHED = 64
 
@@ -34,41 +31,31 @@ class _Scheduler:
         # The first is the open iteration.
         self._launched: collections.deque[_Launched] = collections.deque()
 
-    def wrap_run(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def run_in_step(scheduler: object, batch: Any, *args: Any, **kwargs: Any) -> Any:
-            launched = _Launched(Batch())
-            with log.contained(_PART):
-                launched.batch = _batch_of(batch)
-                self._launch(scheduler, launched)
-            result = self._call(run, scheduler, batch, *args, **kwargs)
-            launched.result = id(result)
-            return result
+    def run_batch(self, scheduler: object, batch: Any, *_: object, **__: object) -> Around:
+        launched = _Launched(_batch_of(batch))
+        self._launch(scheduler, launched)
+        result, error = yield
+        launched.result = id(result)
+        if error is not None:
+            self._fail(error)
 
-        return run_in_step
-
-    def wrap_process(self, process: Callable[..., Any]) -> Callable[..., Any]:
-        def process_and_end(
-            scheduler: object, batch: object, result: object, *args: Any, **kwargs: Any
-        ) -> Any:
-            processed = self._call(process, scheduler, batch, result, *args, **kwargs)
-            with log.contained(_PART):
-                results = [each.result for each in self._launched]
-                # A later stage of a pipeline sends the result, which is then another object.
-                self._finish(scheduler, results.index(id(result)) + 1 if id(result) in results else 1)
-            return processed
-
-        return process_and_end
+    def process_result(
+        self, scheduler: object, batch: object, result: object, *_: object, **__: object
+    ) -> Around:
+        _processed, error = yield
+        if error is not None:
+            self._fail(error)
+            return
+        results = [launched.result for launched in self._launched]
+        # A later stage of a pipeline sends the result, which is then another object.
+        self._finish(scheduler, results.index(id(result)) + 1 if id(result) in results else 1)
 
     def note_idle(self, scheduler: object, *_: object, **__: object) -> None:
         self._finish(scheduler, len(self._launched))
 
-    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            self._launched.clear()
-            self._iterations.end(error)
-            raise
+    def _fail(self, error: BaseException) -> None:
+        self._launched.clear()
+        self._iterations.end(error)
 
     def _launch(self, scheduler: object, launched: _Launched) -> None:
         self._launched.append(launched)
@@ -90,11 +77,11 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 def _patch(undo: contextlib.ExitStack, target: Target, module: ModuleType) -> None:
     own, scheduler = _Scheduler(target), module.Scheduler
     # In this order, no iteration begins if the seam that ends it is missing.
-    undo.enter_context(patched(scheduler, "process_batch_result", own.wrap_process))
-    undo.enter_context(patched(scheduler, "run_batch", own.wrap_run))
-    undo.enter_context(patched(scheduler, "__init__", observed_by(_PART, note_engine_thread)))
+    undo.enter_context(patched(scheduler, "process_batch_result", own.process_result))
+    undo.enter_context(patched(scheduler, "run_batch", own.run_batch))
+    undo.enter_context(patched(scheduler, "__init__", note_engine_thread))
     if hasattr(scheduler, "on_idle"):
-        undo.enter_context(patched(scheduler, "on_idle", observed_by(_PART, own.note_idle)))
+        undo.enter_context(patched(scheduler, "on_idle", own.note_idle))
 
 
 def _batch_of(batch: Any) -> Batch:

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 
 from otelprof import _native
 from otelprof.core import log
@@ -21,19 +20,11 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
     for thread in threading.enumerate():
         target.interpreter.name_thread(thread.ident or 0, str(thread.name))
     # A new thread calls this itself. `start` would return too late if that thread keeps the GIL.
-    wrap = functools.partial(_wrap_set_id, target.interpreter)
-    undo.enter_context(patched(threading.Thread, "_set_native_id", wrap))
+    name_thread = functools.partial(_name_thread, target.interpreter, os.getpid())
+    undo.enter_context(patched(threading.Thread, "_set_native_id", name_thread))
 
 
-def _wrap_set_id(
-    interpreter: _native.Interpreter, set_id: Callable[[threading.Thread], None]
-) -> Callable[[threading.Thread], None]:
-    owner = os.getpid()
-
-    def set_id_and_name(self: threading.Thread) -> None:
-        set_id(self)
-        # Python may call this right after a fork, when a thread of the parent could have held our lock.
-        if os.getpid() == owner:
-            interpreter.name_thread(threading.get_ident(), str(self.name))
-
-    return set_id_and_name
+def _name_thread(interpreter: _native.Interpreter, owner: int, thread: threading.Thread) -> None:
+    # Python may call this right after a fork, when a thread of the parent could have held our lock.
+    if os.getpid() == owner:
+        interpreter.name_thread(threading.get_ident(), str(thread.name))

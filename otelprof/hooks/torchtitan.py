@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from otelprof import _native
-from otelprof.hooks.patch import Target, patched, when_imported
+from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 
 class _Fetches:
@@ -30,8 +30,9 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _patch(undo: contextlib.ExitStack, module: ModuleType) -> None:
-    undo.enter_context(patched(module.GrainDataLoader, "__iter__", _wrap))
+    undo.enter_context(patched(module.GrainDataLoader, "__iter__", _mark_fetches))
 
 
-def _wrap(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda loader: _Fetches(get_iterator(loader))
+def _mark_fetches(loader: object) -> Around:
+    batches, _error = yield
+    return _Fetches(batches)

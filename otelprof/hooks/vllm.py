@@ -2,15 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from otelprof.core import log
 from otelprof.hooks.iterations import Batch, Iterations, note_engine_thread
-from otelprof.hooks.patch import Target, observed_by, patched, when_imported
-
-_PART = "finding vLLM's iterations"
+from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -18,41 +14,24 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
 
 def _patch(undo: contextlib.ExitStack, target: Target, module: ModuleType) -> None:
-    iterations, worker = Iterations(target), module.Worker
+    iterations = Iterations(target)
     # In older releases, `execute_model` samples too.
-    samples_apart = hasattr(worker, "sample_tokens")
+    samples_apart = hasattr(module.Worker, "sample_tokens")
 
-    def wrap_execute(execute: Callable[..., Any]) -> Callable[..., Any]:
-        def execute_as_step(self: object, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-            with log.contained(_PART):
-                iterations.begin(self, _batch_of(scheduler_output))
-            try:
-                result = execute(self, scheduler_output, *args, **kwargs)
-            except BaseException as error:
-                iterations.end(error)
-                raise
-            if result is not None or not samples_apart:
-                iterations.end()
-            return result
+    def execute(worker: object, scheduler_output: Any, *_: object, **__: object) -> Around:
+        iterations.begin(worker, _batch_of(scheduler_output))
+        result, error = yield
+        if error is not None or result is not None or not samples_apart:
+            iterations.end(error)
 
-        return execute_as_step
+    def sample(*_: object, **__: object) -> Around:
+        _result, error = yield
+        iterations.end(error)
 
-    def wrap_sample(sample: Callable[..., Any]) -> Callable[..., Any]:
-        def sample_and_end(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return sample(*args, **kwargs)
-            except BaseException as error:
-                iterations.end(error)
-                raise
-            finally:
-                iterations.end()
-
-        return sample_and_end
-
-    undo.enter_context(patched(worker, "execute_model", wrap_execute))
+    undo.enter_context(patched(module.Worker, "execute_model", execute))
     if samples_apart:
-        undo.enter_context(patched(worker, "sample_tokens", wrap_sample))
-    undo.enter_context(patched(worker, "__init__", observed_by(_PART, note_engine_thread)))
+        undo.enter_context(patched(module.Worker, "sample_tokens", sample))
+    undo.enter_context(patched(module.Worker, "__init__", note_engine_thread))
 
 
 def _batch_of(output: Any) -> Batch:

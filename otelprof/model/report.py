@@ -83,13 +83,14 @@ class ExportCounts:
     """What the exporter counts. Any thread may use it."""
 
     def __init__(self, saved: bytes = b"") -> None:
-        exported, pending, dropped, exemplars, findings, clocks = (
-            json.loads(saved) if saved else (0, 0, [], [], [], None)
+        exported, pending, dropped, exemplars, findings, clocks, cpu_ns = (
+            json.loads(saved) if saved else (0, 0, [], [], [], None, 0)
         )
         self.is_resumed = bool(saved)
         self._lock = threading.Lock()
         self._exported_spans: int = exported
         self._pending_spans: int = pending
+        self._cpu_ns: int = cpu_ns
         self._dropped = Counter({(what, reason): count for what, reason, count in dropped})
         self._exemplars = {(name, label, bucket): Exemplar(*each) for name, label, bucket, each in exemplars}
         self._findings = msgspec.convert(findings, list[Found])
@@ -113,6 +114,7 @@ class ExportCounts:
                     exemplars,
                     msgspec.to_builtins(self._findings),
                     msgspec.to_builtins(self.clocks),
+                    self._cpu_ns,
                 ]
             )
 
@@ -133,6 +135,11 @@ class ExportCounts:
     def set_clocks(self, clocks: Clocks) -> None:
         with self._lock:
             self.clocks = clocks
+            self.has_changed = True
+
+    def add_cpu_time(self, nanoseconds: int) -> None:
+        with self._lock:
+            self._cpu_ns += nanoseconds
             self.has_changed = True
 
     def add_pending(self, spans: int) -> None:
@@ -166,7 +173,7 @@ class ExportCounts:
     def report(self, identity: Identity, totals_json: str | bytes, ended_normally: bool) -> Report:
         totals = msgspec.json.decode(totals_json, type=Totals)
         with self._lock:
-            totals.clocks = self.clocks
+            totals.clocks, totals.exporter_cpu_ns = self.clocks, self._cpu_ns
             dropped = self._dropped + Counter({(what, why): count for what, why, count in totals.dropped})
             return Report(
                 identity,

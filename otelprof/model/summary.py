@@ -163,7 +163,10 @@ class Summary(Struct):
     ranks: list[Rank]
     devices: list[Device]
     work: dict[str, float]
+    # What otelprof has cost the job's threads after start-up.
     overhead_share: float
+    # By `threads` and `exporter`, the CPU time that otelprof has taken beside a process, on average.
+    own_cpu_ns: dict[str, int]
     exported_spans: int
     dropped: dict[str, int]
     # The parts of a process's wall time.

@@ -316,7 +316,9 @@ class Totals(Struct):
     stalled: bool
     compilations: int
     stalls: int
+    # What otelprof has cost the job's threads, and the part of that in start-up.
     overhead_ns: int
+    start_up_overhead_ns: int = 0
     # Why recording ended early, if it did.
     fault: str = ""
     # The parts of the wall time.
@@ -337,5 +339,8 @@ class Totals(Struct):
     in_flight: dict[str, int] = {}
     # More than one where short-lived children have been added up.
     processes: int = 1
-    # The exporter adds this.
+    # The CPU time of otelprof's threads in the job's process.
+    own_threads_cpu_ns: int = 0
+    # The exporter adds these two.
+    exporter_cpu_ns: int = 0
     clocks: Clocks | None = None

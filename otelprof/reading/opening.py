@@ -13,7 +13,7 @@ from otelprof import _native
 from otelprof.core import log, urls
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.findings import kinds
+from otelprof.findings import claims, kinds
 from otelprof.findings.kinds import waste
 from otelprof.model import SUMMARY_SUFFIX
 from otelprof.model.history import Histories
@@ -140,7 +140,7 @@ def _as_process(replayed: processes.Replayed) -> Process:
     histories, counts = Histories(), ExportCounts()
     histories.add(replayed.rows)
     counts.set_findings(
-        [each for past in histories.pasts() for find in kinds.OF_HISTORY for each in find(past)]
+        [found for past in histories.pasts() for found in claims.found_by(kinds.OF_HISTORY, past)]
     )
     report = counts.report(replayed.identity, replayed.totals, ended_normally=True)
     process = report.as_process(replayed.identity.service, finished=True)

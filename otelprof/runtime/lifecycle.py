@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
     from prometheus_client.registry import Collector
 
+    from otelprof.hooks.patch import Around
     from otelprof.runtime.session import Recorded, Session
 
 
@@ -63,8 +64,8 @@ class Lifecycle:
             if not processes.is_being_spawned():
                 self.session = make_session()
             self._make_session = make_session
-            self._process_hooks.enter_context(patched(BaseProcess, "_bootstrap", self._wrap_bootstrap))
-            self._process_hooks.enter_context(patched(BaseProcess, "start", self._wrap_start))
+            self._process_hooks.enter_context(patched(BaseProcess, "_bootstrap", self._before_bootstrap))
+            self._process_hooks.enter_context(patched(BaseProcess, "start", self._note_start))
             when_imported(_RAY_RUNNER, self._process_hooks, self._patch_ray)
             self._stop_at_exit()
 
@@ -141,65 +142,45 @@ class Lifecycle:
             if not getattr(self._is_starting_loader_worker, "value", False):
                 self._start_in_child()
 
-    def _wrap_start(self, start: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+    def _note_start(self, process: BaseProcess) -> "Around":
         """A forked DataLoader worker must know what it is before `_after_fork` runs."""
-        flag = self._is_starting_loader_worker
+        self._is_starting_loader_worker.value = processes.is_loader_worker(process)
+        self._has_children = True
+        try:
+            yield
+        finally:
+            self._is_starting_loader_worker.value = False
 
-        def note_and_start(process: BaseProcess) -> None:
-            flag.value = processes.is_loader_worker(process)
-            self._has_children = True
-            try:
-                start(process)
-            finally:
-                flag.value = False
-
-        return note_and_start
-
-    def _wrap_bootstrap(self, bootstrap: Callable[..., int]) -> Callable[..., int]:
+    def _before_bootstrap(self, process: BaseProcess, *_: object, **__: object) -> None:
         """In a spawned child, this is the first place that knows what the child is for."""
-
         from otelprof.hooks import pools
+        from otelprof.hooks.patch import with_hook
 
-        def bootstrap_profiled(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
-            run = process.run
+        def record_run() -> "Around":
+            # The job may pickle this object, and a hook cannot be pickled.
+            del process.run
+            self._start_in_child()
+            with log.contained("following the pool's tasks"):
+                pools.watch_tasks(process)
+            yield from self._stop_afterwards()
 
-            def run_then_stop() -> None:
-                # The job may pickle this object, and a closure cannot be pickled.
-                del process.run
-                try:
-                    self._start_in_child()
-                    with log.contained("following the pool's tasks"):
-                        pools.watch_tasks(process)
-                    run()
-                finally:
-                    self.stop(sys.exc_info()[1])
+        if processes.is_loader_worker(process):
+            self.stop()
+        else:
+            process.run = with_hook(process.run, record_run, "profiling")  # type: ignore[method-assign]
 
-            if processes.is_loader_worker(process):
-                self.stop()
-            else:
-                process.run = run_then_stop  # type: ignore[method-assign]
-            return bootstrap(process, *args, **kwargs)
-
-        return bootstrap_profiled
+    def _stop_afterwards(self) -> "Around":
+        _result, error = yield
+        self.stop(error)
 
     def _patch_ray(self, module: Any) -> None:
         """Ray Train kills a worker whose function has ended, so the session must end with that function."""
-        from otelprof.hooks.patch import patched
+        from otelprof.hooks.patch import patched, with_hook
 
-        def wrap(run: Callable[..., None]) -> Callable[..., None]:
-            def run_profiled(runner: object, target: Callable[[], object]) -> None:
-                @functools.wraps(target)
-                def run_then_stop() -> object:
-                    try:
-                        return target()
-                    finally:
-                        self.stop(sys.exc_info()[1])
+        def stop_after_target(runner: object, target: Callable[[], object]) -> "Around":
+            yield (runner, with_hook(target, self._stop_afterwards, "the final flush")), {}
 
-                run(runner, run_then_stop)
-
-            return run_profiled
-
-        self._process_hooks.enter_context(patched(module.ThreadRunner, "run", wrap))
+        self._process_hooks.enter_context(patched(module.ThreadRunner, "run", stop_after_target))
 
 
 def _unhandled_exception() -> BaseException | None:

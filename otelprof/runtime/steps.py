@@ -22,10 +22,11 @@ class _OpenStep:
     """One run of a marked step."""
 
     def __init__(self, owner: "Session", name: str, attributes: Any) -> None:
-        self.native = _native.MarkedStep(name, owner.parent_span(), nested=bool(context.marked_step()))
-        context.note_inside(self.native, True)
-        if attributes is not None:
-            _add_attributes(owner, self.native.id, name, attributes)
+        with log.timed():
+            self.native = _native.MarkedStep(name, owner.parent_span(), nested=bool(context.marked_step()))
+            context.note_inside(self.native, True)
+            if attributes is not None:
+                _add_attributes(owner, self.native.id, name, attributes)
 
     def switch(self, turn: _native.Turn) -> None:
         context.note_inside(self.native, turn == _native.Turn.RESUMES)

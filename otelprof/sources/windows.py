@@ -96,12 +96,10 @@ class Windows:
         busy = self._switching or _native.in_backward() or (self._preempted and self._other_profiler)
         return _on_main_thread() and not busy
 
-    @never_compiled
     def _range_began(self, range: Any) -> None:
         if self._open is not None and _on_main_thread():
             self._ranges[id(range)] = range
 
-    @never_compiled
     def _range_ended(self, range: Any) -> None:
         self._ranges.pop(id(range), None)
         if not str(range.name).startswith("Optimizer.step#") or not self._may_switch():

@@ -442,10 +442,17 @@ class _Screen(CostScreen, MemoryScreen):
         died = any(incident.kind == "died" for incident in summary.incidents)
         state = "" if summary.finished else ", did not finish" if died else ", still running or killed"
         torch = f", torch {summary.torch_version}" if summary.torch_version else ""
-        cost = f"cost about {summary.overhead_share:.2%}, " if summary.overhead_share else ""
         attempt = f", attempt {summary.attempt}" if summary.attempt else ""
         self.line(f"Run {summary.run_id} of {summary.service}{attempt}{torch}{state}", "dim")
-        self.line(
-            f"otelprof {cost}exported {counted(summary.exported_spans, 'span')} and dropped {dropped}",
-            "dim",
-        )
+        if summary.overhead_share:
+            self.line(_own_cost(summary), "dim")
+        self.line(f"otelprof exported {counted(summary.exported_spans, 'span')} and dropped {dropped}", "dim")
+
+
+def _own_cost(summary: Summary) -> str:
+    text = f"otelprof cost about {summary.overhead_share:.2%} of the job's time"
+    if cpu := summary.own_cpu_ns:
+        whom = "each process" if len(summary.ranks) > 1 else "the job"
+        text += f". Beside {whom}, its threads took {duration(cpu['threads'])} of CPU time"
+        text += f" and its exporter {duration(cpu['exporter'])}"
+    return text

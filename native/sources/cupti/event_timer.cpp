@@ -62,6 +62,10 @@ void EventTimer::record_edge(Edge edge) {
 }
 
 void EventTimer::record_own_edge(Edge edge) {
+  if (edge == Edge::Skipped) {
+    has_skipped_edges_ = has_run_model_ = true;
+    return;
+  }
   const bool is_model = edge == Edge::ModelIsStep || edge == Edge::ModelCalled;
   if (is_model) {
     follow_current_stream();

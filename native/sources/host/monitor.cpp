@@ -157,6 +157,7 @@ void HostMonitor::run() {
     lock.unlock();
     const Reader::Readings readings = files.read(threads, monotonic_now() - due);
     const HostMemory memory = files.memory();
+    count_own_thread();
     lock.lock();
     memory_ = memory;
     for (size_t place = 0; place < threads.size() && unread_count_ < unread_.size(); ++place) {
