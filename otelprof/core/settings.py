@@ -14,6 +14,7 @@ from otelprof.core.variables import Format, Ignored, Reader, choice, refusal, te
 
 Signal = Literal["traces", "metrics", "logs"]
 PROMETHEUS_HOST = "127.0.0.1"
+_LONGEST_DNS_LABEL = 63
 # The Python SDK also has a name for each protocol's exporter.
 _PROTOCOL_BY_EXPORTER = {"otlp": "", "otlp_proto_http": "http/protobuf", "otlp_proto_grpc": "grpc"}
 _WITHOUT_AN_EXPORTER = {
@@ -205,8 +206,9 @@ def _url(signal: Signal, protocol: str) -> str | None:
         # gRPC has schemes of its own, as in `dns:///host:4317`.
         is_grpc_target = protocol == "grpc" and parts.scheme not in ("http", "https")
         has_host = is_grpc_target or (parts.scheme in ("http", "https") and parts.hostname)
-        # The encoding raises for a name that no host can have.
-        (parts.hostname or "").encode("idna")
+        labels = parts.hostname.removesuffix(".").split(".") if parts.hostname else []
+        if not all(0 < len(label) <= _LONGEST_DNS_LABEL for label in labels):
+            return None
         if not has_host or parts.port == 0 or " " in parts.netloc or not url.isprintable():
             return None
     except ValueError:
