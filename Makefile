@@ -9,6 +9,7 @@ JOBS := $(shell nproc)
 NATIVE := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.h')
 # Compilers differ in their warnings, so only CI fails on them.
 WERROR := $(if $(CI),ON,OFF)
+HAS_DOCTEST = $(shell $(CXX) -E -xc++ -include doctest/doctest.h /dev/null >/dev/null 2>&1 && echo yes)
 
 .PHONY: demo test test-quick test-native test-gpu test-installs test-clusters test-stack test-engines sanitize lint format page dashboards bench soak
 
@@ -16,15 +17,20 @@ demo: $(VENV)/.installed
 	otelprof run -- python examples/train_gpt.py
 	otelprof report
 
-test: $(VENV)/.dev test-native
+# CI has run the native tests under the sanitizers already, and has time for the long jobs.
+test: $(VENV)/.dev
+ifdef CI
 	pytest -n 3 --dist worksteal
+else
+	$(if $(HAS_DOCTEST),$(MAKE) test-native,@echo "The native tests are skipped: they need doctest.")
+	pytest -n 3 --dist worksteal -m "not long"
+endif
 
 test-quick: $(VENV)/.dev
-	pytest -q -n 3 --dist worksteal -m "not job and not slow"
+	pytest -q -n 3 --dist worksteal -m "not job and not slow and not long"
 
-# CI has run them under the sanitizers already.
 test-native: $(VENV)/.torch
-	$(if $(CI),,$(call native_tests,plain,))
+	$(call native_tests,plain,)
 
 # Downloads several builds of torch. PYTHONS names other interpreters to try.
 test-installs: $(VENV)/.dev

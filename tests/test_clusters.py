@@ -52,6 +52,7 @@ def test_the_tasks_of_one_launch_share_an_id_that_no_other_launch_has(monkeypatc
     assert len(set(ids)) == len(ids)
 
 
+@pytest.mark.long
 def test_a_restart_stays_in_its_run_and_the_next_launch_does_not(job):
     script = job.script("""
         import torch.distributed as dist

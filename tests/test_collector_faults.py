@@ -26,6 +26,7 @@ both = pytest.mark.parametrize("kind", [HttpReceiver, GrpcReceiver], ids=["http"
 
 
 @both
+@pytest.mark.long
 def test_each_fault_in_turn(kind, job):
     # Each is the replies to one span, and what becomes of it.
     faults = [
@@ -72,6 +73,7 @@ def test_each_fault_in_turn(kind, job):
 
 
 @both
+@pytest.mark.long
 def test_a_collector_that_never_answers_costs_bounded_memory_and_lets_the_job_exit(kind, job):
     with kind() as receiver:
         receiver.usual = Reply(hang=True)

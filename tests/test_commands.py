@@ -152,6 +152,7 @@ def test_doctor_says_how_to_mend_each_fault(job):
         assert remedy in job.stdout
 
 
+@pytest.mark.long
 def test_after_build_no_compiler_is_needed(job):
     cache = {"OTELPROF_CACHE_DIR": job.folder / "cache", "TMPDIR": job.folder}
     assert job.run("otelprof", "build", OTELPROF=None, **cache).stdout.startswith(str(job.folder / "cache"))

@@ -90,7 +90,7 @@ def test_a_lean_step_reads_few_shapes_and_still_counts_and_times_each_call(recor
     query = """
         SELECT input_elements, phases.time_ns FROM steps JOIN phases USING (name, number)
         WHERE number = 1001 AND phase = 'no_grad'"""
-    elements, without_gradients = otelprof.load(run.folder).sql(query).fetchone()
+    ((elements, without_gradients),) = otelprof.load(run.folder).sql(query).fetchall()
     assert elements == 51 * training.batch.numel()
     assert 200e6 < without_gradients <= rolled_out
     assert run.steps[-1]["otelprof.step.cause"] != "unknown"

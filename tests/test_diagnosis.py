@@ -225,6 +225,7 @@ TWO_RANKS = """
     """
 
 
+@pytest.mark.long
 def test_the_summary_names_the_rank_that_others_wait_for(job):
     job.run(*torchrun(), job.script(TWO_RANKS.format(delay="time.sleep(2)")))
     causes = {

@@ -30,6 +30,7 @@ attributes = st.dictionaries(
 @settings(seeded, max_examples=60)
 @given(names=st.lists(odd_bytes, max_size=8), step_name=st.text(min_size=1), attributes=attributes)
 @pytest.mark.slow
+@pytest.mark.long
 def test_any_names_and_attributes_decode(http_receiver, names, step_name, attributes):
     http_receiver.traces.clear()
     with otelprof.profile(level="steps"), otelprof.step(step_name, attributes):

@@ -38,6 +38,7 @@ def explanation_of(summary, number):
     return incident
 
 
+@pytest.mark.long
 def test_short_pure_python_is_sampled_as_readily_as_ops(job):
     job.python(
         """

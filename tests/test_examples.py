@@ -26,6 +26,7 @@ def test_hugging_face_trainer(job):
     assert not {16, 31} & {incident["number"] for incident in job.processes[0]["incidents"]}
 
 
+@pytest.mark.long
 def test_lightning(job):
     job.run("python", EXAMPLES / "train_lightning.py", OTELPROF_KEEP="all", OTELPROF_LEVEL="ops")
     steps = job.steps
@@ -35,6 +36,7 @@ def test_lightning(job):
     assert not {15, 30} & {incident["number"] for incident in job.processes[0]["incidents"]}
 
 
+@pytest.mark.long
 def test_ddp(job):
     job.run(*torchrun(), EXAMPLES / "train_ddp.py")
     ranks = json.loads(job.run("otelprof", "summary", "--json", OTELPROF=None).stdout)["ranks"]
@@ -55,6 +57,7 @@ def _language_model():
 
 
 @pytest.mark.usefixtures("_language_model")
+@pytest.mark.long
 def test_each_request_to_two_workers_holds_its_own_ops(job):
     port = free_port()
     uvicorn = ["uvicorn", "--app-dir", EXAMPLES, "serve_fastapi:app", "--workers", "2", "--port", str(port)]

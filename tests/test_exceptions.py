@@ -22,6 +22,7 @@ DELIVERIES = [
 
 
 @pytest.mark.parametrize(("level", "main_work", "count"), DELIVERIES)
+@pytest.mark.long
 def test_exceptions_signals_and_time_outs_at_random_moments(level, main_work, count, job):
     seed = DELIVERIES.index((level, main_work, count))
     variables = {"OTELPROF": "1" if level else None, "OTELPROF_LEVEL": level, "OTELPROF_STRICT": None}

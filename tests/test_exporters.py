@@ -236,6 +236,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, capfd, no_f
     assert "Set OTELPROF_DIR" in warning
 
 
+@pytest.mark.long
 def test_a_collector_that_is_away_starves_no_other_exporter_and_then_catches_up(job):
     variables = {"OTEL_TRACES_EXPORTER": "otlp,console", "OTELPROF_MAX_SPANS": 1, "PYTHONUNBUFFERED": 1}
     port = free_port()

@@ -320,6 +320,7 @@ def test_a_tool_that_frees_our_buffers_does_not_crash(on_gpu):
 
 
 @pytest.mark.parametrize("part", range(3))
+@pytest.mark.long
 def test_the_hardware_checks_run_on_the_simulator(part, job):
     names = re.findall(r"^    (\w+),$", (ROOT / "tests/hardware/checks.py").read_text(), re.MULTILINE)[
         part::3

@@ -67,6 +67,7 @@ def test_each_kind_of_job_matches_the_simulator(half, job):
 
 
 @pytest.mark.parametrize("prefix", [("ddp", "fsdp"), "zero", "megatron"], ids=["torch", "zero", "megatron"])
+@pytest.mark.long
 def test_each_kind_of_job_on_two_ranks_matches_the_simulator(prefix, job):
     kinds = [kind for kind in kinds_in("on_gpus") if kind.startswith(prefix)]
     job.run(*torchrun(), "-m", "loops.on_gpus", *kinds, OTELPROF=None, **doubles.variables())
@@ -125,6 +126,7 @@ def test_a_slower_device_changes_no_line_or_op_of_the_host(job):
     assert all(abs(each.new_ns - each.base_ns) < 10e6 for each in found.functions)
 
 
+@pytest.mark.long
 def test_cuda_calls_do_not_grow_with_the_ops_and_are_few_under_ddp(job):
     script = job.script("""
         import gpu, torch.distributed as dist
@@ -153,6 +155,36 @@ def test_cuda_calls_do_not_grow_with_the_ops_and_are_few_under_ddp(job):
     print(f"a step has {events} events, in {few_calls} calls with 2 layers and {calls} with 100")
     assert 4 <= events <= few_events + 3
     assert max(calls, few_calls) < 100
+
+
+def test_an_agent_gets_few_events_once_they_would_pass_the_budget(job):
+    body = """
+        import gpu, otelprof
+        gpu.set_times(1, 1)
+        model, state = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda")
+        optimizer, events = Descent(model.parameters()), []
+
+        def counted_steps():
+            return any(
+                sample.name == "otelprof_step_duration_seconds_count" and sample.value > 10
+                for family in otelprof.collector().collect()
+                for sample in family.samples
+            )
+
+        while len(events) < 10:
+            before, is_planned = gpu.double.simgpu_driver_events(), counted_steps()
+            with torch.no_grad():
+                for _ in range(100):
+                    model(state)
+            model(state).sum().backward()
+            optimizer.step()
+            events += [gpu.double.simgpu_driver_events() - before] if is_planned else []
+        print(sorted(events)[5])
+        """
+    lean = int(job.python(body, OTELPROF_BUDGET=1e-6, **doubles.variables()).stdout)
+    assert job.summary["steps"][0]["timed_devices"] == ["cuda:0"]
+    full = int(job.python(body, OTELPROF_LEVEL="steps", **doubles.variables()).stdout)
+    assert lean <= 10 < 30 <= full
 
 
 def test_with_one_hardware_queue_only_the_ends_of_steps_get_events(job):

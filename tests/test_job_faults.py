@@ -114,6 +114,7 @@ def test_a_full_disk(job):
     assert all(file.read_bytes()[-1:] in b"\n" for file in job.out.glob("*/*.jsonl"))
 
 
+@pytest.mark.long
 def test_eight_ranks_build_once_with_a_read_only_home_and_a_spoilt_cache_is_rebuilt(job):
     # As slow as a compiler, but without its cost.
     compiler = job.folder / "compiler"

@@ -37,6 +37,7 @@ def by_category(peak):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.long
 def test_on_a_device_the_peak_is_torchs_and_the_largest_batch_is_the_one_found_by_search(model, job):
     simulate(
         job,
@@ -179,6 +180,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.long
 def test_each_way_to_run_out_gets_its_reason_and_its_advice_works(way, job):
     body, values, reason, advice = WAYS[way]
     body = "step = sized.trainer(sized.transformer, 'cuda')\n" + body

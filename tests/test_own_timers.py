@@ -52,6 +52,7 @@ def check(job, loops):
 
 
 @pytest.mark.parametrize("level", ["steps", "auto"])
+@pytest.mark.long
 def test_plain_loops(job, level):
     pytest.importorskip("IPython")
     job.run("python", "-m", "loops.plain", OTELPROF_LEVEL=level, IPYTHONDIR=job.folder, **VARIABLES)
@@ -61,6 +62,7 @@ def test_plain_loops(job, level):
         assert [kind.count for kind in runs[name].steps[0].kinds] == [5, 2]
 
 
+@pytest.mark.long
 def test_trainers(job):
     job.run("python", "-m", "loops.trainers", HF_HOME=job.folder / "hub", **VARIABLES)
     runs = check(job, 6)
@@ -74,6 +76,7 @@ def test_trainers(job):
     assert run.run_ns["checkpoint"] > 0
 
 
+@pytest.mark.long
 def test_ranks(job):
     job.run(*torchrun(), "-m", "loops.ranks", **VARIABLES)
     runs = check(job, 6)

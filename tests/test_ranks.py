@@ -167,6 +167,7 @@ def test_a_pickle_never_runs_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.long
 def test_one_of_each_fault_in_random_gloo_jobs(job):
     job.run("python", "-m", "benchmarks", "rank_faults", SEEDS="10-17", PYTHONPATH=ROOT, OTELPROF=None)
     assert job.stdout.count("\nok ") >= 7, job.stdout

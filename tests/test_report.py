@@ -191,6 +191,7 @@ def test_every_finding_of_a_public_file_leads_to_its_evidence(path, opened):
     assert kinds - {"setting"} == followed.keys()
 
 
+@pytest.mark.long
 def test_a_live_jobs_findings_and_the_address(opened, job):
     job.python(
         """

@@ -51,6 +51,7 @@ GUNICORN = (
     [(FASTAPI, "uvicorn app:app --port {}"), (FASTAPI, GUNICORN), (LITSERVE, "python app.py {}")],
     ids=["uvicorn", "gunicorn", "litserve"],
 )
+@pytest.mark.long
 def test_a_slow_request_leads_to_its_line(code, command, job):
     port, script = free_port(), job.folder / job.script(MODEL + code, "app.py")
 

@@ -63,6 +63,7 @@ def filled_in(expression):
     return re.sub(r"\$\w+", lambda variable: values[variable[0]], expression)
 
 
+@pytest.mark.long
 def test_from_an_alert_to_the_trace_of_the_slow_step(job):
     with Stack(job.folder) as stack:
         stack.start_jaeger()

@@ -26,6 +26,7 @@ def everything_written(job):
     return job.stdout + job.stderr + "".join(file.read_text(errors="replace") for file in files)
 
 
+@pytest.mark.long
 def test_ranks_with_no_shared_disk_meet_in_the_store_and_every_command_reads_it(job, s3):
     script = """
     import otelprof, torch.distributed as dist

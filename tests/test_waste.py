@@ -269,6 +269,7 @@ def catalogued(job, name, mended):
         ("server_generates_with_no_cache", "kv_cache"),
     ],
 )
+@pytest.mark.long
 def test_real_waste_is_named_with_its_line_and_not_in_its_twin(name, subject, job):
     found = next(each for each in catalogued(job, name, False) if each["subject"] == subject)
     assert found["site"].startswith("wasteful.py:")

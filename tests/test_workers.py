@@ -89,6 +89,7 @@ with multiprocessing.get_context("fork").Pool(6) as pool:
 
 @pytest.mark.parametrize("steps", [2, 150], ids=["at once", "after a while"])
 @pytest.mark.parametrize("pause", [0, 0.5], ids=["leaving", "idle"])
+@pytest.mark.long
 def test_a_pool_that_succeeds_has_all_its_steps_and_no_death(steps, pause, job):
     body = f"""
 with multiprocessing.get_context("fork").Pool(3) as pool:

@@ -14,13 +14,12 @@ std::atomic<Nanos> own_threads_cpu = 0;
 
 }  // namespace
 
-void count_own_thread() {
-  constinit thread_local Nanos counted = 0;
+void OwnThreadCpu::count() {
   const Nanos spent = thread_cpu_time();
-  own_threads_cpu += spent - std::exchange(counted, spent);
+  own_threads_cpu += spent - std::exchange(counted_, spent);
 }
 
-Nanos own_threads_cpu_time() { return own_threads_cpu; }
+Nanos OwnThreadCpu::total() { return own_threads_cpu; }
 
 Thread::Thread(const char* name, std::function<void()> body, size_t stack_bytes)
     : name_(name), body_(std::move(body)) {

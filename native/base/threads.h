@@ -32,10 +32,16 @@ class Thread {
   pthread_t handle_{};
 };
 
-// Each of otelprof's threads calls this now and then, to add its CPU time since its last call to the sum.
-void count_own_thread();
-// For the whole process.
-Nanos own_threads_cpu_time();
+// Each of otelprof's threads keeps one of these, and calls `count` now and then.
+class OwnThreadCpu {
+ public:
+  void count();
+  // What all such threads of the process have counted.
+  static Nanos total();
+
+ private:
+  Nanos counted_ = 0;
+};
 
 // Sets the flag that the thread waits for, wakes it, and waits until it has ended. Any thread may call this.
 void stop_thread(std::unique_ptr<Thread>& running, std::mutex& mutex, bool& stopping,

@@ -27,6 +27,8 @@ struct Shared {
   // greenlet's `getcurrent`, once the job has imported it.
   PyObject* current_greenlet = nullptr;
   uint64_t steps = 0;
+  // How often a look through all classes has been wanted, and when the last one was.
+  uint64_t looks = 0;
   Nanos classes_watched_at = 0;
   bool last_was_training = true;
   bool has_trained = false;
@@ -267,6 +269,14 @@ PyObject* switch_mode(const Call& call) {
   return call.run();
 }
 
+// The hook for each submodule or parameter that a module gains.
+PyObject* watch_owners_class(const Call& call) {
+  if (call.positional() > 0) {
+    watch(Py_TYPE(call.arguments[0]));
+  }
+  Py_RETURN_NONE;
+}
+
 void watch_with_subclasses(py::handle type, py::handle subclasses_of) {
   watch(reinterpret_cast<PyTypeObject*>(type.ptr()));
   for (const py::handle subclass : subclasses_of(type)) {
@@ -296,7 +306,7 @@ void install(const py::type& module_class, const py::object& is_grad_enabled, co
     shared.call = type->tp_call;
   }
   module_paths::forget();
-  shared.steps = 0;
+  shared.steps = shared.looks = 0;
   shared.last_was_training = true;
   shared.has_trained = false;
   shared.input_needs_gradient.reset();
@@ -311,12 +321,14 @@ void keep_watching(bool now) {
   // Looking through all classes takes from a few hundred microseconds to a few milliseconds.
   constexpr uint64_t kFirstSteps = 2;
   constexpr uint64_t kPeriod = 256;
+  // A job may have short steps, or build an optimizer for each parameter.
+  constexpr uint64_t kLooksWithoutPause = 8;
   constexpr Nanos kLeastPause = kSecond;
   shared.steps += now ? 0 : 1;
-  const bool is_due =
-      shared.steps <= kFirstSteps ||
-      (shared.steps % kPeriod == 0 && monotonic_now() - shared.classes_watched_at >= kLeastPause);
-  if (now || is_due || (shared.module_class != nullptr && shared.module_class->tp_call == shared.call)) {
+  const bool is_wanted = now || shared.steps <= kFirstSteps || shared.steps % kPeriod == 0;
+  const bool is_due = is_wanted && (shared.looks++ < kLooksWithoutPause ||
+                                    monotonic_now() - shared.classes_watched_at >= kLeastPause);
+  if (is_due || (shared.module_class != nullptr && shared.module_class->tp_call == shared.call)) {
     watch_all_classes();
   }
 }
@@ -331,7 +343,7 @@ bool last_was_training() { return shared.last_was_training; }
 void bind_model_calls(py::module_& module) {
   using namespace model_calls;
   module.def("watch_model_calls", install);
-  module.def("watch_class_of", [](py::handle model) { watch_class_of(model.ptr()); });
+  module.attr("REGISTRATION_HOOK") = as_python_object(watch_owners_class);
   module.def("find_steps_with", found_steps::find_with);
   module.def("in_model_call", [] {
     follow_greenlet(thread_calls);

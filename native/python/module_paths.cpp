@@ -16,6 +16,7 @@ constexpr size_t kMaxModules = 65'536;
 constexpr int kMaxDepth = 128;
 // A job may rearrange its model, so paths that are older than this are found again.
 constexpr Nanos kFreshFor = kSecond;
+constexpr Nanos kLeastTimeBetweenClears = 30 * kSecond;
 
 struct Known {
   Weak module;
@@ -54,10 +55,14 @@ void walk(py::handle module, const std::string& path, const std::string& model, 
 
 void learn(PyObject* model) {
   const own_time::ScopedLongSection timed(own_time::Account::Ops);
-  if (known.size() >= kMaxModules) {
+  // A huge model fills the table by itself, and would be walked again for each module that it does not hold.
+  static Nanos cleared_at = 0;
+  const Nanos now = monotonic_now();
+  if (known.size() >= kMaxModules && now - cleared_at > kLeastTimeBetweenClears) {
     known.clear();
+    cleared_at = now;
   }
-  walk(model, "", Py_TYPE(model)->tp_name, monotonic_now(), 0);
+  walk(model, "", Py_TYPE(model)->tp_name, now, 0);
   footprint::note_model(model);
 }
 

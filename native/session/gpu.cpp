@@ -228,6 +228,7 @@ void Gpu::relax_capture_mode() const {
 
 void Gpu::work() {
   relax_capture_mode();
+  OwnThreadCpu cpu;
   Nanos memory_due = 0;
   for (bool last = false; !last;) {
     Lock lock(mutex_);
@@ -259,7 +260,7 @@ void Gpu::work() {
     hand_in(captured);
     choose_device();
     name_device();
-    count_own_thread();
+    cpu.count();
     if (!last && monotonic_now() >= memory_due) {
       memory_due = monotonic_now() + kMemoryPeriod;
       read_devices();

@@ -95,6 +95,7 @@ void Pipeline::run() {
   std::unique_lock lock(mutex_);
   std::minstd_rand random(static_cast<uint32_t>(monotonic_now()));
   std::uniform_int_distribution<Nanos> period(kShortestPass, kLongestPass);
+  OwnThreadCpu cpu;
   for (bool last = false; !last;) {
     last = stop_requested_.wait_for(lock, std::chrono::nanoseconds(period(random)),
                                     [this] { return stopping_; });
@@ -108,7 +109,7 @@ void Pipeline::run() {
     if (!last) {
       contained([&] { publisher_.publish(monotonic_now()); });
     }
-    count_own_thread();
+    cpu.count();
     faults_in_a_row_ = faults_in_a_row_ == faults ? 0 : faults_in_a_row_;
   }
 }
@@ -144,7 +145,7 @@ Snapshot Pipeline::take_snapshot() {
   snapshot.stalled = has_stalled_step();
   snapshot.host_memory = host_memory();
   snapshot.collectives_started = assembler.collectives_started();
-  snapshot.own_threads_cpu = own_threads_cpu_time() - earlier_threads_cpu_;
+  snapshot.own_threads_cpu = OwnThreadCpu::total() - earlier_threads_cpu_;
   snapshot.fault = fatal_fault_;
   for (const auto& [device, count] : earlier_failed_allocations_) {
     snapshot.out_of_memory[device] += count;

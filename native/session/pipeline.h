@@ -83,7 +83,7 @@ class Pipeline {
 
   std::map<std::string, uint64_t> earlier_failed_allocations_;
   // Of earlier sessions, or of the process that forked this one.
-  const Nanos earlier_threads_cpu_ = own_threads_cpu_time();
+  const Nanos earlier_threads_cpu_ = OwnThreadCpu::total();
   SortedMap<int64_t> replayed_steps_;
   std::condition_variable stop_requested_;
   bool stopping_ = false;

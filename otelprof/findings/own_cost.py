@@ -4,17 +4,15 @@ from otelprof.model.run import Process
 
 
 def overhead_share(processes: list[Process]) -> float:
-    """Start-up is left out, unless there is nothing else, because its imports would dilute the share.
+    overhead, time = map(sum, zip(*map(_overhead_and_time, processes), strict=True))
+    return min(overhead / time, 1.0) if time else 0
 
-    So is the time for which the host kept steps waiting.
-    """
-    if started := [process for process in processes if process.time_ns > 1]:
-        overhead = sum(process.overhead_ns - process.start_up_overhead_ns for process in started)
-        time = sum(process.time_ns * (1 - process.kept_waiting) for process in started)
-    else:
-        overhead = sum(process.overhead_ns for process in processes)
-        time = sum(sum(steps.phases_ns.values()) for process in processes for steps in process.steps.values())
-    return min(max(overhead, 0) / time, 1) if time else 0
+
+def _overhead_and_time(process: Process) -> tuple[int, float]:
+    """Start-up and waits for the host are left out where possible, because they would dilute the share."""
+    if process.start_up_overhead_ns is None or process.time_ns <= 1:
+        return process.overhead_ns, sum(sum(steps.phases_ns.values()) for steps in process.steps.values())
+    return process.overhead_ns - process.start_up_overhead_ns, process.time_ns * (1 - process.kept_waiting)
 
 
 def cpu_time(processes: list[Process]) -> dict[str, int]:

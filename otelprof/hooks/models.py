@@ -3,14 +3,13 @@
 import contextlib
 
 import torch
-from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 
 from otelprof import _native
-from otelprof.hooks.patch import Target, never_compiled_alone, patched, when_imported
+from otelprof.hooks.patch import Target, patched, when_imported, with_hook
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -19,11 +18,10 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
     when_imported("greenlet", undo, lambda module: _native.follow_greenlets(module.getcurrent))
     undo.enter_context(patched(torch.nn.Module, "train", _native.MODE_HOOK))
     # A new class must be watched before its first call, or its layers would pass for models.
-    undo.enter_context(register_module_module_registration_hook(_watch_class))
-    undo.enter_context(register_module_parameter_registration_hook(_watch_class))
+    watch_class = with_hook(_when_compiled, _native.REGISTRATION_HOOK, "watching new classes of module")
+    undo.enter_context(register_module_module_registration_hook(watch_class))
+    undo.enter_context(register_module_parameter_registration_hook(watch_class))
 
 
-@never_compiled_alone
-def _watch_class(owner: object, name: str, member: object) -> None:
-    if not is_dynamo_compiling():
-        _native.watch_class_of(owner)
+def _when_compiled(owner: object, name: str, member: object) -> None:
+    """torch.compile traces this in place of the native hook."""

@@ -87,7 +87,7 @@ def _contain(part: str, error: BaseException) -> bool:
 def with_hook(
     function: Callable[..., Any], hook: "Hook | _native.NativeHook", part: str
 ) -> Callable[..., Any]:
-    """For a function that is passed on as an argument. The hook must be `never_compiled`."""
+    """For a function that is passed on as an argument. Its hook may need `never_compiled`."""
     return _native.Patch(function, hook, functools.partial(_contain, part), {}, False)
 
 

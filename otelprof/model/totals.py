@@ -316,9 +316,9 @@ class Totals(Struct):
     stalled: bool
     compilations: int
     stalls: int
-    # What otelprof has cost the job's threads, and the part of that in start-up.
+    # What otelprof has cost the job's threads, and the part of that in start-up, if that is known.
     overhead_ns: int
-    start_up_overhead_ns: int = 0
+    start_up_overhead_ns: int | None = None
     # Why recording ended early, if it did.
     fault: str = ""
     # The parts of the wall time.

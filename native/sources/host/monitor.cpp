@@ -150,6 +150,7 @@ void HostMonitor::run() {
   Reader files(options_);
   std::minstd_rand random(static_cast<uint32_t>(monotonic_now()));
   std::uniform_int_distribution<Nanos> period(kShortestPeriod, kLongestPeriod);
+  OwnThreadCpu cpu;
   Nanos due = monotonic_now();
   std::unique_lock lock(mutex_);
   for (bool last = false;;) {
@@ -157,7 +158,7 @@ void HostMonitor::run() {
     lock.unlock();
     const Reader::Readings readings = files.read(threads, monotonic_now() - due);
     const HostMemory memory = files.memory();
-    count_own_thread();
+    cpu.count();
     lock.lock();
     memory_ = memory;
     for (size_t place = 0; place < threads.size() && unread_count_ < unread_.size(); ++place) {
