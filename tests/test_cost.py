@@ -96,6 +96,21 @@ def test_a_lean_step_reads_few_shapes_and_still_counts_and_times_each_call(recor
     assert run.steps[-1]["otelprof.step.cause"] != "unknown"
 
 
+def test_time_in_calls_that_are_only_counted_is_the_models(record):
+    training = Training()
+    with record(budget=1e-9, keep="auto") as run:
+        until_steps_are_lean(training)
+        with training.model[0].register_forward_pre_hook(lambda *_: time.sleep(0.001)):
+            for _ in range(20):
+                roll_out(training, 50)
+                training.step()
+    query = "SELECT sum(time_ns) FILTER (function LIKE '%lambda%') FROM samples"
+    assert otelprof.load(run.folder).sql(query).fetchall()[0][0] > 0.5e9
+    assert not any(
+        "outside the model" in each["title"] for each in otelprof.load(run.folder).summary["findings"]
+    )
+
+
 def test_a_server_beside_a_lean_agent_keeps_each_of_its_steps(record):
     training, served = Training(), Training()
     with record(budget=1e-9) as run:

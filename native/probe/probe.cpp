@@ -132,6 +132,7 @@ void calibrate(int ops) try {
   const c10::impl::ForceDispatchKeyGuard plain_dispatch({}, c10::default_excluded_set);
   const at::Tensor empty = at::detail::make_tensor<c10::TensorImpl>(
       c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU));
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the next statement changes the original
   const at::RecordFunctionTLS profilers = at::get_record_function_tls_();
   at::set_record_function_tls_({});
   for (int op = 0; op < ops; ++op) {

@@ -201,6 +201,7 @@ bool repeats_last_call(ThreadCalls& calls, PyObject* module) {
 
 PyObject* count_call(ThreadCalls& calls, PyObject* module, PyObject* arguments, PyObject* keywords) {
   calls.running = {module, 0};
+  Recorder::begin_repeated_call();
   PyObject* result = shared.call(module, arguments, keywords);
   follow_greenlet(calls);
   calls.running = {};

@@ -61,6 +61,7 @@ void Recorder::on_thread_exit(void* buffer) {
   const std::scoped_lock lock(instance().exit_mutex_);
   own_buffer = nullptr;
   static_cast<ThreadBuffer*>(buffer)->shared_state = nullptr;
+  static_cast<ThreadBuffer*>(buffer)->is_in_repeated_call = false;
   static_cast<ThreadBuffer*>(buffer)->state.store(ThreadBuffer::State::Exited, std::memory_order_release);
 }
 
@@ -100,6 +101,16 @@ void Recorder::share_thread_state(const void* state) {
   if (own_buffer != nullptr) {
     own_buffer->shared_state.store(state, std::memory_order_release);
   }
+}
+
+bool Recorder::is_in_repeated_call(ThreadId thread) {
+  bool answer = false;
+  claimed_.for_each_taken([&](size_t slot) {
+    const ThreadBuffer& buffer = buffers_[slot];
+    answer =
+        answer || (buffer.is_in_repeated_call.load(std::memory_order_acquire) && buffer.thread == thread);
+  });
+  return answer;
 }
 
 bool Recorder::ask_thread_state(ThreadId thread, bool (*question)(const void*)) {

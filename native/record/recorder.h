@@ -44,11 +44,17 @@ class Recorder {
   // Keeps the event, with the present time, until the thread emits another. A later call replaces it.
   static void defer(const RepeatedCalls& event) {
     if (ThreadBuffer* buffer = own_buffer) {
+      buffer->is_in_repeated_call.store(false, std::memory_order_relaxed);
       buffer->is_deferring = true;
       buffer->deferred = event;
       buffer->deferred_at = event.count != 0 ? ticks_now() : 0;
     }
   }
+  // For a thread that is deferring. The call lasts until the next `defer`.
+  static void begin_repeated_call() {
+    own_buffer->is_in_repeated_call.store(true, std::memory_order_release);
+  }
+  bool is_in_repeated_call(ThreadId thread);
   static bool is_deferring() { return own_buffer != nullptr && own_buffer->is_deferring; }
 
   // Calls `sink.on(stamp, event)` for everything recorded up to the scale's latest reading, in order
@@ -95,6 +101,7 @@ class Recorder {
     bool is_deferring = false;
     RepeatedCalls deferred;
     Ticks deferred_at = 0;
+    std::atomic<bool> is_in_repeated_call = false;
     Ring ring;
     ThreadId thread = 0;
     uint32_t handle = 0;

@@ -48,7 +48,9 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                  .is_inside_op =
                      [&probe](ThreadId thread) {
                        return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);
-                     }},
+                     },
+                 .is_in_repeated_call =
+                     [](ThreadId thread) { return Recorder::instance().is_in_repeated_call(thread); }},
                 options.stall_after),
       flight_recorder_(probe),
       host_(options.host),

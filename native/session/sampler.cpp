@@ -141,7 +141,7 @@ int StackSampler::sample(Step& step, Nanos now, Nanos time) {
   }
   StackSample sample = sample_of(*own, phase, now, time);
   sample.inside_op = is_inside_op_(step.root().thread);
-  sample.in_model = is_in_model(step, *own, sample.inside_op);
+  sample.in_model = is_in_repeated_call_(step.root().thread) || is_in_model(step, *own, sample.inside_op);
   // In a backward pass the thread is always inside some node.
   sample.inside_op = sample.inside_op && (phase != Phase::Backward || sample.in_model);
   step.evidence.add(std::move(sample));

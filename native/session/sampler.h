@@ -11,10 +11,12 @@ namespace otelprof {
 // so it finds Python code as readily as ops. It reads no clock.
 class StackSampler {
  public:
-  StackSampler(ReadStacks read_stacks, ReadWorker read_worker, std::function<bool(ThreadId)> is_inside_op)
+  StackSampler(ReadStacks read_stacks, ReadWorker read_worker, std::function<bool(ThreadId)> is_inside_op,
+               std::function<bool(ThreadId)> is_in_repeated_call)
       : read_stacks_(std::move(read_stacks)),
         read_worker_(std::move(read_worker)),
-        is_inside_op_(std::move(is_inside_op)) {}
+        is_inside_op_(std::move(is_inside_op)),
+        is_in_repeated_call_(std::move(is_in_repeated_call)) {}
 
   void sample(const Assembler::OpenSteps& steps, Nanos now);
 
@@ -27,6 +29,8 @@ class StackSampler {
   // It may be empty.
   ReadWorker read_worker_;
   std::function<bool(ThreadId)> is_inside_op_;
+  // No event shows such a call of a model while it runs.
+  std::function<bool(ThreadId)> is_in_repeated_call_;
   // Autograd's threads run Python only in a backward pass. These have been seen to run it at other times.
   std::set<uint64_t> not_autograds_;
   Nanos last_ = 0;

@@ -36,7 +36,8 @@ Watchdog::Watchdog(Converter& converter, Planner& planner, StepControls controls
     : converter_(converter),
       planner_(planner),
       controls_(std::move(controls)),
-      sampler_(controls_.read_stacks, controls_.read_worker, controls_.is_inside_op),
+      sampler_(controls_.read_stacks, controls_.read_worker, controls_.is_inside_op,
+               controls_.is_in_repeated_call),
       stall_after_(stall_after) {}
 
 void Watchdog::check(Nanos now) {

@@ -17,6 +17,7 @@ struct StepControls {
   ReadStacks read_stacks;
   ReadWorker read_worker;
   std::function<bool(ThreadId)> is_inside_op;
+  std::function<bool(ThreadId)> is_in_repeated_call;
 };
 
 // Watches the open steps. It samples their stacks, records the ops of those that are overdue, reports those

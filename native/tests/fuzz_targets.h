@@ -30,7 +30,7 @@ inline size_t import_any(std::string_view bytes, size_t piece = 1U << 20U) {
     return 0;
   }
   Pipeline pipeline({.max_spans = text.size() % 2 == 0 ? size_t{0} : 5}, {},
-                    std::make_shared<Planner>(ScheduleOptions{}), 0, Counting::Everything);
+                    std::make_shared<Planner>(ScheduleOptions{}), {}, Counting::Everything);
   const auto replay = pipeline.replay(profile, {});
   size_t spans = 0;
   while (pipeline.replay_step(*replay)) {

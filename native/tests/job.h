@@ -26,7 +26,8 @@ class Job {
                  {.set_level = [this](StepId, Level to) { level = to; },
                   .cut_window = [](StepId, bool) {},
                   .read_stacks = [this](uint64_t, bool) { return std::vector{stack_}; },
-                  .is_inside_op = [this](ThreadId) { return inside_op_; }},
+                  .is_inside_op = [this](ThreadId) { return inside_op_; },
+                  .is_in_repeated_call = [this](ThreadId) { return is_in_repeated_call; }},
                  60 * kSecond) {
     emit(OptimizerBuilt{});
     begin_step();
@@ -121,6 +122,7 @@ class Job {
   int64_t number = 0;
   StepId step_id = 0;
   Level level = Level::Steps;
+  bool is_in_repeated_call = false;
   // What the sampled line is calling.
   std::vector<PythonFrame> library_frames;
   std::vector<Plan> plans;

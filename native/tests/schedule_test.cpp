@@ -30,8 +30,8 @@ TEST_CASE("recording spends a good part of the budget and no more") {
     const auto cost = static_cast<double>(run_launch_bound(job, 10'000, 500));
     const double allowed = budget * static_cast<double>(job.now);
     CHECK((cost > allowed / 10 && cost < allowed));
-    const double reported = static_cast<double>(job.converter.totals().overhead);
-    CHECK((reported > cost && reported < allowed));
+    job.finish();
+    CHECK_EQ(static_cast<double>(job.converter.totals().overhead), cost);
   }
 }
 
@@ -45,14 +45,16 @@ TEST_CASE("recording keeps to its share where noise hides its cost") {
   }
   const double share = static_cast<double>(cost) / static_cast<double>(job.now);
   CHECK((share > 0.001 && share < 0.004));
-  CHECK(job.converter.totals().overhead > cost);
+  job.finish();
+  CHECK_EQ(job.converter.totals().overhead, cost);
 }
 
 TEST_CASE("steps are lean while their fixed cost leaves no room for ops, and not for one costly step") {
   Job job;
   const auto share_lean = [&](int steps, Nanos fixed_cost) {
     job.steps(steps, [&] { job.emit(OwnTime{.fixed = fixed_cost}); });
-    return static_cast<double>(std::ranges::count(std::span(job.plans).last(steps), true, &Plan::is_lean)) / steps;
+    return static_cast<double>(std::ranges::count(std::span(job.plans).last(steps), true, &Plan::is_lean)) /
+           steps;
   };
   CHECK_EQ(share_lean(20, 100 * kMicrosecond), 0);
   share_lean(1, 500_ms);
@@ -86,7 +88,9 @@ TEST_CASE("calls that were only counted give a step the same figures as recorded
         if (is_recorded) {
           job.emit(ModelCall{.module = 1, .with_grad = false, .dimensions = 1, .sizes = {8}});
         }
+        job.is_in_repeated_call = !is_recorded;
         job.spend(100 * kMicrosecond);
+        job.is_in_repeated_call = false;
         if (is_recorded) {
           job.emit(ModelReturn{});
         }

@@ -10,7 +10,7 @@ import torch
 from otelprof import _native
 from otelprof.core import context
 from otelprof.hooks.model_steps import LibraryStep
-from otelprof.hooks.patch import Around, Target, patched
+from otelprof.hooks.patch import Around, Hook, Target, patched
 
 # Whether each graph holds a backward pass, and the id of the optimizer that steps in it, or 0.
 _Contents = weakref.WeakKeyDictionary[Any, tuple[bool, int]]
@@ -18,7 +18,7 @@ _Contents = weakref.WeakKeyDictionary[Any, tuple[bool, int]]
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
     contents: _Contents = weakref.WeakKeyDictionary()
-    hooks = {"capture_end": _end_capture, "capture_begin": _begin_capture, "replay": _replay}
+    hooks: dict[str, Hook] = {"capture_end": _end_capture, "capture_begin": _begin_capture, "replay": _replay}
     for name, hook in hooks.items():
         undo.enter_context(patched(torch.cuda.CUDAGraph, name, functools.partial(hook, target, contents)))
 

@@ -29,7 +29,7 @@ from otelprof.core.context import SpanContext
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # What a hook that is a generator returns.
-Around = Generator[tuple[tuple[Any, ...], dict[str, Any]] | None, tuple[Any, BaseException | None], Any]
+Around = Generator[Any, tuple[Any, BaseException | None], Any]
 Hook = Callable[..., Around | None]
 
 
