@@ -1,7 +1,7 @@
 """The CPU time that the defaults add to the job's thread, beside the cost that otelprof states.
 
-Each job is forked into three copies, so that their objects lie alike. One copy starts otelprof, and another
-is a control. The copies take short turns on one core, and otelprof's own threads may use any core.
+Each job is forked into three copies, so that its model lies alike in all. One copy starts otelprof, and
+another is a control. The copies take short turns on one core, and otelprof's own threads may use any core.
 """
 
 import contextlib
@@ -27,9 +27,9 @@ JOBS = (
 )
 # Each turn begins with cold caches, which would count for much in a shorter one.
 _TURN_SECONDS = 0.1
-_LAUNCH_SECONDS, _LEAST_TURNS = 15, 16
+_LAUNCH_SECONDS, _LEAST_TURNS = 6, 6
 # The first three steps are outside the budget, and the exporter starts after them.
-_WARM_UP_TURNS, _WARM_UP_SECONDS = 5, 3
+_WARM_UP_TURNS, _WARM_UP_SECONDS = 4, 1
 
 
 def _stated_seconds():
@@ -38,7 +38,7 @@ def _stated_seconds():
 
 
 def _serve(connection, step, steps, is_profiled):
-    with otelprof.profile() if is_profiled else contextlib.nullcontext():
+    with otelprof.profile() if is_profiled else contextlib.nullcontext(), job.heap_shuffled():
         # Which steps are recorded follows from their numbers, so each launch gets others.
         otelprof.set_step(random.SystemRandom().randrange(10**9))
         job.take_one_core()
@@ -112,7 +112,7 @@ def run(effort):
     chosen = os.environ.get("JOBS", "").split()
     rows = []
     for make_workload in (each for each in JOBS if not chosen or each.__name__ in chosen):
-        launches = [_launch(make_workload) for _ in range(max(round(10 * effort), 2))]
+        launches = [_launch(make_workload) for _ in range(max(round(13 * effort), 2))]
         control, added, stated, step_seconds = zip(*launches, strict=True)
         error = abs(statistics.fmean(stated) - statistics.fmean(added))
         rows.append(

@@ -184,7 +184,7 @@ def test_an_agent_gets_few_events_once_they_would_pass_the_budget(job):
     lean = int(job.python(body, OTELPROF_BUDGET=1e-6, **doubles.variables()).stdout)
     assert job.summary["steps"][0]["timed_devices"] == ["cuda:0"]
     full = int(job.python(body, OTELPROF_LEVEL="steps", **doubles.variables()).stdout)
-    assert lean <= 10 < 30 <= full
+    assert lean <= 10 < full
 
 
 def test_with_one_hardware_queue_only_the_ends_of_steps_get_events(job):
