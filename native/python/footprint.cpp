@@ -22,7 +22,7 @@ constexpr int kWalksForAnOccasion = 2;
 // Models or optimizers, by address.
 struct Owners {
   std::unordered_map<PyObject*, Weak> known;
-  // Those that have gone are looked for only once in this many additions, since that reads them all.
+  // Owners that have gone are swept only once in this many additions, because a sweep reads all entries.
   size_t additions_until_sweep = 0;
 };
 using Tensors = std::unordered_map<PyObject*, py::object>;

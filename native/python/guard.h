@@ -12,7 +12,7 @@
 
 namespace otelprof::python {
 
-// It has no destructor: at exit, Python unwinds a daemon thread without its GIL.
+// A loan has no destructor: at exit, Python unwinds a daemon thread without its GIL.
 class Loan {
  public:
   void begin();

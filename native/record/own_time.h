@@ -57,7 +57,7 @@ class SampledSection : public Section {
   }
 };
 
-// Times a section that may be long, or may wait for the GIL, with the thread's CPU clock. It has no
+// Times a section that may be long, or may wait for the GIL, with the thread's CPU clock. There is no
 // destructor: at exit, Python unwinds a daemon thread in the middle of such a section.
 class LongSection {
  public:
