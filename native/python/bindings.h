@@ -35,7 +35,7 @@ inline std::string utf8_of(py::handle text) {
   return bytes;
 }
 
-// These two make a built-in function, which costs less to call than one of pybind11's.
+// `method` and `builtin` make a built-in function, which costs less to call than one of pybind11's.
 template <class Function>
 PyMethodDef method(const char* name, Function* function, int flags) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags, nullptr};

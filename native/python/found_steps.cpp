@@ -14,7 +14,7 @@ namespace {
 struct Shared {
   // An `otelprof.hooks.model_steps.ModelSteps`.
   PyObject* steps_helper = nullptr;
-  // These are that object's attributes of the same names. Another thread may be reading the last ones, so
+  // The helper's attributes of the same names. Another thread may be reading those of an earlier helper, so
   // none is released.
   PyObject* graph_task = nullptr;
   PyObject* is_no_request = nullptr;

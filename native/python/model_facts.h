@@ -26,7 +26,7 @@ ModelCall describe(PyObject* module);
 
 // Borrowed, or null. A subclass is left alone, because its shape may be computed in Python.
 PyObject* first_tensor(PyObject* value, int depth);
-// These two take null for no tensor.
+// `add_sizes` and `requires_grad` take null for no tensor.
 void add_sizes(ModelCall& call, PyObject* tensor);
 bool requires_grad(PyObject* tensor);
 // The value is a tensor and no subclass, and no mode or tracer would see it being asked anything.

@@ -97,7 +97,7 @@ class Recorder {
  private:
   struct ThreadBuffer {
     enum class State : uint8_t { Unused, Live, Exited };
-    // These three are the writing thread's alone.
+    // Only the writing thread uses the deferred event, its time and its flag.
     bool is_deferring = false;
     RepeatedCalls deferred;
     Ticks deferred_at = 0;

@@ -48,7 +48,7 @@ def query(path: str, sql: str | None, as_json: bool, limit: int) -> None:
             # DuckDB's own limit leaves out single values, such as one long text, and fetched rows.
             with _growth_limited(2 * run.memory_limit(statement)):
                 relation = run.sql(statement)
-                names = [each[0] for each in relation.description]
+                names = [column[0] for column in relation.description]
                 rows = relation.limit(limit + 1 if sql is not None else _MAX_COLUMNS).fetchall()
         except (duckdb.OutOfMemoryException, MemoryError):
             raise runs.Unusable(

@@ -123,7 +123,7 @@ class _Exporters:
     """The usable exporters of one signal."""
 
     otlp: Endpoint | None
-    # These may include `none`.
+    # The names of the other exporters, which may include `none`.
     others: tuple[str, ...]
 
     @property
@@ -183,7 +183,7 @@ def _otlp_variable(signal: Signal, setting: str) -> str:
 def _protocol(reader: Reader, signal: Signal, otlp_traces: Endpoint | None) -> str:
     """Logs that share the address of `otlp_traces` follow it, because one address speaks one protocol."""
     candidates: tuple[str, ...] = _otlp_variables(signal, "PROTOCOL")
-    own_addresses = (_otlp_variables(each, "ENDPOINT")[0] for each in (signal, "traces"))
+    own_addresses = (_otlp_variables(sharer, "ENDPOINT")[0] for sharer in (signal, "traces"))
     if signal == "logs" and not any(map(text, (candidates[0], *own_addresses))):
         if otlp_traces:
             return otlp_traces.protocol

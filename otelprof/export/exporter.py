@@ -253,7 +253,7 @@ class ExporterThread(threading.Thread):
         self._settings = settings
         self._exporter: Exporter | None = None
         self._stopped = threading.Event()
-        # These imports must not be half done on this thread when the job forks.
+        # The transports are imported here, so that no import is half done on our thread when the job forks.
         for endpoint in filter(None, (settings.otlp_traces, settings.otlp_metrics, settings.otlp_logs)):
             transport.load(endpoint)
         if settings.span_exporter is not None or settings.named_exporters:

@@ -80,7 +80,7 @@ class Outputs:
         sinks: dict[str, transport.Sink] = {}
         errors: dict[str, Exception] = {}
         for name, open_sink in openers.items():
-            # These read files and variables of the user's, and may raise anything.
+            # A sink reads files and variables of the user's, and may raise anything.
             try:
                 sinks[name] = open_sink()
             except Exception as error:
