@@ -11,8 +11,9 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import harness, pairs
-from otelprof.findings import comparison, repeats
-from otelprof.store import folders
+from otelprof.analysis.compare import comparison
+from otelprof.analysis.compare import repeats
+from otelprof.ingest.stored import folders
 
 _SETS = int(os.environ.get("SETS", "100"))
 _RUNS_A_SIDE = 5

@@ -99,7 +99,7 @@ def recording_alone(**options):
 
 def library(source, folder):
     """Compiles one of the C++ files here."""
-    from otelprof.sources import probe
+    from otelprof.runtime import probe
 
     built = Path(folder, f"{source}.so")
     subprocess.run(

@@ -12,7 +12,7 @@ import torch
 from opentelemetry.sdk.trace import TracerProvider
 
 from benchmarks import harness
-from otelprof.store import folders
+from otelprof.ingest.stored import folders
 
 SERVER = """
 import sys, time, torch

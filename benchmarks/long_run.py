@@ -9,10 +9,12 @@ import msgspec
 
 import otelprof
 from benchmarks import workloads
-from otelprof.model.collectives import Sums
-from otelprof.model.history import Histories
+from otelprof.tables.collectives import Sums
+from otelprof.tables.rollup import Histories
 from otelprof.model.samples import add_samples
-from otelprof.store import folders, history, summaries
+from otelprof.ingest.stored import folders
+from otelprof.ingest.stored import table_files as history
+from otelprof.ingest.stored import summaries
 
 # What a process keeps at most.
 _ROWS_A_FILE, _FILES = 25_000, 5

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import otelprof
-import otelprof.export.exporter
+import otelprof.daemon.exporter
 
 PHASES = ("data", "forward", "backward", "optimizer")
 SLOWDOWN = 0.05

@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 import otelprof
 from benchmarks import harness
-from otelprof.findings import analysis
-from otelprof.model.collectives import ranks_in
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.collectives import ranks_in
+from otelprof.ingest.stored import folders
 
 # Each with the kind of finding that it should give.
 FAULTS = {

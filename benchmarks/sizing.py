@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import otelprof
 from benchmarks import harness, workloads
-from otelprof.export import otlp_http
+from otelprof.export.otlp import http as otlp_http
 
 
 def run(effort):

@@ -19,8 +19,8 @@ import torch.distributed as dist
 import otelprof
 from benchmarks import harness
 from benchmarks.catalogue.wasteful import JOBS
-from otelprof.findings import analysis
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.ingest.stored import folders
 
 _TURNS, _STEPS_A_TURN = 6, 3
 

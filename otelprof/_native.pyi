@@ -7,7 +7,7 @@ from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.hooks.model_steps import ModelSteps
 from otelprof.hooks.updates import Updates
-from otelprof.model.job import Position
+from otelprof.core.job import Position
 from otelprof.runtime.launch import Command
 
 _Subject = TypeVar("_Subject")

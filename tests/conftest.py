@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def _probe_is_built():
     """Otherwise the first job to need it would build it, and say so."""
-    from otelprof.sources import probe
+    from otelprof.runtime import probe
 
     probe.build()
 

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 from support.made_up import MS, made_up, slow_step
 
-from otelprof.findings import analysis
-from otelprof.model.finding import Found
-from otelprof.model.rows import Line
-from otelprof.model.run import Run
-from otelprof.model.totals import Incident
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.finding import Found
+from otelprof.tables.rows import Line
+from otelprof.tables.run import Run
+from otelprof.export.totals import Incident
 
 PLACES = ["data", "gc", "other", "collective", "forward"]
 

@@ -13,7 +13,8 @@ from support.jobs import ROOT, eventually, scrape, targets, torchrun
 from otelprof.core import identity
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
-from otelprof.export import deltas, transport
+from otelprof.export.otlp import deltas
+from otelprof.export.otlp import transport
 
 
 @pytest.mark.parametrize(

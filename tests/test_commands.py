@@ -11,8 +11,8 @@ from support.models import Training
 
 import otelprof
 from otelprof.cli import main
-from otelprof.findings import analysis
-from otelprof.model.run import Process, Run
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.run import Process, Run
 
 
 def invoke(*arguments):

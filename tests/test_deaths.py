@@ -9,7 +9,7 @@ import pytest
 from support.jobs import eventually, exporters, free_port, scrape, targets, total
 from support.receivers import HttpReceiver, Reply
 
-from otelprof.export import death
+from otelprof.daemon import death
 
 DIES_IN_BACKWARD = """
 import ctypes, signal

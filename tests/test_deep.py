@@ -21,7 +21,7 @@ from torch.nn import functional as F
 
 import otelprof
 from otelprof.core import log
-from otelprof.sources import probe
+from otelprof.runtime import probe
 
 
 @pytest.fixture

@@ -78,8 +78,8 @@ def test_attributes():
     written = source(
         "native/trace/fields.cpp",
         "native/sources/kineto/metadata.cpp",
-        "otelprof/export/envelope.py",
-        "otelprof/export/findings.py",
+        "otelprof/export/otlp/envelope.py",
+        "otelprof/daemon/findings.py",
     )
     assert listed - {"otelprof.start", "otelprof.step", "otelprof.work.UNIT"} | {"otelprof.work."} == set(
         re.findall(r'"((?:otelprof|pytorch|code|thread|error)\.[\w.]+)"', written)

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 
 import otelprof
 from otelprof.cli import main
-from otelprof.export import history
-from otelprof.findings import analysis
-from otelprof.store import folders
+from otelprof.daemon import table_keeper as history
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.ingest.stored import folders
 
 pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
@@ -191,7 +191,7 @@ def test_an_exception_is_kept_though_its_teardown_blocks(job):
 @pytest.mark.slow
 def test_any_step_can_be_told_of_and_old_rows_give_way(tmp_path, monkeypatch, exporter_on_a_thread):
     monkeypatch.setattr(history, "_ROWS_A_FILE", 100)
-    monkeypatch.setattr("otelprof.export.files._SUMMARY_SECONDS", 0.02)
+    monkeypatch.setattr("otelprof.daemon.files._SUMMARY_SECONDS", 0.02)
     with otelprof.profile():
         for number in range(1200):
             with otelprof.step():

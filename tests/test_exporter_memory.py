@@ -7,10 +7,11 @@ import pytest
 from support.jobs import eventually
 
 import otelprof
-from otelprof.export import files, history
-from otelprof.model.history import Histories
-from otelprof.model.report import ExportCounts
-from otelprof.model.rows import Line, Row
+from otelprof.daemon import files
+from otelprof.daemon import table_keeper as history
+from otelprof.tables.rollup import Histories
+from otelprof.export.report import ExportCounts
+from otelprof.tables.rows import Line, Row
 from otelprof.runtime import lifecycle
 
 
@@ -43,7 +44,7 @@ def test_a_backlog_of_rows_is_not_decoded_at_once(record, tmp_path, traced, monk
     with record():
         report = lifecycle.THIS_PROCESS.session.recorded().report()
     monkeypatch.setattr("otelprof.findings.kinds.OF_HISTORY", ())
-    monkeypatch.setattr("otelprof.model.history._MUCH_ROOM", (16, 100))
+    monkeypatch.setattr("otelprof.tables.rollup._MUCH_ROOM", (16, 100))
     keeper = history.HistoryKeeper(ExportCounts(), is_live=True)
     for first in range(0, 10_000, 100):
         keeper.steps.add(msgspec.json.Encoder().encode_lines(rows(range(first, first + 100))))

@@ -14,8 +14,10 @@ from support.receivers import HttpReceiver, Reply
 from support.spans import attributes_of, processes_in, steps_in
 
 import otelprof
-from otelprof.export import destination, files, sender
-from otelprof.export.findings import FindingSender
+from otelprof.export.otlp import destination
+from otelprof.daemon import files
+from otelprof.export.otlp import sender
+from otelprof.daemon.findings import FindingSender
 
 
 def test_otlp_honours_the_standard_variables(job, receiver):

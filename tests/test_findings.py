@@ -8,11 +8,12 @@ import msgspec
 import pytest
 from support.jobs import ROOT
 
-from otelprof.findings import analysis, kinds
-from otelprof.model.history import Histories
-from otelprof.model.rows import Line, Row
-from otelprof.model.run import Process, Run
-from otelprof.model.totals import Incident, OpenStep
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis import detectors as kinds
+from otelprof.tables.rollup import Histories
+from otelprof.tables.rows import Line, Row
+from otelprof.tables.run import Process, Run
+from otelprof.export.totals import Incident, OpenStep
 
 MS, MIB = 10**6, 2**20
 

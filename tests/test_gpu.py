@@ -10,7 +10,7 @@ import pytest
 from support import doubles
 from support.jobs import ROOT, installed
 
-from otelprof.sources import probe
+from otelprof.runtime import probe
 
 START = """
 import glob, threading, otelprof, gpu

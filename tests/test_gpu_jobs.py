@@ -8,9 +8,10 @@ import pytest
 from support import doubles
 from support.jobs import ROOT, Job, torchrun
 
-from otelprof.findings import analysis, comparison
-from otelprof.model.run import Run
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.compare import comparison
+from otelprof.tables.run import Run
+from otelprof.ingest.stored import folders
 
 pytestmark = pytest.mark.job
 

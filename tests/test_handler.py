@@ -12,7 +12,7 @@ from support.spans import processes_in, steps_in
 from torch.profiler import profile, schedule
 
 import otelprof
-from otelprof.sources import results
+from otelprof.ingest import results
 
 
 def profiled(training, on_trace_ready, active=2, **options):
@@ -243,7 +243,7 @@ def test_a_window_covers_the_whole_of_a_step_with_two_optimizers(second, job, no
 def test_a_window_gives_way_to_the_jobs_own_profiler_to_a_fork_and_to_time(job, no_compiler):
     job.python(
         """
-        import concurrent.futures, otelprof.sources.windows as windows
+        import concurrent.futures, otelprof.runtime.windows as windows
         windows._LONGEST_SECONDS = windows._LEAST_PAUSE_SECONDS = 0
         recording = torch.autograd._profiler_enabled
 

@@ -15,8 +15,8 @@ from support.jobs import eventually
 from support.models import Training
 
 import otelprof
-from otelprof.findings import analysis
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.ingest.stored import folders
 
 TRACER = TracerProvider(shutdown_on_exit=False).get_tracer("application")
 

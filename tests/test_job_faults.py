@@ -11,7 +11,7 @@ from support.models import Training
 from torch.profiler import record_function
 
 import otelprof
-from otelprof.sources import probe
+from otelprof.runtime import probe
 
 ENDINGS = {
     "sys.exit": ("sys.exit(3)", 3),

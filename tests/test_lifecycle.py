@@ -22,7 +22,7 @@ from support.spans import steps_in
 import otelprof
 import otelprof.runtime.lifecycle
 from otelprof.core import log
-from otelprof.sources import probe
+from otelprof.runtime import probe
 
 
 def process_state():

@@ -12,10 +12,10 @@ from support import doubles
 from support.jobs import ROOT
 
 from otelprof.cli import main
-from otelprof.findings.kinds import memory_growth
-from otelprof.model.history import Past
-from otelprof.model.rows import Row
-from otelprof.sources import pickles
+from otelprof.analysis.detectors import memory_growth
+from otelprof.tables.rollup import Past
+from otelprof.tables.rows import Row
+from otelprof.ingest import pickles
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 MIB = 2**20

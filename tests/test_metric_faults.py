@@ -10,10 +10,11 @@ from support.models import Training
 
 import otelprof
 from otelprof.export import metrics
-from otelprof.findings import claims, kinds
-from otelprof.model.finding import Found
-from otelprof.model.report import ExportCounts
-from otelprof.model.run import Run
+from otelprof.analysis import claims
+from otelprof.analysis import detectors as kinds
+from otelprof.analysis.finding import Found
+from otelprof.export.report import ExportCounts
+from otelprof.tables.run import Run
 
 pytestmark = pytest.mark.usefixtures("exporter_on_a_thread", "_probe_is_built")
 

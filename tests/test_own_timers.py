@@ -9,10 +9,10 @@ import statistics
 import pytest
 from support.jobs import ROOT, torchrun
 
-from otelprof.findings import analysis
-from otelprof.model.rows import PAUSES
-from otelprof.model.run import Run
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.rows import PAUSES
+from otelprof.tables.run import Run
+from otelprof.ingest.stored import folders
 
 VARIABLES = {"OTELPROF": None, "PYTHONPATH": ROOT / "tests", "HF_HUB_OFFLINE": 1}
 

@@ -11,10 +11,10 @@ from support.jobs import ROOT, eventually, torchrun
 from support.made_up import MS, made_up
 
 import otelprof
-from otelprof.findings import analysis
-from otelprof.model.collectives import Sums
-from otelprof.model.rows import Row
-from otelprof.model.run import NoRun, Run, Tables
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.collectives import Sums
+from otelprof.tables.rows import Row
+from otelprof.tables.run import NoRun, Run, Tables
 from otelprof.model.samples import add_samples
 
 EVIDENCE = ROOT.parent / "shared/evidence"

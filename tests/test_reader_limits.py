@@ -20,7 +20,7 @@ import otelprof
 from otelprof import _native
 from otelprof.cli import main
 from otelprof.core import log
-from otelprof.sources import pickles
+from otelprof.ingest import pickles
 
 # Runs commands in turn, each with 10 s of CPU, and prints the status and the messages of each.
 LIMITED = """

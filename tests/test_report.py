@@ -16,13 +16,14 @@ from support.made_up import MS, made_up
 
 import otelprof
 from otelprof.cli import main
-from otelprof.model import SUMMARY_SUFFIX
-from otelprof.model.collectives import Sums
-from otelprof.model.finding import Found
-from otelprof.model.memory import Holder, Peak, Point
-from otelprof.model.rows import Row
+from otelprof.tables import SUMMARY_SUFFIX
+from otelprof.tables.collectives import Sums
+from otelprof.analysis.finding import Found
+from otelprof.tables.memory import Holder, Peak, Point
+from otelprof.tables.rows import Row
 from otelprof.model.samples import add_samples
-from otelprof.store import history, summaries
+from otelprof.ingest.stored import table_files as history
+from otelprof.ingest.stored import summaries
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ from support.jobs import eventually, scrape, targets
 from support.spans import attributes_of
 
 from otelprof.core.settings import Limits, Settings
-from otelprof.export.findings import FindingSender
-from otelprof.model.finding import Found
+from otelprof.daemon.findings import FindingSender
+from otelprof.analysis.finding import Found
 
 SLOWS_AND_DIES = """
 import signal

@@ -9,7 +9,7 @@ from support.models import Training
 
 from otelprof.cli import doctor, main
 from otelprof.core.settings import Settings
-from otelprof.export import transport
+from otelprof.export.otlp import transport
 
 URL = "http://127.0.0.1:1"
 

@@ -12,7 +12,8 @@ from click.testing import CliRunner
 from support.spans import steps_in
 
 from otelprof.cli import main
-from otelprof.store import folders, summaries
+from otelprof.ingest.stored import folders
+from otelprof.ingest.stored import summaries
 
 DATA = Path(__file__).parent / "data/format-1"
 

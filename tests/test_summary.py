@@ -15,9 +15,10 @@ from torch import nn
 
 import otelprof
 from otelprof.cli import main
-from otelprof.findings import analysis, peaks
-from otelprof.model.run import Process, Run
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.remedies import peaks
+from otelprof.tables.run import Process, Run
+from otelprof.ingest.stored import folders
 
 
 def summary_of(run):

@@ -11,12 +11,14 @@ from support.jobs import ROOT
 from support.made_up import MS, made_up
 
 from otelprof.cli import main
-from otelprof.findings import claims, loading
-from otelprof.findings.kinds import device_waits, waste
-from otelprof.model.rows import OpRow
-from otelprof.model.run import Run
-from otelprof.model.totals import Device, DeviceMemory, DeviceWaits, HostCost, OpTotal, WorkerLine
-from otelprof.store import folders
+from otelprof.analysis import claims
+from otelprof.analysis.detectors import loading
+from otelprof.analysis.detectors import device_waits
+from otelprof.analysis.detectors import waste
+from otelprof.tables.rows import OpRow
+from otelprof.tables.run import Run
+from otelprof.export.totals import Device, DeviceMemory, DeviceWaits, HostCost, OpTotal, WorkerLine
+from otelprof.ingest.stored import folders
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 

@@ -7,8 +7,8 @@ import pytest
 from support.jobs import eventually, exporters
 from support.receivers import HttpReceiver
 
-from otelprof.export.merging import merged
-from otelprof.model.totals import Totals
+from otelprof.daemon.merging import merged
+from otelprof.export.totals import Totals
 
 TASKS = """
 import multiprocessing

@@ -19,7 +19,7 @@ def build() -> None:
 def build_and_load() -> Path:
     if importlib.util.find_spec("torch") is None:
         raise ProbeError("torch is not installed in this environment. Install it first")
-    from otelprof.sources import probe
+    from otelprof.runtime import probe
 
     probe.load()
     return probe.build()

@@ -5,7 +5,8 @@ import click
 import msgspec
 
 from otelprof.cli import runs
-from otelprof.findings import comparison, repeats
+from otelprof.analysis.compare import comparison
+from otelprof.analysis.compare import repeats
 from otelprof.views import comparison as view
 
 

@@ -63,7 +63,7 @@ def _torch() -> str:
 def _compiler() -> str:
     if importlib.util.find_spec("torch") is None:
         raise _Note("not checked without torch")
-    from otelprof.sources import probe
+    from otelprof.runtime import probe
 
     try:
         return str(shutil.which(probe.compiler()[0]))
@@ -119,7 +119,7 @@ def _folder() -> str:
 
 
 def _upload() -> str:
-    from otelprof.store.remote import Store, StoreError
+    from otelprof.ingest.stored.remote import Store, StoreError
 
     if not (url := Options.resolve({}).upload):
         return "off. Set OTELPROF_UPLOAD to copy runs to an object store"
@@ -151,7 +151,7 @@ def _traces() -> str:
 
 
 def _metrics() -> str:
-    from otelprof.export.scrape import listen
+    from otelprof.export.prometheus.scrape import listen
 
     settings = _settings()
     found = [_reach(settings.otlp_metrics)] if settings.otlp_metrics else []
@@ -170,7 +170,7 @@ def _metrics() -> str:
 
 def _reach(endpoint: Endpoint) -> str:
     """Sends an empty request, which tries the address, TLS and headers and stores nothing."""
-    from otelprof.export.transport import Undelivered, connect
+    from otelprof.export.otlp.transport import Undelivered, connect
 
     try:
         connect(endpoint).send(b"")

@@ -7,7 +7,7 @@ import click
 from otelprof.cli import runs
 from otelprof.core import log
 from otelprof.core.settings import Settings
-from otelprof.model.run import Run
+from otelprof.tables.run import Run
 from otelprof.views import perfetto, table
 
 
@@ -69,7 +69,7 @@ def _write_parquet(paths: tuple[str, ...], folder: Path | None) -> None:
 
 
 def _send(run: Run, wait: float) -> bool:
-    from otelprof.export.forwarding import forward
+    from otelprof.export.otlp.forwarding import forward
 
     settings = Settings.from_environment()
     if (endpoint := settings.otlp_traces) is None:

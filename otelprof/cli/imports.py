@@ -14,13 +14,14 @@ from otelprof.core import launches, log
 from otelprof.core.errors import OptionError
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.findings import analysis
-from otelprof.model.run import Run
-from otelprof.sources import files, processes
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.run import Run
+from otelprof.ingest import files
+from otelprof.ingest import processes
 from otelprof.views import screen
 
 if TYPE_CHECKING:
-    from otelprof.export.importer import Importer
+    from otelprof.daemon.importer import Importer
 
 _YEAR_2001_NS = 10**18
 
@@ -46,7 +47,7 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
     from rich.console import Console
     from rich.progress import Progress
 
-    from otelprof.export.importer import DestinationGone
+    from otelprof.daemon.importer import DestinationGone
 
     importer = _importer(flags, paths[0], wait)
     found, empty = files.find(paths)
@@ -79,7 +80,7 @@ def import_(paths: tuple[Path, ...], shift_to_now: bool, wait: float, **flags: s
 
 
 def _importer(flags: dict[str, str | None], first: Path, wait: float) -> "Importer":
-    from otelprof.export.importer import Importer
+    from otelprof.daemon.importer import Importer
 
     try:
         options, settings = Options.resolve(flags), Settings.from_environment()

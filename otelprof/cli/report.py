@@ -21,7 +21,7 @@ def report(paths: tuple[str, ...], output: Path, base: str | None) -> None:
     RUN is a run's folder, a folder of runs (the latest is taken), or torch.profiler trace files. It may be a
     URL.
     """
-    from otelprof.findings import comparison
+    from otelprof.analysis.compare import comparison
     from otelprof.views.report import page
 
     runs.refuse_to_overwrite(output, [*paths, *filter(None, [base])])

@@ -11,10 +11,10 @@ from otelprof.cli.flags import option_flags
 from otelprof.core import launches, log
 from otelprof.core.errors import OptionError
 from otelprof.core.options import OPTIONS, Options
-from otelprof.findings import analysis
-from otelprof.model.run import NoRun
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.run import NoRun
 from otelprof.runtime import launch
-from otelprof.store import folders
+from otelprof.ingest.stored import folders
 from otelprof.views import screen
 
 _EXPORTER_SECONDS = 10

@@ -8,9 +8,10 @@ import click
 
 from otelprof.core import log
 from otelprof.core.errors import OptionError
-from otelprof.model.run import NoRun, Run
+from otelprof.tables.run import NoRun
+from otelprof.tables.run import Run
 from otelprof.reading import opening
-from otelprof.store import folders
+from otelprof.ingest.stored import folders
 
 
 class Unusable(click.ClickException):

@@ -7,12 +7,14 @@ from pathlib import Path
 import click
 import msgspec
 
+from otelprof.analysis.summary import schema
 from otelprof.core import log
 from otelprof.core.errors import OptionError
-from otelprof.findings import analysis, one_step
-from otelprof.model.run import NoRun
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.summary import one_step
+from otelprof.tables.run import NoRun
 from otelprof.reading import opening
-from otelprof.store import folders
+from otelprof.ingest.stored import folders
 from otelprof.views import one_step as step_view
 from otelprof.views import screen
 from otelprof.views.terminal import Terminal
@@ -50,8 +52,8 @@ def _summarise(source: opening.Source, as_json: bool, step: int | None, watch: b
     if source.paths and opening.are_trace_files(source.paths):
         if watch or step is not None:
             raise click.UsageError("--step and --watch need a run's folder. `otelprof import` makes one")
-        whole = analysis.analyse(opening.read_trace_files(source.paths))
-        _print_json(whole) if as_json else screen.show(whole)
+        with opening.as_folder(source.paths) as folder:
+            _print(analysis.analyse(folders.latest(folder)), as_json)
     elif step is not None:
         found = one_step.on_each_rank(folders.latest(source.folder, fetch=source.fetch), step)
         _print_json(found) if as_json else step_view.show(step, found)
@@ -77,6 +79,13 @@ def _print_json(found: object) -> None:
     click.echo(json.dumps(msgspec.to_builtins(found), indent=2))
 
 
+def _print(found: schema.Summary, as_json: bool) -> None:
+    if as_json:
+        _print_json(schema.as_json(found))
+    else:
+        screen.show(found)
+
+
 def _show(source: opening.Source, as_json: bool, redraws: bool = False) -> bool:
     """Says whether every process has ended."""
     # Thousands of ranks make millions of objects, none of which is garbage.
@@ -88,7 +97,7 @@ def _show(source: opening.Source, as_json: bool, redraws: bool = False) -> bool:
         gc.enable()
     if redraws and not as_json:
         Terminal(stderr=False).clear()
-    _print_json(found) if as_json else screen.show(found)
+    _print(found, as_json)
     return all(
         each.finished or any(incident.kind == "died" for incident in each.incidents) for each in run.processes
     )

@@ -17,12 +17,14 @@ _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+# A file, a line and a function.
+SiteFields = tuple[str, int, str]
 
 
 class CompiledFrame(TypedDict):
     """A function that torch.compile has compiled, or the rest of one after a graph break."""
 
-    site: str
+    site: SiteFields
     compiles: int
     recompiles: int
     recompile_ns: int
@@ -34,7 +36,7 @@ class CompiledFrame(TypedDict):
     # The step in which it hit the recompile limit.
     gave_up_at: int | None
     # The reason at each site.
-    breaks: dict[str, str]
+    breaks: list[tuple[SiteFields, str]]
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Where traces and metrics go."""
+"""Turns a process's results into what backends take."""

@@ -11,14 +11,16 @@ from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
 from otelprof.core import log
 from otelprof.core.identity import clean
 from otelprof.core.version import __version__
-from otelprof.findings import claims
-from otelprof.findings.kinds import KINDS, OF_ALL_RANKS
-from otelprof.model.collectives import Group
-from otelprof.model.finding import Found
-from otelprof.model.memory import CATEGORIES, highest
-from otelprof.model.report import Exemplar, Report
-from otelprof.model.site import shown
-from otelprof.model.totals import Clocks, StepTotals, TokenTimes, Totals
+from otelprof.analysis.detectors import KINDS_OF_ONE_PROCESS
+from otelprof.tables.collectives import Group
+from otelprof.analysis.claims.candidate import Finding
+from otelprof.tables.memory import CATEGORIES, highest
+from otelprof.export.report import Exemplar, Report
+from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.devices import Clocks
+from otelprof.export.totals import StepTotals
+from otelprof.export.totals import TokenTimes
+from otelprof.export.totals import Totals
 
 BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
 
@@ -172,14 +174,13 @@ def _step_counter(key: str, name: str, help: str) -> Metric:
     return _by(name + "{step_name}", help, values)
 
 
-@functools.lru_cache(maxsize=1)
-def _current_findings(report: Report) -> list[Found]:
-    return [each for each in claims.of_report(report) if each.kind != "stalled" or report.totals.stalled]
+def _current_findings(report: Report) -> list[Finding]:
+    return [each for each in report.findings if each.kind != "stalled" or report.totals.stalled]
 
 
 def _findings(report: Report) -> Samples:
     found = {each.kind for each in _current_findings(report)}
-    return [((kind,), int(kind in found)) for kind in KINDS if kind not in OF_ALL_RANKS]
+    return [((kind,), int(kind in found)) for kind in KINDS_OF_ONE_PROCESS]
 
 
 def _of_groups(report: Report, value: Callable[[list[Group]], float | None]) -> Samples:
@@ -194,7 +195,7 @@ def _of_groups(report: Report, value: Callable[[list[Group]], float | None]) -> 
 def _finding_shares(report: Report) -> Samples:
     shares: dict[tuple[str, ...], float] = defaultdict(float)
     for each in _current_findings(report)[:_MAX_FINDINGS]:
-        shares[each.kind, shown(each.subject), shown(each.site or "")] += each.share or 0
+        shares[each.kind, each.subject, str(each.site or "")] += each.share or 0
     return shares.items()
 
 

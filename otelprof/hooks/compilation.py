@@ -48,15 +48,15 @@ def _end(*_: object) -> None:
     _native.end_phase("compile")
 
 
-def _site(file: str, line: int, function: str) -> str:
-    return identity.clean(f"{file}:{line} in " + _RESUMED.sub(r"\1", function))
+def _site(file: str, line: int, function: str) -> identity.SiteFields:
+    return identity.clean(file), line, identity.clean(_RESUMED.sub(r"\1", function))
 
 
 class _Frames:
     def __init__(self, target: Target, utils: Any) -> None:
         self._target, self._utils = target, utils
         self._breaks: list[Any] = utils.graph_break_reasons
-        self._frames: dict[str, CompiledFrame] = {}
+        self._frames: dict[identity.SiteFields, CompiledFrame] = {}
 
     def follow(self, code: CodeType, *_: object, **__: object) -> Around:
         known, began = len(self._breaks), time.monotonic_ns()
@@ -76,7 +76,7 @@ class _Frames:
             last_recompile_at=step,
             guard="",
             gave_up_at=None,
-            breaks={},
+            breaks=[],
         )
         if metrics.recompile_reason:
             frame["guard"] = identity.clean(_guard_in(metrics.recompile_reason))
@@ -92,7 +92,8 @@ class _Frames:
         for each in (each for each in breaks if each.user_stack and len(frame["breaks"]) < _MAX_BREAKS):
             line = each.user_stack[-1]
             reason = identity.clean(each.reason.strip().partition("\n")[0][:_MAX_CHARACTERS])
-            frame["breaks"].setdefault(_site(line.filename, line.lineno, line.name), reason)
+            if (at := _site(line.filename, line.lineno or 0, line.name)) not in dict(frame["breaks"]):
+                frame["breaks"].append((at, reason))
         self._frames[site] = frame
         if len(self._frames) > _MAX_FRAMES:
             del self._frames[min(self._frames, key=lambda each: _troubles(self._frames[each]))]

@@ -13,16 +13,19 @@ from otelprof import _native
 from otelprof.core import log, urls
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.findings import claims, kinds
-from otelprof.findings.kinds import waste
-from otelprof.model import SUMMARY_SUFFIX
-from otelprof.model.history import Histories
-from otelprof.model.report import ExportCounts
-from otelprof.model.run import NoRun, Process, Run, Tables
-from otelprof.sources import dumps, files, processes, snapshots
-from otelprof.store import folders, summaries
-from otelprof.store.history import Fetch
-from otelprof.store.remote import Copy
+from otelprof.tables import SUMMARY_SUFFIX
+from otelprof.tables.run import NoRun
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
+from otelprof.tables.step_tables import Tables
+from otelprof.ingest import dumps
+from otelprof.ingest import files
+from otelprof.ingest import processes
+from otelprof.ingest import snapshots
+from otelprof.ingest.stored import folders
+from otelprof.ingest.stored import summaries
+from otelprof.ingest.stored.table_files import Fetch
+from otelprof.ingest.stored.remote import Copy
 
 _DISK_SECONDS = 60
 
@@ -63,21 +66,19 @@ def as_folder(paths: Sequence[Path], max_spans: int | None = None) -> Iterator[P
     if stepless := _read_stepless(paths):
         with tempfile.TemporaryDirectory(prefix="otelprof-") as folder:
             for each in stepless:
-                Path(folder, f"rank{each.rank}{SUMMARY_SUFFIX}").write_bytes(
-                    msgspec.json.encode(summaries.as_stored(each))
-                )
+                Path(folder, f"rank{each.rank}{SUMMARY_SUFFIX}").write_bytes(summaries.encoded(each))
             yield Path(folder)
         return
     if not (paths and are_trace_files(paths)):
         yield paths[0] if paths else default_folder()
         return
-    from otelprof.export.importer import Importer
+    from otelprof.daemon.importer import Importer
 
     with tempfile.TemporaryDirectory(prefix="otelprof-") as folder:
         options = Options.resolve({"dir": folder, "max_spans": max_spans})
         settings = dataclasses.replace(Settings.for_nothing(), to_files=max_spans is not None)
         service = processes.service_named_after(paths[0])
-        importer = Importer(options, settings, options.run_id or service, service, _DISK_SECONDS)
+        importer = Importer(options, settings, options.run_id or "trace-files", service, _DISK_SECONDS)
         log.skip_topic("outputs")
         for profile in _profiles(paths):
             importer.export(profile, lambda share: None)
@@ -114,15 +115,6 @@ def _read_stepless(paths: Sequence[Path]) -> list[Process]:
     return [] if has_traces else snapshots.read(snapshots.find(paths), service)
 
 
-def read_trace_files(paths: Sequence[Path]) -> Run:
-    """Nothing is written or sent."""
-    if stepless := _read_stepless(paths):
-        return Run(stepless)
-    options, service = Options.resolve({}), processes.service_named_after(paths[0])
-    run = processes.of_run(options.run_id or "trace-files", service, options)
-    return Run(map(_as_process, processes.replay(_profiles(paths), run, options)))
-
-
 def _profiles(paths: Sequence[Path]) -> Iterator[_native.Profile]:
     found, empty = files.find(paths)
     for folder in empty:
@@ -134,20 +126,3 @@ def _profiles(paths: Sequence[Path]) -> Iterator[_native.Profile]:
             raise NoRun(f"{path} cannot be read: {error}") from None
         files.warn_of_damage(path, profile)
         yield profile
-
-
-def _as_process(replayed: processes.Replayed) -> Process:
-    histories, counts = Histories(), ExportCounts()
-    histories.add(replayed.rows)
-    counts.set_findings(
-        [found for past in histories.pasts() for found in claims.found_by(kinds.OF_HISTORY, past)]
-    )
-    report = counts.report(replayed.identity, replayed.totals, ended_normally=True)
-    process = report.as_process(replayed.identity.service, finished=True)
-    process.tables = Tables(replayed.rows, replayed.ops)
-    for name in process.steps:
-        ops = (row for row in replayed.ops if row.name == name)
-        costs, found = waste.analyse(name, process, ops, histories.recent(name))
-        process.costs = process.costs | {name: costs} if costs else process.costs
-        process.history_findings = process.history_findings + found
-    return process

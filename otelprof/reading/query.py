@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 
+from otelprof.analysis.summary.schema import as_json
 from otelprof.core.errors import QueryError
-from otelprof.findings import analysis
-from otelprof.model.run import Run
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.run import Run
 from otelprof.reading import opening
 from otelprof.reading.tables import TABLES, Loader
 
@@ -45,7 +46,6 @@ class LoadedRun:
         self._opened = source = opening.Source(names, every_run=True)
         weakref.finalize(self, source.close)
         source.refresh()
-        self._paths = source.paths
         folder = source.enter_context(opening.as_folder(source.paths, 0 if with_spans else None))
         self._runs: list[Run] = opening.all_runs(folder, source.fetch)
         scratch = self._opened.enter_context(tempfile.TemporaryDirectory(prefix="otelprof-"))
@@ -55,9 +55,7 @@ class LoadedRun:
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
         """What `otelprof summary --json` prints. For a folder of runs, it is of the latest."""
-        is_file = self._paths and opening.are_trace_files(self._paths)
-        found = analysis.analyse(opening.read_trace_files(self._paths) if is_file else self._runs[0])
-        return dict(json.loads(msgspec.json.encode(found)))
+        return as_json(analysis.analyse(self._runs[0]))
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
         """One `SELECT`, as a DuckDB relation. Raises `QueryError` for any other statement.

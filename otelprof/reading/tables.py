@@ -1,35 +1,37 @@
-"""The tables that SQL sees.
+"""The tables that SQL sees. They are a run's own tables, which DuckDB takes as lines of JSON."""
 
-Each is a query over files of JSON lines, which are written when it is first used.
-"""
-
-import concurrent.futures
-import shutil
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import duckdb
 import msgspec
 
-from otelprof.findings import analysis, claims
-from otelprof.model.run import Process, Run
-from otelprof.store import traces
-from otelprof.store.history import StoredTables
+from otelprof.analysis.summary import findings
+from otelprof.ingest.stored import traces
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
+from otelprof.tables.site import Site
 
-_ENCODER = msgspec.json.Encoder()
+
+@functools.lru_cache(maxsize=4096)
+def _site_as_json(site: Site) -> dict[str, object]:
+    return {"file": site.file, "line": site.line or None, "function": site.function, "shown": str(site)}
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_site_as_json)
+_SITE = "STRUCT(file VARCHAR, line BIGINT, function VARCHAR, shown VARCHAR)"
+_ROWS_A_WRITE = 10_000
 
 
 @dataclass(frozen=True)
 class _Source:
-    """Lines of JSON for each process, and the SQL type of each of their keys."""
+    """The rows of each process, and the SQL type of each of their keys."""
 
-    # The last argument asks to leave out damaged lines, where finding those takes extra time.
-    lines: Callable[[Run, Process, bool], Iterable[bytes]]
+    rows: Callable[[Run, Process], Iterable[object]]
     types: dict[str, str]
-    # The keys that every sound line has.
-    required: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,54 +44,78 @@ class Table:
 
 def _types(**keys: str) -> dict[str, str]:
     return {
-        key: kind.replace("TIMES", "MAP(VARCHAR, BIGINT)")
+        key: kind.replace("TIMES", "MAP(VARCHAR, BIGINT)").replace("SITE", _SITE)
         for kind, own in keys.items()
         for key in own.split()
     }
 
 
-def _spans(run: Run, process: Process, is_checked: bool) -> Iterator[bytes]:
+def _spans(run: Run, process: Process) -> Iterator[object]:
     # Every start of otelprof in one process writes to the same files.
     if process is next(
         each for each in run.by_rank[process.rank] if (each.host, each.pid) == (process.host, process.pid)
     ):
         for file in process.tables.trace_files():
             for _, line in traces.lines_of(file):
-                yield _ENCODER.encode_lines(
-                    msgspec.structs.asdict(span)
-                    | {"attributes": {each.key: each.value.plain() for each in span.attributes}}
-                    for span in traces.spans_in(line, traces.Span, file)
-                )
+                for span in traces.spans_in(line, traces.Span, file):
+                    attributes = {attribute.key: attribute.value.plain() for attribute in span.attributes}
+                    yield msgspec.structs.asdict(span) | {"attributes": attributes}
 
 
-def _findings(run: Run, process: Process, is_checked: bool) -> Iterator[bytes]:
-    if process is run.first:
-        yield _ENCODER.encode_lines(map(analysis.published, claims.of_run(run)))
+def _samples(run: Run, process: Process) -> Iterator[object]:
+    for row in process.tables.steps():
+        for line in row.lines:
+            yield msgspec.structs.asdict(line) | {"name": row.name, "number": row.number, "outcome": row.outcome}
 
 
-def _process(run: Run, process: Process, is_checked: bool) -> Iterator[bytes]:
-    yield _ENCODER.encode_lines([{key: getattr(process, key) for key in _SOURCES["processes"].types}])
+def _profile(run: Run, process: Process) -> Iterator[object]:
+    """Each time is rounded so that the running sum stays exact."""
+    host_ns = device_ns = 0.0
+    for part, steps, place, cost in process.profile.rows():
+        of_steps = {key: getattr(steps, key) for key in ("name", "number", "steps", "outcome")} if steps else {}
+        times = {
+            "host_ns": round(host_ns + cost.host_ns) - round(host_ns),
+            "device_ns": round(device_ns + cost.device_ns) - round(device_ns),
+        }
+        host_ns, device_ns = host_ns + cost.host_ns, device_ns + cost.device_ns
+        yield {"part": part, **of_steps, **{key: value for key, value in place._asdict().items() if value}, **times}
+
+
+def _findings(run: Run, process: Process) -> Iterable[object]:
+    return [candidate.published() for candidate in findings.of_run(run)] if process is run.first else ()
+
+
+def _process(run: Run, process: Process) -> Iterator[object]:
+    yield {key: getattr(process, key) for key in _SOURCES["processes"].types}
 
 
 _SOURCES = {
     "steps": _Source(
-        lambda run, process, is_checked: cast(StoredTables, process.tables).steps_as_json(is_checked),
+        lambda run, process: process.tables.steps(),
         _types(
             VARCHAR="name outcome",
             BIGINT="number steps end_unix_ns time_ns longest_ns cpu_ns device_ns resident_bytes device_bytes "
             "elements input_tokens output_tokens",
             TIMES="phases_ns waits_ns",
         )
-        | {"lines": "VARCHAR[][]", "collectives": "VARCHAR[][]"},
-        ("name", "number", "end_unix_ns", "time_ns"),
+        | {"collectives": "VARCHAR[][]"},
     ),
+    "samples": _Source(_samples, _types(VARCHAR="name outcome thread phase", BIGINT="number time_ns", SITE="site")),
     "ops": _Source(
-        lambda run, process, is_checked: cast(StoredTables, process.tables).ops_as_json(is_checked),
+        lambda run, process: process.tables.ops(),
         _types(
-            VARCHAR="name outcome op caller shapes dtypes module site library_site phase",
+            VARCHAR="name outcome op caller shapes dtypes module phase",
             BIGINT="number calls host_ns device_ns flops bytes",
+            SITE="site library_site",
         ),
-        ("name", "number", "op", "calls", "host_ns"),
+    ),
+    "profile": _Source(
+        _profile,
+        _types(
+            VARCHAR="part name outcome phase module op kernel",
+            BIGINT="number steps host_ns device_ns",
+            SITE="site library_site",
+        ),
     ),
     "spans": _Source(
         _spans,
@@ -101,7 +127,7 @@ _SOURCES = {
     ),
     "findings": _Source(
         _findings,
-        _types(VARCHAR="kind title advice subject site trace_id", DOUBLE="share")
+        _types(VARCHAR="kind title advice subject trace_id", DOUBLE="share", SITE="site")
         | dict.fromkeys(("steps", "ranks", "interval_unix_ns"), "BIGINT[]"),
     ),
     "processes": _Source(
@@ -113,8 +139,15 @@ _SOURCES = {
         ),
     ),
 }
+
+
+def _or(default: str, columns: str) -> str:
+    """A row leaves out the fields that have their defaults."""
+    return ", ".join(f"coalesce({column}, {default}) AS {column}" for column in columns.split())
+
+
+_EMPTY = "''"
 _OWNER = "STRUCT(filename VARCHAR, run_id VARCHAR, attempt BIGINT, rank BIGINT, owner_pid BIGINT)"
-_SHORT = r"regexp_replace({}, '^.*/([^/]*:\d+ in )(?:.*<locals>\.)?', '\1')"
 # The shortest time of any rank for a call is its transfer, and the rest is waiting.
 _COLLECTIVES = """
   name, number, process_group, kind, calls, bytes, time_ns - transfer_ns AS wait_ns, transfer_ns, time_ns
@@ -137,9 +170,11 @@ TABLES = {
         "A step, or several whose own rows are gone. Times are sums",
         "steps",
         "name, number, coalesce(steps, 1) AS steps, nullif(end_unix_ns, 0) AS end_unix_ns, time_ns, "
-        "coalesce(outcome, '') AS outcome, coalesce(longest_ns, time_ns) AS longest_ns, cpu_ns, device_ns, "
-        "try_cast(coalesce(list_sum(map_values(waits_ns)), 0) AS BIGINT) AS host_wait_ns, resident_bytes, "
-        "device_bytes, elements AS input_elements, input_tokens, output_tokens, pid FROM source",
+        "coalesce(outcome, '') AS outcome, coalesce(longest_ns, time_ns) AS longest_ns, "
+        f"{_or('0', 'cpu_ns device_ns')}, "
+        "try_cast(coalesce(list_sum(map_values(waits_ns)), 0) AS BIGINT) AS host_wait_ns, "
+        f"{_or('0', 'resident_bytes device_bytes')}, coalesce(elements, 0) AS input_elements, "
+        f"{_or('0', 'input_tokens output_tokens')}, pid FROM source",
     ),
     "phases": Table(
         "The time of a row of steps in one phase",
@@ -149,18 +184,23 @@ TABLES = {
     ),
     "samples": Table(
         "The time for which stack samples found a row of steps at one line",
-        "steps",
-        "name, number, site.file, try_cast(site.line AS BIGINT) AS line, site.function, own[3] AS thread, "
-        "own[6]::BIGINT AS time_ns, own[4] AS phase, coalesce(outcome, '') AS outcome, pid "
-        r"FROM (SELECT *, regexp_extract(own[1], '^(.*):(\d+) in (.*)$', ['file', 'line', 'function']) "
-        "AS site FROM (SELECT *, unnest(lines) AS own FROM source))",
+        "samples",
+        "name, number, site.file, site.line, site.function, thread, time_ns, phase, outcome, pid FROM source",
     ),
     "ops": Table(
         "A recorded step's calls of one op with the same inputs, module and line. host_ns is self time",
         "ops",
-        f"name, number, op, shapes, dtypes, module, {_SHORT.format('site')} AS site, calls, host_ns, "
-        f"device_ns, flops, bytes, phase, caller, {_SHORT.format('library_site')} AS library_site, "
-        r"regexp_extract(source.site, '^(.*):\d+ in ', 1) AS file, outcome, pid FROM source",
+        f"name, number, {_or(_EMPTY, 'op shapes dtypes module')}, coalesce(source.site.shown, '') AS site, "
+        f"{_or('0', 'calls host_ns device_ns flops bytes')}, {_or(_EMPTY, 'phase caller')}, "
+        "coalesce(library_site.shown, '') AS library_site, coalesce(source.site.file, '') AS file, "
+        "coalesce(outcome, '') AS outcome, pid FROM source",
+    ),
+    "profile": Table(
+        "The self time of some steps at one place. A process's rows add up to its life",
+        "profile",
+        "pid, part, name, number, steps, outcome, phase, source.site.shown AS site, "
+        "library_site.shown AS library_site, module, op, kernel, host_ns, device_ns, source.site.file AS file, "
+        "source.site.line AS line, source.site.function AS function FROM source",
     ),
     "collectives": Table(
         "The collectives of one kind and group in a row of steps",
@@ -178,7 +218,7 @@ TABLES = {
     "findings": Table(
         "A finding, as in the summary. The most important come first",
         "findings",
-        "kind, title, advice, share, steps, ranks, trace_id, subject, site, interval_unix_ns FROM source",
+        "kind, title, advice, share, steps, ranks, trace_id, subject, site.shown AS site, interval_unix_ns FROM source",
         has_rank=False,
     ),
     "processes": Table(
@@ -191,49 +231,29 @@ class Loader:
     def __init__(self, runs: list[Run], scratch: Path) -> None:
         self._owners = [(run, process) for run in runs for process in run.processes]
         self._scratch = scratch
-        self._damaged_sources: set[str] = set()
 
     def load(self, connection: duckdb.DuckDBPyConnection, name: str, with_rows: bool) -> None:
-        """Lines are checked one by one only once DuckDB has failed on some, because checking is slow."""
-        source_name = TABLES[name].source
-        try:
-            self._create(connection, name, with_rows)
-        except (duckdb.InvalidInputException, duckdb.DataError):
-            if source_name in self._damaged_sources:
-                raise
-            self._damaged_sources.add(source_name)
-            shutil.rmtree(self._scratch / source_name)
-            self._create(connection, name, with_rows)
-
-    def _create(self, connection: duckdb.DuckDBPyConnection, name: str, with_rows: bool) -> None:
         table, source = TABLES[name], _SOURCES[TABLES[name].source]
         owners = self._owners if with_rows else []
-        is_checked = table.source in self._damaged_sources
         folder = self._scratch / (table.source if with_rows else "empty")
         if not folder.exists():
             folder.mkdir()
             (folder / "none").touch()
-
-            def write(index: int) -> None:
+            for index, (run, process) in enumerate(owners):
+                rows = iter(source.rows(run, process))
                 with open(folder / str(index), "wb") as out:
-                    out.writelines(source.lines(*owners[index], is_checked))
-
-            # zlib and the disk do not need the GIL.
-            with concurrent.futures.ThreadPoolExecutor(2) as threads:
-                list(threads.map(write, range(len(owners))))
-        is_sound = " AND ".join(["true", *(f"{key} IS NOT NULL" for key in source.required)])
-        # DuckDB refuses a few lines that pass the check, such as those that repeat a key, so it then skips.
-        on_damage = "false" if is_checked else "error('a line lacks a key')"
+                    while batch := list(itertools.islice(rows, _ROWS_A_WRITE)):
+                        out.write(_ENCODER.encode_lines(batch))
+        # A sum in a crafted file can exceed a column's range. DuckDB then leaves that value out.
         connection.execute(
             f"""CREATE TABLE {name} AS WITH
             owners AS (SELECT unnest($owners::{_OWNER}[], recursive := true)),
             source AS (
               SELECT *{"" if "pid" in source.types else ", owner_pid AS pid"}
               FROM read_json($files, format = 'newline_delimited', filename = true, columns = {source.types},
-                ignore_errors = {is_checked})
-              JOIN owners USING (filename)
-              WHERE CASE WHEN {is_sound} THEN true ELSE {on_damage} END)
-            SELECT run_id, {"attempt, rank, " * table.has_rank}{table.columns}""",
+                ignore_errors = true)
+              JOIN owners USING (filename))
+            SELECT run_id, {"attempt, rank, " if table.has_rank else ""}{table.columns}""",
             {
                 "files": [str(folder / str(at)) for at in ("none", *range(len(owners)))],
                 "owners": [

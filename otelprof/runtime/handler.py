@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from otelprof.core import log
 from otelprof.runtime import lifecycle
-from otelprof.sources import results
+from otelprof.ingest import results
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter

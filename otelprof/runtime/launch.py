@@ -11,12 +11,12 @@ import otelprof
 from otelprof import _native
 from otelprof.core import processes, signals
 from otelprof.core.settings import Settings
-from otelprof.model.job import FINISH
+from otelprof.core.job import FINISH
 
 PROCESS_NAME = "otelprof-export"
 # `python -c` would import from the working directory, so that entry is replaced before anything is imported.
 _PROGRAM = (
-    "import sys; sys.path[0] = sys.argv[2]; import otelprof; del sys.path[0]; import otelprof.export.__main__"
+    "import sys; sys.path[0] = sys.argv[2]; import otelprof; del sys.path[0]; import otelprof.daemon.__main__"
 )
 # Python's other variables change how it runs, or load the job's start-up code.
 _PYTHON_VARIABLES = {

@@ -243,7 +243,7 @@ def profile(*, span_exporter: "SpanExporter | None" = None, **options: object) -
 
 def collector() -> "Collector":
     """otelprof's metrics for the application's own registry: `REGISTRY.register(otelprof.collector())`."""
-    from otelprof.export.prometheus import MetricsCollector
+    from otelprof.export.prometheus.collector import MetricsCollector
 
     return MetricsCollector(
         lambda: session.recorded().report() if (session := THIS_PROCESS.session) else None

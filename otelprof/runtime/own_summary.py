@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from otelprof import _native
+from otelprof.core import log
 from otelprof.runtime.lifecycle import THIS_PROCESS
 
 # A step is held back for 150 ms, in case another optimizer extends it.
@@ -19,22 +20,32 @@ class Figures(dict[str, Any]):
 
 def summary() -> Figures | None:
     """Print this process's summary, and return its figures. After a stop, it is of what was recorded last."""
+    from otelprof.export.report import ExportCounts
+
     if session := THIS_PROCESS.session:
         # The time that this takes must not make a slow step.
         _native.perturb_step()
         time.sleep(_CATCH_UP_SECONDS)
+        saved = session.pipeline.channel().export_counts
+        session.ask_for_tables(lambda request: ExportCounts(saved()).answer[0] == request)
     recorded = session.recorded() if session else THIS_PROCESS.last_recorded
     if recorded is None:
         print("otelprof has recorded nothing in this process. Set OTELPROF=1, or call otelprof.start()")
         return None
 
-    import msgspec
-
-    from otelprof.findings import analysis
-    from otelprof.model.run import Run
+    from otelprof.analysis.summary import of_run, schema
+    from otelprof.daemon import packing
+    from otelprof.tables import encoding
+    from otelprof.tables.process import Process
+    from otelprof.tables.run import Run
     from otelprof.views import screen
 
-    process = recorded.report().as_process(recorded.identity.service, finished=session is None)
-    found = analysis.analyse(Run([process], is_whole=False))
+    tables, overall = packing.unpack(ExportCounts(recorded.export_counts).answer[1])
+    stored = recorded.report().as_stored(recorded.identity.service, finished=session is None, overall=overall)
+    process = encoding.decoder(Process).decode(stored)
+    process.tables = tables
+    if process.steps and not overall:
+        log.say("the exporter has not answered, so this summary has only the counts and times of whole steps")
+    found = of_run.analyse(Run([process], is_whole=False))
     screen.show(found)
-    return Figures(msgspec.to_builtins(found))
+    return Figures(schema.as_json(found))

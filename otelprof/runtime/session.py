@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +21,14 @@ from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.hooks import cuda, notebook, profiling
 from otelprof.hooks.patch import Target
-from otelprof.model.job import Job
+from otelprof.core.job import Job
 from otelprof.runtime import failures, launch
-from otelprof.sources import probe, windows
+from otelprof.runtime import probe
+from otelprof.runtime import windows
 
 if TYPE_CHECKING:
-    from otelprof.export.exporter import ExporterThread
-    from otelprof.model.report import Report
+    from otelprof.daemon.exporter import ExporterThread
+    from otelprof.export.report import Report
 
 # The manual promises 5 s.
 _LONGEST_WAIT_SECONDS = 4.8
@@ -42,7 +44,7 @@ class Recorded:
     export_counts: bytes
 
     def report(self) -> "Report":
-        from otelprof.model.report import ExportCounts
+        from otelprof.export.report import ExportCounts
 
         return ExportCounts(self.export_counts).report(self.identity, self.totals, ended_normally=False)
 
@@ -73,6 +75,7 @@ class Session:
             "oom_kills": cgroup.oom_kills(),
             "ended_normally": False,
             "root_pid": 0,
+            "table_requests": 0,
         }
         self._thread: ExporterThread | None = None
         self.identify()
@@ -113,7 +116,7 @@ class Session:
 
     def _export_on_a_thread(self) -> None:
         # Imported on the job's thread, so that no import is half done on ours when the job forks.
-        from otelprof.export.exporter import ExporterThread
+        from otelprof.daemon.exporter import ExporterThread
 
         self._thread = ExporterThread(self.pipeline.channel(), self.settings)
         self._thread.start()
@@ -138,6 +141,16 @@ class Session:
 
     def recorded(self) -> Recorded:
         return Recorded(self.identity, self.pipeline.snapshot(), self.pipeline.channel().export_counts())
+
+    def ask_for_tables(self, is_answered: Callable[[int], bool]) -> None:
+        """Waits until the exporter has put them among its counts. `is_answered` gets the request's number."""
+        self._job["table_requests"] += 1
+        self._describe()
+        channel, deadline = self.pipeline.channel(), time.monotonic() + _LONGEST_WAIT_SECONDS
+        while channel.stage != _native.Stage.UNWANTED and time.monotonic() < deadline:
+            if is_answered(self._job["table_requests"]):
+                return
+            time.sleep(10 * _POLL_SECONDS)
 
     def was_inherited(self) -> None:
         """It was forked from a process that records. If it ends at once, it leaves the waiting to that."""

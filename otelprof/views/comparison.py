@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from otelprof._native import format_bytes
-from otelprof.model.comparison import Comparison, Measure
+from otelprof.analysis.compare.schema import Comparison, Measure
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 6

@@ -2,10 +2,11 @@
 
 import re
 
-from otelprof.findings.kinds.waste import LEAST_SHARE
-from otelprof.model.costs import OpFloor
-from otelprof.model.site import shown
-from otelprof.model.summary import Steps, Summary
+from otelprof.analysis.detectors.waste import LEAST_SHARE
+from otelprof.analysis.summary.schema import OpFloor
+from otelprof.tables.site import NO_SITE, Site
+from otelprof.analysis.summary.schema import Steps, Summary
+from otelprof.analysis.claims.candidate import Finding
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 8
@@ -36,6 +37,12 @@ def _described(each: OpFloor) -> str:
     return text.replace(", ", ",")
 
 
+def _kind_and_subject(finding: Finding) -> str:
+    """A function is left out, since its line is shown beside it."""
+    is_function = finding.site and finding.subject == str(finding.site.whole_function)
+    return f"{finding.kind}: {finding.subject}" if finding.subject and not is_function else finding.kind
+
+
 class CostScreen(Terminal):
     def _best_changes(self, summary: Summary) -> None:
         # The host and a failure are no changes to the job.
@@ -48,8 +55,8 @@ class CostScreen(Terminal):
                 (
                     (
                         f"{each.share:.0%} of the run",
-                        each.kind + f": {each.subject}" * (bool(each.subject) and " in " not in each.subject),
-                        each.site or "",
+                        _kind_and_subject(each),
+                        str(each.site or ""),
                     )
                     for each in gains[:_BEST]
                 ),
@@ -60,15 +67,18 @@ class CostScreen(Terminal):
     def _lines(self, steps: Steps) -> None:
         if not ((costs := steps.costs) and costs.lines):
             return
+        timed_by = _TIMED_BY[costs.lines_timed_by]
+        if costs.lines_timed_by == "host" and costs.timed_by != "host":
+            timed_by = ", by the host's time"
         self.heading(
             f"Top lines of {steps.name}, a step, from "
-            f"{counted(costs.steps, 'recorded step')}{_TIMED_BY[costs.timed_by]}"
+            f"{counted(costs.steps, 'recorded step')} and stack samples{timed_by}"
         )
         self.table(
             {"line": False, "mostly": False, "forward": True, "backward": True},
             (
                 (
-                    each.library_site or each.site,
+                    str(each.library_site or each.site),
                     " in ".join(filter(None, (each.op.removeprefix("aten::"), short_module(each.module)))),
                     *(duration(time) if time else "" for time in (each.forward_ns, each.backward_ns)),
                 )
@@ -97,7 +107,7 @@ class CostScreen(Terminal):
             (
                 (
                     _described(each),
-                    each.site.partition(" in ")[0],
+                    each.site.place(),
                     f"{each.calls:,.0f}",
                     duration(each.time_ns),
                     duration(each.floor_ns),
@@ -108,7 +118,7 @@ class CostScreen(Terminal):
         )
 
     def _compiled_frames(self, summary: Summary) -> None:
-        frames = [each for each in summary.compiled_frames if each["guard"] or each["breaks"]]
+        frames = [each for each in summary.compiled_frames if each.guard or each.breaks]
         if not frames:
             return
         self.heading("torch.compile")
@@ -116,12 +126,12 @@ class CostScreen(Terminal):
             {"frame": False, "breaks": True, "recompiles": True, "eager from": True, "why": False},
             (
                 (
-                    shown(each["site"]),
-                    f"{len(each['breaks']):,}",
-                    f"{each['recompiles']:,}",
-                    "" if each["gave_up_at"] is None else f"step {each['gave_up_at']}",
-                    "; ".join(filter(None, (*each["breaks"].values(), each["guard"]))),
+                    str(each.site),
+                    f"{len(each.breaks):,}",
+                    f"{each.recompiles:,}",
+                    "" if each.gave_up_at is None else f"step {each.gave_up_at}",
+                    "; ".join(filter(None, (*(why for _, why in each.breaks), each.guard))),
                 )
-                for each in sorted(frames, key=lambda each: -each["recompiles"] - len(each["breaks"]))[:_ROWS]
+                for each in sorted(frames, key=lambda each: -each.recompiles - len(each.breaks))[:_ROWS]
             ),
         )

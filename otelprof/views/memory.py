@@ -1,9 +1,9 @@
 """The section of a summary that says what the peak of memory is made of."""
 
 from otelprof._native import format_bytes
-from otelprof.model.memory import Peak, batch_of
-from otelprof.model.rows import total
-from otelprof.model.summary import Summary
+from otelprof.tables.memory import Peak, batch_of
+from otelprof.tables.rows import total
+from otelprof.analysis.summary.schema import Summary
 from otelprof.views.costs import short_module
 from otelprof.views.terminal import Terminal, duration
 
@@ -34,7 +34,7 @@ class MemoryScreen(Terminal):
             {"line": False, "holds": True, "category": False, "from": False, "largest": False},
             [
                 (
-                    each.library_site or each.site or "",
+                    str(each.library_site or each.site or ""),
                     format_bytes(each.bytes),
                     each.category,
                     " in ".join(filter(None, (each.op.removeprefix("aten::"), short_module(each.module)))),

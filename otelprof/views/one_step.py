@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from otelprof._native import format_bytes
-from otelprof.findings.one_step import StepOnRank
+from otelprof.analysis.summary.one_step import StepOnRank
 from otelprof.views.terminal import Terminal, duration
 
 _FUNCTIONS = 3

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from otelprof._native import format_bytes
-from otelprof.findings.sums import without_pauses
-from otelprof.findings.wording import spans_of
-from otelprof.model.rows import COMPUTING, total
-from otelprof.model.summary import Collectives, Device, Module, Op, Steps, Summary
+from otelprof.tables.rows import without_pauses
+from otelprof.analysis.wording import spans_of
+from otelprof.tables.rows import COMPUTING, total
+from otelprof.analysis.summary.schema import Collectives, Device, Module, Op, Steps, Summary
 from otelprof.views.costs import CostScreen, short_module
 from otelprof.views.memory import MemoryScreen
 from otelprof.views.terminal import counted, duration
@@ -239,8 +239,8 @@ class _Screen(CostScreen, MemoryScreen):
     def _functions(self, steps: Steps) -> None:
         whole = sum(steps.phase_ns_per_step.values())
         if functions := [each for each in steps.functions if each.ns_per_step >= 0.01 * whole > 0]:
-            when = "" if steps.host_bound_share is None else " while the GPU is idle"
-            self.heading(f"Top functions of {steps.name}{when}, from stack samples")
+            when = "" if steps.host_bound_share is None else ", by the host's time"
+            self.heading(f"Top functions of {steps.name}{when}")
             self.table(
                 {"function, at its costliest line": False, "on thread": False, "a step": True, "share": True},
                 (

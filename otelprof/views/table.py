@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from otelprof.core.log import printable
-from otelprof.model.rows import total
-from otelprof.model.run import Process, Run
+from otelprof.tables.rows import total
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
 
 _COLUMNS = (
     "run_id rank attempt host pid step_name step steps end_time time_ns longest_ns outcome cpu_ns "
@@ -21,7 +22,7 @@ _CONTROLS = re.compile(r"\r(?!\n)|[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def write(run: Run, out: TextIO) -> None:
-    phases = list(total(steps.phases_ns for each in run.processes for steps in each.steps.values()))
+    phases = list(total(row.phases_ns for process in run.processes for row in process.overall))
     waits = list(total(each.host_waits_ns for each in run.processes))
     table = csv.writer(out)
     table.writerow(
@@ -51,7 +52,7 @@ def _rows(who: Process, phases: list[str], waits: list[str]) -> Iterator[list[ob
     for point in who.tables.steps():
         steps = point.steps or 1
         incident = incidents.get((point.name, point.number)) if point.steps == 1 else None
-        # Format 1 stored only the times of steps. What it lacks is empty, and not 0.
+        # What a row without an end lacks was never stored, so it is empty, and not 0.
         is_whole = point.end_unix_ns != 0
         end = datetime.datetime.fromtimestamp(point.end_unix_ns / 1e9, datetime.timezone.utc)
         yield [

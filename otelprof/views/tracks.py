@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from otelprof.store.traces import Node
+from otelprof.ingest.stored.traces import Node
 
 
 class Track(NamedTuple):

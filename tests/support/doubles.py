@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from otelprof.sources import probe
+from otelprof.runtime import probe
 from support.jobs import ROOT
 
 _HERE = Path(__file__).parent

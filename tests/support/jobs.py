@@ -17,8 +17,8 @@ import msgspec
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from otelprof.findings import analysis
-from otelprof.store import folders
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.ingest.stored import folders
 from support.spans import processes_in, steps_in
 
 ROOT = Path(__file__).parents[2]

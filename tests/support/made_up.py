@@ -1,7 +1,7 @@
 """Processes whose figures are chosen, and not measured."""
 
-from otelprof.model.run import Process
-from otelprof.model.totals import Incident, StepTotals, UsualSteps
+from otelprof.tables.run import Process
+from otelprof.export.totals import Incident, StepTotals, UsualSteps
 
 MS = 10**6
 

@@ -9,7 +9,8 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import otelprof
-from otelprof.store import folders, summaries
+from otelprof.ingest.stored import folders
+from otelprof.ingest.stored import summaries
 
 
 def value_of(value):

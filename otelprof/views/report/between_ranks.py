@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from otelprof.findings.waiting import Waits
-from otelprof.findings.wording import spans_of
-from otelprof.model.run import Run
-from otelprof.model.site import shown
-from otelprof.model.summary import Summary
+from otelprof.analysis.detectors.waiting import Waits
+from otelprof.analysis.wording import spans_of
+from otelprof.tables.run import Run
+from otelprof.tables.site import NO_SITE, Site
+from otelprof.analysis.summary.schema import Summary
 
 _MAX_ROWS = 64
 
@@ -24,11 +24,11 @@ def waits(run: Run, summary: Summary) -> list[dict[str, object]]:
         awaited = spans_of(sorted(found.awaited.get(rank, ())))
         number = f" {call.sequence}" * bool(call.sequence)
         alike[
-            f"{call.kind}{number} of {group.title}", str(call.sizes or ""), shown(call.site), awaited
+            f"{call.kind}{number} of {group.title}", str(call.sizes or ""), str(call.site), awaited
         ].append(rank)
     sites = {each.rank: each.open_step.site for each in processes if each.open_step}
     for rank in (each for each in found.roots if each not in found.inside):
-        alike["no collective", "", shown(sites.get(rank, "")), "nobody"].append(rank)
+        alike["no collective", "", str(sites.get(rank, "")), "nobody"].append(rank)
     rows = sorted(alike.items(), key=lambda each: (each[0][3] != "nobody", len(each[1])))
     return [
         {

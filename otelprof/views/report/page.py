@@ -9,10 +9,10 @@ import msgspec
 
 from otelprof.core.identity import clean
 from otelprof.core.version import __version__
-from otelprof.findings import analysis
-from otelprof.model.comparison import Comparison
-from otelprof.model.run import Run
-from otelprof.model.summary import Summary
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.compare.schema import Comparison
+from otelprof.tables.run import Run
+from otelprof.analysis.summary.schema import Summary
 from otelprof.views.report import between_ranks, series
 from otelprof.views.report.timelines import Timelines
 
@@ -41,11 +41,6 @@ _PAGE = """<!doctype html>
 
 def render(run: Run, comparison: Comparison | None) -> bytes:
     summary, left_out = analysis.analyse(run), list[str]()
-    if any(each.usual is None for each in run.first.steps.values()):
-        left_out.append(
-            "This run is in format 1, which has no phases, memory or stack samples for "
-            "each step, and no modules."
-        )
     order = _most_telling_first(run, summary)
     timelines = Timelines()
     wanted = [each.trace_id or "" for each in summary.findings] + [
@@ -83,7 +78,7 @@ def render(run: Run, comparison: Comparison | None) -> bytes:
             styles=(bundle / "report.css").read_text("utf-8"),
             verdict=html.escape(summary.verdict),
             # With no `<` left, no name can end the element.
-            data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+            data=msgspec.json.encode(data, enc_hook=str).decode().replace("<", "\\u003c"),
             script=script,
         )
     ).encode()

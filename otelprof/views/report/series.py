@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from otelprof.findings.steps import usual_of
-from otelprof.findings.sums import without_pauses
-from otelprof.model.rows import Line, Row
-from otelprof.model.run import Process
-from otelprof.model.site import shown
+from otelprof.tables.rows import without_pauses
+from otelprof.tables.rows import Line, Row
+from otelprof.tables.process import Process
+from otelprof.tables.site import NO_SITE, Site
 
 _MAX_PROCESSES = 128
 _MAX_COARSE_POINTS = 36_000
@@ -68,7 +67,7 @@ def of_run(files: Sequence[Process], order: Sequence[int], left_out: list[str]) 
             )
             break
         for name in files[process].steps:
-            if points := files[process].tables.coarse(name):
+            if points := files[process].tables.timeline(name):
                 coarse += len(points)
                 found[name].append(
                     _series(process, points, len(points), _whole_run(files[process], name, points))
@@ -166,7 +165,7 @@ def _times(lines: Iterable[Line]) -> Counter[Place]:
     for line in lines:
         # A sample cannot yet tell that undecided time will become a forward pass.
         phase = "forward" if line.in_model and line.phase == "other" else line.phase
-        times[line.thread, phase, shown(line.site), shown(line.inner)] += line.time_ns
+        times[line.thread, phase, str(line.site), str(line.inner)] += line.time_ns
     return times
 
 
@@ -182,5 +181,5 @@ def _stretches(points: list[Row], most: int) -> list[tuple[int, int, Counter[Pla
 
 
 def _whole_run(process: Process, name: str, points: list[Row]) -> list[tuple[int, int, Counter[Place]]]:
-    lines = usual_of(process.steps[name]).lines
+    lines = process.usual[name].lines
     return [(points[0].number, points[-1].last_number, _times(lines))]

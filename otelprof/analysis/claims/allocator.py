@@ -1,0 +1,79 @@
+"""Gives each moment of a run to at most one finding, and puts the findings in order. It knows no kind."""
+
+import functools
+from collections.abc import Callable
+
+from msgspec import structs
+
+from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
+from otelprof.analysis.claims.selection import intersection, narrowness, time_in
+from otelprof.tables.run import Run
+from otelprof.tables.site import NO_SITE
+
+# Jobs run for about this long, so what would end one later is no emergency.
+_WEEK_NS = 7 * 86_400 * 10**9
+_Measure = Callable[[Selection, int], float]
+
+
+def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
+    """The narrower of two claims keeps what both want. A finding that loses over half is the other's symptom,
+    and is dropped. The rest get their shares, and come most urgent first.
+    """
+
+    @functools.cache
+    def measure(rows: Selection, rank: int) -> float:
+        return sum(time_in(rows, process) for process in run.by_rank.get(rank, ()))
+
+    kept: list[Candidate] = []
+    free_ns = float(run.time_ns)
+    for candidate in sorted(candidates, key=_precedence, reverse=True):
+        if not candidate.claims:
+            kept.append(candidate)
+            continue
+        claims = [_less_what_is_taken(claim, kept, measure) for claim in candidate.claims]
+        left = structs.replace(candidate, claims=claims)
+        saved_ns = min(left.claimed_ns, free_ns)
+        if saved_ns >= min(candidate.claimed_ns, run.time_ns) / 2:
+            free_ns -= saved_ns
+            left = left.scaled(saved_ns / left.claimed_ns) if left.claimed_ns else left
+            kept.append(structs.replace(left, share=saved_ns / run.time_ns))
+    return sorted(kept, key=_urgency)
+
+
+def _precedence(candidate: Candidate) -> tuple[object, ...]:
+    """Of two that are as narrow, the one that explains more comes first. The rest only makes ties repeatable."""
+    narrowest = max((narrowness(claim.rows) for claim in candidate.claims), default=())
+    return narrowest, candidate.claimed_ns, candidate.step_name, candidate.subject
+
+
+def _less_what_is_taken(claim: Claim, kept: list[Candidate], measure: _Measure) -> Claim:
+    taken_ns = 0.0
+    for other in kept:
+        overlaps = (_wanted_by_both(claim, theirs, measure) for theirs in (*other.claims, *other.mirrors))
+        taken_ns += min(sum(overlaps), other.claimed_ns)
+    return structs.replace(claim, time_ns=max(claim.time_ns - taken_ns, 0))
+
+
+def _wanted_by_both(one: Claim, other: Claim, measure: _Measure) -> float:
+    if (common := intersection(one.rows, other.rows)) is None:
+        return 0
+    return min(_wanted_within(common, one, measure), _wanted_within(common, other, measure))
+
+
+def _wanted_within(common: Selection, claim: Claim, measure: _Measure) -> float:
+    """A claim is taken to be spread over its rows as their time is."""
+    rows = claim.rows
+    # A function that no sample has found has no measure, as in a trace file.
+    if common.function and not measure(structs.replace(rows, function=common.function), claim.rank):
+        rows, common = (structs.replace(each, function=NO_SITE) for each in (rows, common))
+    whole = measure(rows, claim.rank)
+    return claim.time_ns * min(measure(common, claim.rank) / whole, 1) if whole else claim.time_ns
+
+
+def _urgency(candidate: Candidate) -> tuple[float, float]:
+    if candidate.ends_run_in_ns is not None and candidate.ends_run_in_ns < _WEEK_NS:
+        return 0, candidate.ends_run_in_ns
+    if candidate.share is None:
+        # Findings with no share rank below those over 50 %, since they cannot save more than the rest.
+        return (4, 0) if candidate.is_minor else (2, 0)
+    return 1 if candidate.share > 0.5 else 3, -candidate.share

@@ -1,0 +1,1 @@
+"""Compares runs, and tells a change from noise."""

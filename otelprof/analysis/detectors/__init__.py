@@ -1,0 +1,77 @@
+"""A file for each kind of finding. Each has a function `find`, and is in one of these lists."""
+
+from collections.abc import Callable, Iterable
+
+from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.detectors import (
+    change,
+    communication,
+    compilation,
+    device_health,
+    device_waits,
+    failures,
+    host,
+    hot_code,
+    memory_growth,
+    memory_peak,
+    periodic,
+    restarts,
+    settings,
+    slow_steps,
+    stragglers,
+    tensor_cores,
+    transfers,
+    waste,
+)
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
+
+# These need only one process's tables, so its exporter can cache what they find.
+OF_PROCESS: tuple[Callable[[Process], Iterable[Candidate]], ...] = (
+    change.find,
+    periodic.find,
+    memory_growth.find,
+    compilation.find,
+    hot_code.find,
+    host.find,
+    settings.find,
+    device_waits.find,
+    device_health.find,
+    tensor_cores.find,
+    waste.find,
+    memory_peak.find,
+)
+# These set ranks against each other. An exporter calls them on a run of its one process.
+OF_RUN: tuple[Callable[[Run], Iterable[Candidate]], ...] = (
+    failures.find,
+    slow_steps.find,
+    stragglers.find,
+    transfers.find,
+    communication.find,
+    restarts.find,
+)
+# The kinds that a process can find by itself. Each has a series in the metric `otelprof_finding`.
+KINDS_OF_ONE_PROCESS = (
+    "allocator_retries",
+    "compile",
+    "died",
+    "drift",
+    "exposed_communication",
+    "failed",
+    "gpu_idle",
+    "gpu_sync",
+    "gpu_throttled",
+    "host",
+    "hot_code",
+    "input_bound",
+    "memory_growth",
+    "memory_peak",
+    "pageable_copy",
+    "periodic",
+    "regression",
+    "setting",
+    "slow_steps",
+    "stalled",
+    "tensor_cores",
+    "waste",
+)

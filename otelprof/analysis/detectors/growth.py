@@ -1,0 +1,116 @@
+"""Subtracts some steps from others: those before and after a change, or one rank's and the others'."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec import structs
+
+from otelprof.analysis import wording
+from otelprof.analysis.claims.candidate import Claim, Selection, spread
+from otelprof.analysis.wording import duration
+from otelprof.tables.rows import Row, total, without_pauses
+from otelprof.tables.site import NO_SITE, Site
+
+_Key = TypeVar("_Key")
+# The phases that are causes too.
+_CAUSES = ("data", "gc", "compile", "collective")
+# A line or an op is named if it accounts for this share of the growth.
+_MOSTLY = 0.4
+
+
+def own_phases(row: Row) -> dict[str, float]:
+    """Of one step, without its waits for the host."""
+    share = row.own_share
+    return {phase: share * time for phase, time in without_pauses(row.means(row.phases_ns)).items()}
+
+
+def _rises(before: Mapping[_Key, float], after: Mapping[_Key, float]) -> dict[_Key, float]:
+    return {key: time - before.get(key, 0) for key, time in after.items()}
+
+
+def largest_rise(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[str, float]:
+    return max(_rises(before, after).items(), key=lambda item: item[1], default=("", 0))
+
+
+def _sites(row: Row) -> dict[Site, float]:
+    lines = (line for line in row.lines if not line.thread and line.phase != "collective")
+    return row.means(total({line.site: line.time_ns} for line in lines))
+
+
+def _grown_line(before: Row, after: Row, only_new: bool) -> tuple[Site, float]:
+    """The line that has grown most in the function that has, and the growth of that function."""
+    old, new = _sites(before), _sites(after)
+    if only_new:
+        new = {site: time for site, time in new.items() if time > 2 * old.get(site, 0)}
+    functions = _rises(*(total({site.whole_function: time} for site, time in own.items()) for own in (old, new)))
+    if not functions:
+        return NO_SITE, 0
+    function = max(functions, key=functions.__getitem__)
+    lines = {site: rise for site, rise in _rises(old, new).items() if site.whole_function is function}
+    return max(lines, key=lines.__getitem__), functions[function]
+
+
+def _ops(row: Row) -> dict[str, float]:
+    return {op: time / max(row.steps_with("ops"), 1) for op, time in row.ops_ns.items()}
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Where the second of two sums spends more. What accounts for too little of that is left empty."""
+
+    phase: str
+    # What that phase has grown by on the chart, where it includes waits for the host.
+    time: float
+    site: Site
+    op: str
+    # How many times as large its inputs are, if that can explain it. Otherwise 0.
+    inputs: float
+    # By phase, without waits for the host.
+    rises: dict[str, float]
+
+    @classmethod
+    def between(cls, before: Row, after: Row, only: str = "") -> "Growth":
+        """With `only`, it is about that phase, though others may have grown more."""
+        old, new = own_phases(before), own_phases(after)
+        new = {only: new[only]} if only else new
+        phase, rise = largest_rise(old, new)
+        # With `only`, the other phases' lines have grown with them, so only lines that are new count.
+        site, in_function = _grown_line(before, after, only_new=bool(only))
+        op, in_op = largest_rise(_ops(before), _ops(after)) if before.ops_ns and not only else ("", 0)
+        inputs = after.size / before.size if before.size and phase in ("forward", "backward", "no_grad") else 0
+        shown = _rises(before.means(before.phases_ns), after.means(after.phases_ns)).get(phase, 0)
+        return cls(
+            phase=phase,
+            time=shown if shown > 0 else rise,
+            site=site if in_function > _MOSTLY * rise and phase not in ("gc", "collective") else NO_SITE,
+            op=op if in_op > _MOSTLY * rise else "",
+            inputs=inputs if inputs > 1.1 else 0,
+            rises=_rises(old, new),
+        )
+
+    @property
+    def subject(self) -> str:
+        return str(self.site.whole_function) if self.site and self.phase not in _CAUSES else self.phase
+
+    def describe(self) -> str:
+        text = f"{duration(self.time)} more {wording.in_phase(self.phase)}"
+        if self.site:
+            text += f", at {self.site}"
+        if self.op:
+            text += f", in {self.op}"
+        if self.inputs:
+            text += f", with inputs {self.inputs:.1f} times as large"
+        return text
+
+    def advice(self, otherwise: str) -> str:
+        cause = "input" if self.inputs else self.phase
+        return wording.ADVICE[cause] if cause in ("input", *_CAUSES) else otherwise
+
+    def claims(self, time_ns: float, rows: Selection, rank: int) -> list[Claim]:
+        """That time, in the phases of these rows that have grown."""
+        claims = spread(time_ns, rows, self.rises, rank)
+        for claim in claims:
+            if claim.rows.phases == (self.phase,):
+                claim.rows = structs.replace(claim.rows, function=self.site.whole_function)
+        return claims

@@ -1,0 +1,35 @@
+"""The slow, stalled and failed steps of all ranks, in one list."""
+
+from collections import defaultdict
+
+from msgspec import structs
+
+from otelprof.analysis import wording
+from otelprof.tables.incidents import Incident
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
+
+
+class RankedIncident(Incident, kw_only=True):
+    rank: int
+    # Other ranks on which the same step was slow because they waited.
+    waiting_ranks: list[int]
+
+
+def of_run(run: Run) -> list[RankedIncident]:
+    """Worst first. A step that was slow on several ranks is reported for the rank that waited least."""
+    aligned: dict[object, list[tuple[Process, Incident]]] = defaultdict(list)
+    for process in run.processes:
+        for incident in process.incidents:
+            together = process.world_size > 1 and incident.kind == "slow"
+            key = (process.attempt, incident.step_name, incident.number) if together else id(incident)
+            aligned[key].append((process, incident))
+    merged: list[RankedIncident] = []
+    for group in aligned.values():
+        process, incident = min(group, key=lambda each: each[1].collective_ns)
+        waiting = [other.rank for other, each in group if each.cause == "collective" != incident.cause]
+        merged.append(RankedIncident(**structs.asdict(incident), rank=process.rank, waiting_ranks=waiting))
+        if incident.kind == "slow":
+            merged[-1].advice = incident.advice or wording.on_slow_step(incident, process)
+    severity = {"died": -1, "error": 0, "stalled": 1, "slow": 2}
+    return sorted(merged, key=lambda each: (severity.get(each.kind, 2), each.usual_ns - each.duration_ns))

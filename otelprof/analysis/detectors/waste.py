@@ -1,0 +1,74 @@
+"""`waste`: usual steps do work that a known change would save."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from otelprof.analysis import wording
+from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Candidate, Selection, spread
+from otelprof.analysis.remedies import REMEDIES, step_cost
+from otelprof.analysis.remedies.calls import Call
+from otelprof.analysis.remedies.remedy import Remedy, at
+from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.tables.process import Process
+from otelprof.tables.rows import USUAL, total
+
+# A smaller gain is within the error of its estimate.
+LEAST_SHARE, _LEAST_NS = 0.05, 1_000_000
+_MOST_SHARE = 0.95
+# The parts of each call's work and launches that no earlier remedy has saved.
+_Left = dict[Call, tuple[float, float]]
+
+
+def find(process: Process) -> Iterator[Candidate]:
+    for name in process.steps:
+        step = step_cost.of_usual_step(name, process) if name != "window" else None
+        if step and step.usual.outcome == USUAL:
+            yield from in_step(step)
+
+
+def in_step(step: StepCost) -> Iterator[Candidate]:
+    left: _Left = defaultdict(lambda: (1, 1))
+    named: set[str] = set()
+    for look in REMEDIES:
+        remedies = list(look(step))
+        while remedies:
+            remedy = max(remedies, key=lambda each: _gain(step, each, left))
+            remedies.remove(remedy)
+            gain = _gain(step, remedy, left)
+            if gain < max(max(LEAST_SHARE, remedy.least_share) * step.step_ns, _LEAST_NS):
+                continue
+            for call, part, launch in remedy.savings:
+                left[call] = left[call][0] * (1 - part), left[call][1] * (1 - launch)
+            # A finding is known by its subject, so only the best of each is named.
+            if remedy.subject not in named:
+                named.add(remedy.subject)
+                yield _describe(step, remedy, gain)
+
+
+def _gain(step: StepCost, remedy: Remedy, left: _Left) -> float:
+    saved = remedy.more_work_ns + sum(call.work * part * left[call][0] for call, part, _ in remedy.savings)
+    launches = sum(call.launch * part * left[call][1] for call, _, part in remedy.savings)
+    return min(step.gain(saved, launches) + sum(remedy.more_ns.values()), _MOST_SHARE * step.step_ns)
+
+
+def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
+    saved = {call: call.work * part + call.launch * launch for call, part, launch in remedy.savings}
+    lines = total({call.line: time} for call, time in saved.items())
+    blamed = remedy.blamed or max(saved, key=lambda call: (lines.get(call.line, 0), not call.is_backward))
+    phases = total([remedy.more_ns, *({call.row.phase: time} for call, time in saved.items())])
+    # Remedies have been set against each other call by call, so each has a part of its own.
+    is_idle_time = step.is_on_device and step.is_host_bound
+    part = remedy.part or (*(DEVICE_IDLE if is_idle_time else (*OWN, "ops")), remedy.subject)
+    usual = step.usual
+    rows = Selection(name=usual.name, outcome=USUAL, part=part)
+    return Candidate(
+        kind="waste",
+        title=f"{wording.steps_called(usual.name, usual=True)} {remedy.does.replace('{at}', at(blamed))}.",
+        advice=remedy.advice,
+        subject=remedy.subject,
+        site=blamed.row.site or blamed.row.library_site or None,
+        step_name=usual.name,
+        blamed=blamed.row.caller,
+        claims=spread(gain * usual.steps * usual.own_share, rows, phases, step.process.rank),
+        gain_of=(usual.steps, step.step_ns),
+    )

@@ -1,0 +1,33 @@
+"""Known changes that save work. Each is a function that looks for its evidence in a usual step."""
+
+from otelprof.analysis.remedies import loops
+from otelprof.analysis.remedies import needless
+from otelprof.analysis.remedies import number_types
+from otelprof.analysis.remedies import tokens
+from otelprof.analysis.remedies import traffic
+from otelprof.analysis.remedies import updates
+
+# An earlier one keeps the time that a later one would also save, so the most specific come first.
+REMEDIES = (
+    tokens.no_cache,
+    updates.gradient_sync,
+    needless.unused_gradients,
+    number_types.narrow_on_cpu,
+    number_types.float64,
+    tokens.padding,
+    updates.sparse_gradients,
+    updates.fused_optimizer,
+    updates.zeroed_gradients,
+    needless.recomputation,
+    loops.growing_tensor,
+    loops.indexing,
+    loops.tiny_ops,
+    traffic.attention,
+    traffic.one_hot,
+    traffic.broadcast,
+    needless.constants,
+    traffic.copies,
+    traffic.channels_last,
+    number_types.mixed_precision,
+    traffic.elementwise_chain,
+)

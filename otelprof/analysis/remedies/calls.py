@@ -1,0 +1,140 @@
+"""The ops of a few recorded steps, as the calls of one step."""
+
+import functools
+import json
+import math
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec import structs
+
+from otelprof.tables.rows import PAUSES, OpRow
+from otelprof.tables.site import NO_SITE, Site
+
+Shape = tuple[int, ...]
+
+_FIGURES = ("calls", "outer_calls", "charged_calls", "flops", "bytes", "host_ns")
+_PRODUCT = re.compile(r"aten::((add|b|badd|baddb)?mm$|convolution|_scaled_dot_product_)")
+_WIDTHS = {"double": 64, "float": 32, "c10::Half": 16, "c10::BFloat16": 16}
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensors(shapes: str, dtypes: str) -> tuple[tuple[Shape, str], ...]:
+    try:
+        pairs = zip(json.loads(shapes), dtypes.strip("[]").split(", "), strict=True)
+        return tuple((tuple(shape), dtype) for shape, dtype in pairs if shape and isinstance(shape[0], int))
+    except (ValueError, TypeError):
+        # Shapes that are unknown or were cut are not JSON.
+        return ()
+
+
+@dataclass(eq=False)
+class Call:
+    """Rows that differ only in their step, or in the number of their layer. The figures are for a step."""
+
+    row: OpRow
+    module: str
+    calls: float = 0
+    # Those that Python or autograd made, and all that its times cover.
+    outer_calls: float = 0
+    charged_calls: float = 0
+    flops: float = 0
+    bytes: float = 0
+    host_ns: float = 0
+    device_ns: float = 0
+    # How often the loop around it goes round, within one call of its module.
+    turns: float = 1
+    # In a usual step: the time of its arithmetic and its memory traffic, and the host's time to start that.
+    work: float = 0
+    launch: float = 0
+
+    @property
+    def line(self) -> Site:
+        return self.row.line
+
+    @functools.cached_property
+    def shapes(self) -> list[Shape]:
+        """Of its tensors that have dimensions."""
+        return [shape for shape, _ in _tensors(self.row.shapes, self.row.dtypes)]
+
+    @functools.cached_property
+    def width(self) -> int:
+        """In bits, of a product's first tensor or of another op's widest. It is 0 if that is no float."""
+        types = [dtype for _, dtype in _tensors(self.row.shapes, self.row.dtypes)]
+        # Attention in 16 bits also takes statistics, and perhaps a mask, in float32.
+        types = types[:1] if self.is_product else types
+        return max((_WIDTHS.get(each, 8 * ("Float8" in each)) for each in types), default=0)
+
+    @functools.cached_property
+    def is_product(self) -> bool:
+        return self.flops > 0 and bool(_PRODUCT.match(self.row.op))
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.row.backward_node)
+
+    @property
+    def is_on_one_device(self) -> bool:
+        """None of its tensors is on the host."""
+        return self.row.devices not in ("", "cpu") and " " not in self.row.devices
+
+    def at_users_line(self) -> "Call":
+        """For a change that is made where the library is called, and not inside it."""
+        return Call(structs.replace(self.row, library_site=NO_SITE) if self.row.site else self.row, "")
+
+    def has_tensor_like(self, shape: Shape) -> bool:
+        """One of as many elements with the same last dimension, whether or not it is transposed."""
+        return any(shape[-1] in own[-2:] and math.prod(own) == math.prod(shape) for own in self.shapes)
+
+
+@functools.lru_cache(maxsize=4096)
+def with_any_layer(module: str) -> str:
+    """A layer's number becomes `*`."""
+    return _LAYER_NUMBER.sub("*", module)
+
+
+def of_steps(steps: Iterable[Iterable[OpRow]]) -> list[Call]:
+    """Each figure is the median over the steps, as in the profile."""
+    each_step = [_of_one_step(rows) for rows in steps]
+    # A capture gives only some steps their kernels, and the others would dilute those times.
+    with_kernels = [calls for calls in each_step if any(call.device_ns for call in calls.values())]
+    medians = []
+    for key, known in {key: call for calls in each_step for key, call in calls.items()}.items():
+        call, absent = Call(known.row, known.module, turns=known.turns), Call(known.row, known.module)
+        for figure in _FIGURES:
+            setattr(call, figure, statistics.median_low(getattr(calls.get(key, absent), figure) for calls in each_step))
+        call.device_ns = statistics.median([calls.get(key, absent).device_ns for calls in with_kernels] or [0])
+        if call.calls:
+            medians.append(call)
+    return medians
+
+
+def _of_one_step(rows: Iterable[OpRow]) -> dict[tuple[object, ...], Call]:
+    calls: dict[tuple[object, ...], Call] = {}
+    repeats: Counter[tuple[Site, str, str]] = Counter()
+    for row in (row for row in rows if row.charged_calls and row.phase not in PAUSES):
+        module = with_any_layer(row.module)
+        inputs = row.op, row.caller, row.shapes, row.dtypes, row.devices, row.backward_node
+        key = *inputs, row.phase, module, row.site, row.library_site, row.range, row.unused_gradients
+        call = calls.get(key) or calls.setdefault(key, Call(row, module))
+        call.calls += row.calls
+        call.outer_calls += row.outer_calls
+        call.charged_calls += row.charged_calls
+        call.flops += row.flops
+        call.bytes += row.bytes
+        call.host_ns += row.charged_host_ns
+        call.device_ns += row.charged_device_ns
+        if row.line and not row.backward_node:
+            repeats[row.line, row.module, row.op] += row.outer_calls
+    loops: dict[tuple[Site, str], int] = defaultdict(int)
+    for (line, module, _), count in repeats.items():
+        loop = line, with_any_layer(module)
+        loops[loop] = max(loops[loop], count)
+    for call in calls.values():
+        call.turns = max(loops.get((call.line, call.module), 1), 1)
+    return calls

@@ -1,0 +1,87 @@
+"""Python loops around ops."""
+
+from collections.abc import Iterator
+
+from otelprof.analysis.remedies.calls import Call
+from otelprof.tables.rows import grouped
+from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to
+from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.tables.site import NO_SITE, Site
+
+_LEAST_TURNS = 16
+# These loops are a library's, go over samples or parameters, or make one token from the last.
+_OWN_LOOPS = ("data", "optimizer", "decode", "prefill")
+_INDEXING = ("SelectBackward", "SliceBackward", "IndexBackward", "IndexSelectBackward")
+# Ops on whole tensors leave the cache, and must still be faster by this much.
+_LEAST_SPEED_UP = 3
+# What an op takes however small its tensors are.
+_FIXED_WORK_NS = 2000
+_MOST_FLOORS = 10
+_TINY_BYTES = 16 * 2**10
+
+
+def _in_loops(step: StepCost) -> list[Call]:
+    least = _LEAST_TURNS * max(step.backward_passes, 1)
+    return [call for call in step.calls if call.turns >= least and call.row.phase not in _OWN_LOOPS]
+
+
+def indexing(step: StepCost) -> Iterator[Remedy]:
+    backward = (call for call in _in_loops(step) if call.row.backward_node.startswith(_INDEXING))
+    for calls in grouped(backward, lambda call: call.line).values():
+        turns, node = calls[0].turns, calls[0].row.backward_node
+        # In a loop of tiny ops, this is the smaller trouble.
+        if sum(call.work for call in calls) > sum(call.launch for call in calls) * (not step.is_on_device):
+            yield Remedy(
+                "unbind",
+                f"index one tensor {turns:,.0f} times{{at}}, and {node} makes and adds a gradient of "
+                "its whole size each time",
+                "Split it once before the loop, with unbind(), split() or chunk().",
+                [Saving(call, 1 - 2 / turns, 0.8) for call in calls],
+            )
+
+
+def growing_tensor(step: StepCost) -> Iterator[Remedy]:
+    joins = (call for call in _in_loops(step) if call.row.op == "aten::cat" and not call.is_backward)
+    for calls in grouped(joins, lambda call: call.line).values():
+        if len({call.row.shapes for call in calls}) >= _LEAST_TURNS:
+            turns = calls[0].turns
+            yield Remedy(
+                "concatenate_once",
+                f"copy a growing tensor {turns:,.0f} times with torch.cat{{at}}",
+                "Collect the pieces in a list, and call torch.cat or torch.stack once after the loop.",
+                [Saving(call, 1 - 2 / turns, 0.8) for call in calls],
+            )
+
+
+def tiny_ops(step: StepCost) -> Iterator[Remedy]:
+    for calls in grouped(_in_loops(step), lambda call: call.line.whole_function).values():
+        savings = [Saving(call, down_to(call, _batched_ns(step, call)), 1 - 1 / call.turns) for call in calls]
+        whole = sum(call.work + call.launch for call in calls)
+        left = sum(call.work * (1 - part) + call.launch * (1 - launch) for call, part, launch in savings)
+        if whole > _LEAST_SPEED_UP * left and _are_tiny(step, calls):
+            ops = sum(call.outer_calls for call in calls if not call.is_backward)
+            yield Remedy(
+                "vectorize",
+                f"run {ops:,.0f} tiny ops in a Python loop{{at}}",
+                "Replace the loop with ops on whole tensors, or with torch.vmap. If each turn "
+                "needs the last, use a built-in such as nn.LSTM or cumsum, or torch.compile. "
+                "Whole tensors need more memory.",
+                savings,
+            )
+
+
+def _are_tiny(step: StepCost, calls: list[Call]) -> bool:
+    """On the host, a loop over larger pieces can beat ops on whole tensors, which do not fit in the cache."""
+    own = [call for call in calls if call.bytes and not call.is_backward]
+    size = sum(call.bytes for call in own) / max(sum(call.calls for call in own), 1)
+    return step.is_on_device or size < _TINY_BYTES or any(call.is_product for call in own)
+
+
+def _batched_ns(step: StepCost, call: Call) -> float:
+    """Weights are then read once, and their gradients need not be added up."""
+    adds_gradients = call.is_backward and call.row.caller in ("aten::add", "aten::add_")
+    is_shared = call.is_product or adds_gradients or call.row.backward_node.startswith(_INDEXING)
+    if not is_shared:
+        # The arithmetic itself stays. A tiny op that was preempted seems to have far more of that.
+        return min(call.work - _FIXED_WORK_NS * call.charged_calls, _MOST_FLOORS * step.floor_of(call))
+    return max(step.compute_ns(call) * (not adds_gradients), step.memory_ns(call) / call.turns)

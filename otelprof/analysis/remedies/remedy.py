@@ -1,0 +1,66 @@
+"""What the remedies share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from otelprof.analysis.claims.candidate import Part
+from otelprof.analysis.remedies.calls import Call
+from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.tables.site import NO_SITE, Site
+
+NUMERICS = "This changes the numerics."
+
+
+class Saving(NamedTuple):
+    """The parts of a call's work and of its launches that a change would save."""
+
+    call: Call
+    work: float
+    launch: float = 0
+
+
+@dataclass
+class Remedy:
+    subject: str
+    # What usual steps do, as the rest of a sentence. `{at}` stands for the line.
+    does: str
+    advice: str
+    savings: list[Saving]
+    # The call whose line is to change. By default, that of the forward pass which saves most.
+    blamed: Call | None = None
+    # What it saves apart from ops, by phase, and on the device.
+    more_ns: dict[str, float] = field(default_factory=dict)
+    more_work_ns: float = 0
+    # A change that takes effort, or that may not be possible, is named only from this share of a step.
+    least_share: float = 0
+    # The part of the account that it saves from, if a finding of another kind may claim the same.
+    part: Part = ()
+
+
+def at(call: Call) -> str:
+    site, library = call.row.site, call.row.library_site
+    if site and library:
+        return f" at {library}, called from {site}"
+    if site or library:
+        return f" at {site or library}"
+    return f" in {call.module}" if call.module else ""
+
+
+def down_to(call: Call, time: float) -> float:
+    """The part of its work that goes if it took this long."""
+    return min(max(1 - time / call.work, 0), 1) if call.work else 0
+
+
+def with_fewer_tokens(step: StepCost, calls: Iterable[Call], saved: float) -> list[Saving]:
+    """A product reads its weights however few tokens there are."""
+
+    def scaling(call: Call) -> float:
+        compute = step.compute_ns(call)
+        return compute / (compute + step.memory_ns(call)) if call.is_product else 1
+
+    return [Saving(call, saved * scaling(call)) for call in calls]
+
+
+def uses_transformers(step: StepCost) -> bool:
+    return any("/transformers/" in call.row.library_site.file for call in step.calls)

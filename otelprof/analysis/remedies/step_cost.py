@@ -1,0 +1,151 @@
+"""What the ops of a usual step cost, and what a step would gain if they took less."""
+
+from otelprof.analysis.remedies import calls, peaks
+from otelprof.analysis.remedies.calls import Call
+from otelprof.tables.process import Process
+from otelprof.tables.profile import like_steps
+from otelprof.tables.rows import COMPUTING, Row, grouped, without_pauses
+
+# On the host: what dispatching an op takes, and what Python takes around a call.
+_DISPATCH_NS = 1000
+_LEAST_PYTHON_NS, _MOST_PYTHON_NS = 2000, 10_000
+# Any core with 256-bit vectors reaches these.
+_CORE_FLOPS, _CORE_BANDWIDTH = 30e9, 10e9
+# Smaller calls say little of the machine's rates.
+_LARGE_CALL_NS, _LARGE_CALL_BYTES = 50_000, 2**22
+# A well-tuned kernel reaches about this part of a data sheet's rates, and none takes less than this time.
+EFFICIENCY, _LEAST_KERNEL_NS = 0.6, 2000
+
+
+def of_usual_step(name: str, process: Process) -> "StepCost | None":
+    """Of the kind of step that takes most time, of those whose ops are known."""
+    recorded = process.tables.recorded(name)
+    known = (row for row in process.usual_rows(name) if any(step.is_deep for step in like_steps(row, recorded)))
+    if (row := max(known, key=lambda row: row.time_ns, default=None)) is None:
+        return None
+    step = StepCost(row, process)
+    # Without kernels, a GPU's times are known only where the steps follow one stream.
+    is_known = step.has_kernels or not step.is_on_device or step.idle is not None
+    return step if step.calls and step.step_ns and is_known else None
+
+
+class StepCost:
+    """The mean step of one row. Its ops have the times that they have in the profile."""
+
+    def __init__(self, usual: Row, process: Process) -> None:
+        self.usual, self.process = usual, process
+        self.recording = process.profile.recording_for(usual)
+        self.calls = calls.of_steps(process.tables.ops_of(step) for step in self.recording.steps)
+        self.latest_ops = [op for op in process.tables.ops_of(self.recording.steps[-1]) if op.op]
+        self._by_phase = grouped(self.calls, lambda call: call.row.phase)
+        # By phase. It is unknown unless the steps follow one stream.
+        self.idle = usual.idle_ns_per_step if usual.is_paced else None
+        self.backward_passes = round(usual.backward_passes / max(usual.steps, 1))
+        self.has_kernels = any(call.device_ns for call in self.calls)
+        on_device = (call.flops and call.row.devices not in ("", "cpu") for call in self.calls)
+        self.is_on_device = self.has_kernels or any(on_device)
+        self.phases = without_pauses(usual.means(usual.phases_ns))
+        self.step_ns = sum(self.phases.values())
+        self._time_host()
+        self._find_rates()
+        if self.is_on_device and not self.has_kernels:
+            self._estimate_kernels()
+        self.work_ns = sum(call.work for call in self.calls)
+        self.launch_ns = sum(call.launch for call in self.calls)
+
+    @property
+    def recent(self) -> list[Row]:
+        return self.process.tables.recent(self.usual.name)
+
+    @property
+    def is_host_bound(self) -> bool:
+        return not self.is_on_device or self.gain(0, self.launch_ns) > self.work_ns
+
+    def _time_host(self) -> None:
+        """Splits each call's time into its work and its launch. The rest of a phase is Python's, between ops."""
+        for phase, own in self._by_phase.items():
+            scale = self.recording.scale(self.usual, phase) / max(self.usual.steps, 1)
+            for call in own:
+                call.host_ns *= scale
+            spare = self.phases.get(phase, 0) - sum(call.host_ns for call in own)
+            python = min(max(spare, 0) / max(sum(call.outer_calls for call in own), 1), _MOST_PYTHON_NS)
+            for call in own:
+                if self.is_on_device:
+                    # A device's phases say nothing of the host's time in them.
+                    call.work = call.device_ns
+                    call.launch = call.host_ns + min(python, _LEAST_PYTHON_NS) * call.outer_calls
+                else:
+                    dispatch = min(_DISPATCH_NS * call.charged_calls, call.host_ns)
+                    call.work, call.launch = call.host_ns - dispatch, dispatch + python * call.outer_calls
+
+    def _find_rates(self) -> None:
+        """Those that the device is known to reach, or the best of this run if that is more."""
+        process = self.process
+        known = peaks.of(process.device_name)
+        self.knows_rates = not self.is_on_device or bool(
+            (process.peak_flops or known.flops) and (process.peak_bandwidth or known.bandwidth)
+        )
+        large = [each for each in self.calls if each.work > _LARGE_CALL_NS * each.calls]
+
+        def best(width: int) -> float:
+            products = (each for each in large if each.is_product and each.width == width)
+            return max((1e9 * each.flops / each.work for each in products), default=0)
+
+        if self.is_on_device:
+            # Only the ratios of an unknown device matter, and those of an A100 are typical.
+            typical = known if known.flops else peaks.of("A100")
+            narrow = process.peak_flops or typical.flops * (bool(known.flops) or not self.has_kernels)
+            single = narrow * typical.float32_flops / typical.flops
+            bandwidth = typical.bandwidth * (bool(known.flops) or not self.has_kernels)
+        else:
+            cores = max(min(process.threads, process.cores), 1)
+            narrow = single = max(process.peak_flops or _CORE_FLOPS * cores, best(32))
+            bandwidth = _CORE_BANDWIDTH
+        single = max(single, best(32), 1e9)
+        narrow = max(narrow, best(16), single)
+        self.flops_by_width = {
+            64: max(single / 2, best(64)),
+            32: single,
+            16: narrow,
+            8: max(2 * narrow, best(8)),
+        }
+        streaming = (
+            each for each in large if not each.is_product and each.bytes > _LARGE_CALL_BYTES * each.calls
+        )
+        # What fits in a device's cache is faster than its memory.
+        seen = max((1e9 * each.bytes / each.work for each in streaming), default=0) * (not known.bandwidth)
+        self.bandwidth = process.peak_bandwidth or max(bandwidth, seen, _CORE_BANDWIDTH)
+
+    def _estimate_kernels(self) -> None:
+        """With no kernel times, the device's time in each phase is divided by the floors of its ops."""
+        idle = self.idle or {}
+        for phase, own in self._by_phase.items():
+            own = [each for each in own if each.bytes and each.is_on_one_device]
+            times = [max(self.floor_of(each), _LEAST_KERNEL_NS * each.calls) for each in own]
+            busy = max(self.phases.get(phase, 0) - idle.get(phase, 0), 0)
+            scale = busy / max(sum(times), 1)
+            # The rest is taken by ops that have no formula.
+            scale = min(scale, 2 / EFFICIENCY) if self.knows_rates else scale
+            for call, time in zip(own, times, strict=True):
+                call.work = scale * time
+
+    def compute_ns(self, call: Call, width: int = 0) -> float:
+        """Only products can use tensor cores."""
+        width = (width or call.width) if call.is_product else 32
+        return 1e9 * call.flops / self.flops_by_width.get(width, self.flops_by_width[32])
+
+    def memory_ns(self, call: Call) -> float:
+        return 1e9 * call.bytes / self.bandwidth
+
+    def floor_of(self, call: Call) -> float:
+        return max(self.compute_ns(call), self.memory_ns(call))
+
+    def gain(self, work: float, launches: float) -> float:
+        """A host and its device run side by side, so a step takes as long as the slower of them."""
+        if not self.is_on_device:
+            return work + launches
+        starved = sum(time for phase, time in (self.idle or {}).items() if phase in COMPUTING)
+        host = self.launch_ns if self.idle is None else min(self.launch_ns, self.work_ns)
+        host = self.work_ns + starved if starved > self.work_ns / 10 else host
+        saved_on_host = launches * min(host / max(self.launch_ns, 1), 2)
+        return max(host, self.work_ns) - max(host - saved_on_host, self.work_ns - work)

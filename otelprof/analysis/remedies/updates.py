@@ -1,0 +1,100 @@
+"""Gradients and the optimizer."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from otelprof.tables.rows import grouped
+from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving, uses_transformers
+from otelprof.analysis.remedies.step_cost import StepCost
+
+# The part of its memory traffic that one kernel saves: over an op at a time, and over torch's `foreach` ops.
+_FUSED = {"Adam": (0.7, 0.55), "AdamW": (0.7, 0.55), "Adagrad": (0.5, 0)}
+_MOST_ROWS_USED = 0.1
+
+
+def fused_optimizer(step: StepCost) -> Iterator[Remedy]:
+    for name, calls in grouped(step.calls, lambda call: call.row.range).items():
+        found = re.fullmatch(r"Optimizer\.step#(\w+)\.step", name)
+        # A closure runs the model inside the optimizer's range.
+        calls = [call for call in calls if call.row.phase == "optimizer" and not call.module]
+        # Another library's optimizer may have the same name.
+        is_torchs = any(call.row.op.removeprefix("aten::_foreach_").endswith("addcdiv_") for call in calls)
+        if found and is_torchs and (saved := _FUSED.get(found[1], (0, 0))[step.is_on_device]):
+            how = f"Pass fused=True to {found[1]}"
+            yield Remedy(
+                "fused_optimizer",
+                f"update their parameters with {found[1]}{{at}}, which is not fused and "
+                "reads each of them many times",
+                how + (', or optim="adamw_torch_fused" to a Trainer.' if uses_transformers(step) else "."),
+                [Saving(call, saved, 0.8) for call in calls],
+            )
+
+
+def zeroed_gradients(step: StepCost) -> Iterator[Remedy]:
+    zeroing = [call for call in step.calls if call.row.range.startswith("Optimizer.zero_grad#")]
+    # On the host, new gradients cost page faults, which can take longer than zeroing the old ones.
+    if zeroing and step.is_on_device:
+        adding = (
+            call for call in step.calls if call.row.backward_node.endswith("AccumulateGrad") and call.bytes
+        )
+        yield Remedy(
+            "set_to_none",
+            "fill their gradients with zeros{at}, and then add to them",
+            "Call zero_grad(set_to_none=True). A parameter that gets no gradient is then not updated.",
+            [Saving(call, 1, 1) for call in zeroing]
+            + [Saving(call, 1 / max(step.backward_passes, 1)) for call in adding],
+            zeroing[0],
+        )
+
+
+def sparse_gradients(step: StepCost) -> Iterator[Remedy]:
+    if not any(call.row.op.endswith("dense_backward") for call in step.calls):
+        return
+    lookups = (
+        call
+        for call in step.calls
+        if call.row.op in ("aten::embedding", "aten::embedding_bag") and call.shapes[1:]
+    )
+    for table, own in grouped(lookups, lambda call: call.shapes[0]).items():
+        modules = {call.module for call in own}
+        tables = len(
+            {row.module for row in step.latest_ops if row.shapes in {call.row.shapes for call in own}} - {""}
+        )
+        used = sum(call.calls * math.prod(call.shapes[1]) for call in own) / max(tables, 1) / table[0]
+        calls = [call for call in step.calls if table in call.shapes or table[::-1] in call.shapes]
+        # A table that is also the output layer has a dense gradient.
+        if used <= _MOST_ROWS_USED and not any(call.is_product for call in calls):
+            later = [
+                call for call in calls if call.is_backward or call.module not in modules or not call.module
+            ]
+            yield Remedy(
+                "sparse_gradients",
+                f"make and apply a dense gradient for an embedding of {table[0]:,} rows{{at}}, of which "
+                f"at least {math.floor(100 * (1 - used))}% get only zeros",
+                "Give the embedding sparse=True, and update it with SparseAdam, Adagrad or plain SGD. Rows "
+                f"that are not used then get no momentum or weight decay. {NUMERICS}",
+                [Saving(call, 1 - 3 * used) for call in later],
+                own[0],
+                least_share=0.25,
+            )
+
+
+def gradient_sync(step: StepCost) -> Iterator[Remedy]:
+    passes, memory = step.backward_passes, step.process.steps[step.usual.name].memory
+    wrapped = [call for call in step.calls if call.row.range == "DistributedDataParallel.forward"]
+    if passes < 2 or not (wrapped and memory and memory.gradient_bytes and step.recent):
+        return
+    sums = [each for row in step.recent for each in row.collectives if each.kind == "all_reduce"]
+    reduced = sum(each.bytes for each in sums) / len(step.recent)
+    # A hook may send half as many bytes.
+    if reduced > max(0.45 * passes, 1.5) * memory.gradient_bytes:
+        saved = 1 - 1 / passes
+        yield Remedy(
+            "no_sync",
+            f"reduce their gradients in each of their {passes} backward passes",
+            "Run all but the last forward and backward pass of a step under the model's no_sync().",
+            [Saving(call, saved, saved) for call in step.calls if "reducer::" in call.row.caller],
+            wrapped[0],
+            {"collective": saved * step.phases.get("collective", 0)},
+        )

@@ -1,0 +1,120 @@
+"""The tables of a usual step's time: by line, and by op against its floor."""
+
+import heapq
+
+from otelprof.analysis.remedies import calls, step_cost
+from otelprof.analysis.remedies.calls import Call
+from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.analysis.summary.schema import Costs, LineCost, OpFloor
+from otelprof.tables.groupings import UsualStep
+from otelprof.tables.process import Process
+from otelprof.tables.profile import Cost, Place
+from otelprof.tables.rows import grouped, total
+from otelprof.tables.site import NO_SITE
+
+_TOP = 20
+_LEAST_LAUNCH_NS = 4000
+
+
+def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
+    """The floors are those of one process, since they depend on its shapes and its device."""
+    if not (deep := [step for step in usual.recorded if step.is_deep]):
+        return None
+    step = step_cost.of_usual_step(usual.name, busiest)
+    by_kernels = step is not None and step.has_kernels and not step.is_host_bound
+    lines = usual.by(lambda place: (place.site, place.library_site if place.op else None) if place.site or place.library_site else None)
+    costs = [_line(own, by_kernels) for own in lines.values()]
+    # The other kinds of step do not have these ops.
+    weight = step.usual.steps / max(busiest.usual[usual.name].steps, step.usual.steps) if step else 0
+    floors = _floors(step, weight, by_kernels) if step else []
+    timed_by = "host"
+    if step and step.is_on_device:
+        timed_by = "kernels" if step.has_kernels else "shapes"
+    return Costs(
+        steps=len(deep),
+        timed_by=timed_by,
+        lines_timed_by="kernels" if by_kernels else "host",
+        lines=heapq.nlargest(
+            _TOP, (line for line in costs if line.forward_ns + line.backward_ns), key=lambda line: line.forward_ns + line.backward_ns
+        ),
+        floors=heapq.nlargest(_TOP, floors, key=lambda floor: floor.time_ns - floor.floor_ns),
+        parts_ns=_parts(step, weight, usual.time_ns) if step and floors else {},
+        callers=_callers(usual),
+    )
+
+
+def _line(costs: list[tuple[Place, Cost]], by_kernels: bool) -> LineCost:
+    times = [(place, cost.device_ns if by_kernels else cost.host_ns) for place, cost in costs]
+    forward = [(place, time) for place, time in times if not place.is_backward and place.phase != "backward"]
+    top = costs[0][0]
+    modules = total({calls.with_any_layer(place.module): time} for place, time in times)
+    return LineCost(
+        site=top.site,
+        library_site=top.library_site if top.op or not top.site else NO_SITE,
+        module=next(iter(modules), ""),
+        op=next(iter(total({place.caller: time} for place, time in forward)), ""),
+        forward_ns=sum(time for _, time in forward),
+        backward_ns=sum(time for _, time in times) - sum(time for _, time in forward),
+    )
+
+
+def _floors(step: StepCost, weight: float, by_kernels: bool) -> list[OpFloor]:
+    if not (step.knows_rates or step.has_kernels):
+        return []
+    costed = (call for call in step.calls if call.bytes and _time(step, call, by_kernels))
+    alike = grouped(costed, lambda call: (call.row.op, call.row.shapes, call.row.dtypes))
+    return [_floor(step, own, weight, by_kernels) for own in alike.values()]
+
+
+def _time(step: StepCost, call: Call, by_kernels: bool) -> float:
+    """With the ops that its FLOPs and bytes cover."""
+    return call.work if by_kernels or not step.is_host_bound else call.host_ns
+
+
+def _floor(step: StepCost, own: list[Call], weight: float, by_kernels: bool) -> OpFloor:
+    times = {call: _time(step, call, by_kernels) for call in own}
+    top, spent = max(own, key=times.__getitem__), sum(times.values())
+    limits = {
+        "compute": sum(map(step.compute_ns, own)),
+        "memory": sum(map(step.memory_ns, own)),
+        # Most are called by another op, which has the time of the call from Python.
+        "launches": sum(max(times[call] - call.work, _LEAST_LAUNCH_NS * call.calls) for call in own),
+    }
+    return OpFloor(
+        op=top.row.op,
+        shapes=top.row.shapes,
+        dtypes=top.row.dtypes,
+        caller=top.row.called_by,
+        site=top.line,
+        calls=weight * sum(call.calls for call in own),
+        time_ns=weight * spent,
+        floor_ns=weight * min(sum(map(step.floor_of, own)), spent),
+        bound=max(limits, key=limits.__getitem__),
+    )
+
+
+def _parts(step: StepCost, weight: float, step_ns: float) -> dict[str, float]:
+    costed = [call for call in step.calls if call.bytes]
+    least = sum(min(step.floor_of(call), call.work) for call in costed)
+    in_ops = {
+        "floor": least,
+        "above_floor": sum(call.work for call in costed) - least,
+        "other_ops": sum(call.work for call in step.calls if not call.bytes),
+        "launches": min(step.gain(0, step.launch_ns), max(step.step_ns - step.work_ns, 0)),
+    }
+    # Kernels on different streams overlap, and this process may be slower than the others.
+    scale = min(weight, step_ns / max(sum(in_ops.values()), 1))
+    parts = {part: scale * time for part, time in in_ops.items()}
+    return parts | {"outside_ops": max(step_ns - sum(parts.values()), 0)}
+
+
+def _callers(usual: UsualStep) -> dict[str, str]:
+    by_op = usual.by(lambda place: place.op)
+    callers = {}
+    for op in heapq.nlargest(_TOP, by_op, key=lambda op: sum(cost.host_ns + cost.device_ns for _, cost in by_op[op])):
+        times = total(
+            {(place.caller, place.library_site or place.site): cost.host_ns + cost.device_ns} for place, cost in by_op[op]
+        )
+        for caller, site in list(times)[:1]:
+            callers[op] = " at ".join(filter(None, ("" if caller == op else caller, str(site))))
+    return callers

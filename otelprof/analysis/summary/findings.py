@@ -1,0 +1,36 @@
+"""The findings of a run: detectors, then claims, then the words that depend on the final figures."""
+
+from msgspec import structs
+
+from otelprof.analysis import detectors
+from otelprof.analysis.claims import allocator, critical_path
+from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.detectors import cached
+from otelprof.analysis.wording import duration
+from otelprof.tables.run import Run
+
+
+def of_run(run: Run) -> list[Candidate]:
+    """Most urgent first."""
+    of_processes = [
+        (process, candidate)
+        for process in run.processes
+        for detector in detectors.OF_PROCESS
+        for candidate in cached.found_by(detector, process)
+    ]
+    candidates = critical_path.joined(of_processes, run)
+    for detector_of_run in detectors.OF_RUN:
+        candidates += cached.run_contained(detector_of_run, run)
+    return [_with_its_gain(candidate) for candidate in allocator.allocate(candidates, run)]
+
+
+def _with_its_gain(candidate: Candidate) -> Candidate:
+    """A title says what a fault costs. Where mending it would save clearly less, it says that too."""
+    gain = ""
+    if candidate.gain_of:
+        steps, step_ns = candidate.gain_of
+        saved_ns = candidate.claimed_ns / steps
+        gain = f" Changing that would save about {duration(saved_ns)} a step, or {saved_ns / step_ns:.0%}."
+    elif candidate.stated_ns and candidate.share is not None and candidate.claimed_ns < 0.9 * candidate.stated_ns:
+        gain = f" Mending that alone would save {candidate.share:.0%} of the run."
+    return structs.replace(candidate, title=candidate.title + gain)

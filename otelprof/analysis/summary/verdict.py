@@ -1,0 +1,43 @@
+"""The verdict on a run in which nothing was found."""
+
+from otelprof.analysis.wording import duration
+from otelprof.tables.rows import without_pauses
+from otelprof.analysis.summary.schema import Steps
+
+_LEAST_EXCESS_NS = 20_000_000
+
+
+def without_findings(steps: list[Steps], is_file: bool) -> tuple[str, str]:
+    if steps and all(each.name == "window" for each in steps):
+        return (
+            "No steps were found, so nothing was judged. Ops are grouped into windows of time.",
+            "Set OTELPROF_STEP_RANGE to the name of a range that is one step, and read the file again."
+            if is_file
+            else 'Mark each request or iteration with otelprof.step("name").',
+        )
+    timed = (each for each in steps if each.percentiles_ns and without_pauses(each.phase_ns_per_step))
+    main = next((each for each in timed if each.name != "window"), None)
+    return (_all_clear(main) if main else "No step has ended yet, after start-up."), ""
+
+
+def _all_clear(steps: Steps) -> str:
+    phases = without_pauses(steps.phase_ns_per_step)
+    (phase, time), median = next(iter(phases.items())), steps.percentiles_ns["p50"]
+    text = (
+        f"No slow steps. A usual one takes {duration(median)}, and {time / sum(phases.values()):.0%} of "
+        f"the time is {phase}."
+    )
+    if steps.host_bound_share is not None:
+        text += f" The GPU is busy for {1 - steps.host_bound_share:.0%} of it."
+    long, whole = (
+        max(2 * median, median + _LEAST_EXCESS_NS),
+        steps.count * sum(steps.phase_ns_per_step.values()),
+    )
+    for kind in steps.kinds[1:]:
+        if (time := sum(kind.phase_ns_per_step.values())) > long and kind.count * time > whole / 5:
+            which = f"One in {kind.period} takes" if kind.period else f"{kind.count:,} take"
+            return f"{text} {which} {duration(time)} by design, with {kind.description}."
+    if (longest := steps.percentiles_ns["max"]) > long:
+        warmed_up = all(time <= long for _, time in steps.timeline[len(steps.timeline) // 4 + 1 :])
+        text += f" {'An early one took' if warmed_up else 'Their length varies, up to'} {duration(longest)}."
+    return text

@@ -1,0 +1,131 @@
+"""The advice for each cause, and the phrases that findings share."""
+
+import itertools
+from collections.abc import Sequence, Set
+
+from otelprof._native import format_bytes as format_bytes
+from otelprof._native import format_duration
+from otelprof.tables.process import Process
+from otelprof.tables.incidents import Incident
+
+# By the cause of a slow step, or by its detail.
+ADVICE = {
+    "paused": "Find what stopped the process: a debugger, SIGSTOP, a frozen container or a "
+    "migrating virtual machine.",
+    "concurrency": "Batch the requests, limit how many run at once, or add workers.",
+    **dict.fromkeys(
+        ("cpu", "core"), "Give the job cores of its own, or run fewer threads and processes on them."
+    ),
+    "quota": "Raise the container's CPU limit, or run no more threads than it allows.",
+    **dict.fromkeys(
+        ("memory", "paging"), "Give the job more memory, or keep the files that it maps on a faster disk."
+    ),
+    "allocator": "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use smaller batches.",
+    "data": "Find the slow samples, or load further ahead with the DataLoader's prefetch_factor.",
+    "new_workers": "Give the DataLoader persistent_workers=True.",
+    "new_epoch": "Prepare the next epoch's data ahead of time, or make epochs longer.",
+    "gc": "Call gc.freeze() after set-up, or collect by hand on the same step on every rank.",
+    "gil": "Move that thread's work to another process, or into calls that release the GIL.",
+    "compile": "Keep input shapes fixed or mark them dynamic; TORCH_LOGS=recompiles lists each reason.",
+    "collective": "Look at the same step on the rank that waited least, and then at the network.",
+    "transfer": "Overlap it with compute (async_op=True, smaller DDP buckets, prefetching), or send less "
+    "(16-bit gradients, accumulation).",
+    "input": "Cap the size of a batch, or group samples of like length.",
+    "gpu": "Look for an oversized input to that kernel, or another process on the same GPU.",
+    "op": "Open its trace, and compare that op's inputs and their values with a usual step's.",
+    "code": "Move that line's work off the step's thread, or do it less often.",
+    "unknown": "Open its trace. If it recurs, OTELPROF_LEVEL=ops records every op of every step.",
+}
+# What steps do while the host keeps them waiting, by reason.
+WAITS = {
+    "core": "wait for a core",
+    "quota": "are held back by the CPU quota",
+    "paused": "are stopped with the whole process",
+    "paging": "wait for pages to be read from disk",
+    "gil": "wait for the GIL",
+}
+_COMPILED_NAMES = ("triton_", "Torch-Compiled Region", "CompiledFunction")
+
+
+def duration(nanoseconds: float, exact: bool = False) -> str:
+    """With `exact`, a time under a millisecond is in microseconds."""
+    if exact and nanoseconds < 999_500:
+        return f"{nanoseconds / 1e3:.0f} us"
+    return format_duration(round(nanoseconds))
+
+
+def steps_called(name: str, usual: bool = False) -> str:
+    """For the start of a sentence."""
+    steps = "steps" if name == "train" else f"{name} steps"
+    if usual:
+        return f"Usual {steps}"
+    return "Steps" if name == "train" else steps
+
+
+def step_called(name: str, number: int) -> str:
+    return f"Step {number}" if name == "train" else f"{name} step {number}"
+
+
+def spans_of(numbers: Sequence[int], most: int = 8) -> str:
+    """As in `1, 4-7`."""
+    grouped = itertools.groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0])
+    runs = [[number for _, number in run] for _, run in grouped]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
+    return ", ".join(shown + ["..."] * (len(runs) > most))
+
+
+def ranks_called(ranks: Sequence[int]) -> str:
+    if len(ranks) == 2:
+        return f"ranks {min(ranks)} and {max(ranks)}"
+    return f"rank{'s' * (len(ranks) > 1)} {spans_of(ranks)}"
+
+
+def in_phase(phase: str) -> str:
+    special = {
+        "other": "outside the model",
+        "gc": "in Python's garbage collector",
+        "compile": "in torch.compile",
+    }
+    return special.get(phase, f"in {phase}")
+
+
+def on_slow_step(incident: Incident, process: Process) -> str:
+    """A newer release may have stored a cause that this one does not know."""
+    cause = incident.detail or incident.cause
+    if cause == "unknown" and not process.torch_version:
+        return to_see_lines(process)
+    return on_data(process) if cause == "data" else ADVICE.get(cause, "")
+
+
+def on_data(process: Process) -> str:
+    workers = process.loader_workers
+    if workers is None and process.loader_has_workers:
+        return "The DataLoader's workers do not keep up. Make samples cheaper to load, or find the slow ones."
+    if workers is None and process.loader_has_workers is None:
+        return "Load the next batch while this one trains, as a DataLoader with workers does."
+    if not workers:
+        return "The DataLoader has no workers: give it some with num_workers."
+    if workers >= process.cores > 0:
+        return (
+            "The DataLoader has a worker for each core already. Make samples cheaper to load, or add cores."
+        )
+    return f"Raise the DataLoader's num_workers from {workers}, or make samples cheaper to load."
+
+
+def on_launches(process: Process, device: str, recorded: Set[str]) -> str:
+    """`recorded` has the names of its ops and kernels."""
+    is_compiled = process.compilations > 0 or any(name.startswith(_COMPILED_NAMES) for name in recorded)
+    graphs = 'CUDA graphs (mode="reduce-overhead")' if is_compiled else "CUDA graphs"
+    remedies = {
+        "torch.compile": not is_compiled,
+        graphs: device.startswith("cuda") and not process.has_phase("graph"),
+        "a fused optimizer": process.has_phase("optimizer")
+        and not any(name.startswith("aten::_fused_") for name in recorded),
+    }
+    fitting = ", ".join(remedy for remedy, fits in remedies.items() if fits)
+    return f"Launch fewer and larger kernels: use {fitting + ' or ' if fitting else ''}a larger batch."
+
+
+def to_see_lines(process: Process) -> str:
+    how = "run `otelprof capture PID`" if process.torch_version else "record again with with_stack=True"
+    return f"To see the line, {how}."

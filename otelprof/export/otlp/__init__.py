@@ -1,0 +1,1 @@
+"""Sends spans, metrics and log records over OTLP."""

@@ -1,1 +1,0 @@
-"""From a run's stored data to what it means. Nothing here reads a clock or the job."""

@@ -1,0 +1,202 @@
+"""The files that hold a process's tables, beside its summary.
+
+Each is lines of JSON in gzip members. Rows and ops are appended to numbered files, of which the oldest are
+deleted. The rollup and its recorded steps are small, and are rewritten.
+"""
+
+import bisect
+import functools
+import glob
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from otelprof.ingest.stored import row_files
+from otelprof.tables import SUMMARY_SUFFIX, encoding
+from otelprof.tables.process import Process
+from otelprof.tables.rollup import RECENT_ROWS, Ranges, Rollup
+from otelprof.tables.rows import USUAL, OpRow, RecordedStep, Row, grouped
+from otelprof.tables.step_tables import Tables
+
+# Makes sure that the files whose paths begin and end so are there.
+Fetch = Callable[[Path, str], None]
+_Row = TypeVar("_Row")
+
+
+def no_fetch(start: Path, suffix: str) -> None:
+    """For a local folder."""
+
+
+def path_of(summary: Path, kind: str, number: int | None = None) -> Path:
+    """`kind` is `rows` or `ops`, which are numbered, or else `rollup` or `recorded`."""
+    return Path(
+        str(summary).removesuffix(SUMMARY_SUFFIX) + ("." if number is None else f".{number:04}.") + kind
+    )
+
+
+def numbered(summary: Path, kind: str) -> dict[int, Path]:
+    stem = summary.name.removesuffix(SUMMARY_SUFFIX)
+    files = summary.parent.glob(f"{glob.escape(stem)}.*.{kind}")
+    numbers = ((file.name.removeprefix(f"{stem}.").removesuffix(f".{kind}"), file) for file in files)
+    return dict(sorted((int(number), file) for number, file in numbers if number.isdecimal()))
+
+
+def all_of(summary: Path) -> list[Path]:
+    """The least needed first."""
+    return [
+        *numbered(summary, "ops").values(),
+        *numbered(summary, "rows").values(),
+        path_of(summary, "recorded"),
+        path_of(summary, "rollup"),
+    ]
+
+
+class StoredTables(Tables):
+    def __init__(self, summary: Path, process: Process, fetch: Fetch = no_fetch) -> None:
+        self._summary, self._fetch = summary, fetch
+        self._overall, self._is_finished = process.overall, process.finished
+
+    def all_ranges(self) -> dict[str, Ranges]:
+        return self._rolled_up
+
+    def all_recent(self) -> list[Row]:
+        return self._latest_rows
+
+    def all_recorded(self) -> list[RecordedStep]:
+        return self._recorded_steps
+
+    def ops_of(self, step: RecordedStep) -> Iterator[OpRow]:
+        file = path_of(self._summary, "recorded")
+        text = row_files.read_from(lambda: io.BytesIO(b"".join(step.pieces)), file, is_finished=True)
+        return iter(row_files.decode(text, OpRow, file, encoding.site_from_json))
+
+    def ops(self) -> Iterator[OpRow]:
+        return (row for file in self._files("ops") for row in self._read(file, OpRow) if row.op)
+
+    def steps(self) -> Iterator[Row]:
+        rows = self._own_rows()
+        if (lacking := _count(self._overall) - _count(rows)) <= 0:
+            return iter(rows)
+        # The oldest files are deleted to make room, and that is no loss.
+        if self._is_finished and min(numbered(self._summary, "rows"), default=0) == 0:
+            self._warn_of_lost_rows(lacking)
+        by_name = grouped(rows, lambda row: row.name)
+        for name, ranges in self.all_ranges().items():
+            by_name[name] = _filled(by_name[name], ranges)
+        return iter(sorted((row for own in by_name.values() for row in own), key=lambda row: row.end_unix_ns))
+
+    def trace_files(self) -> list[Path]:
+        """Every start of otelprof in one process writes to the same ones."""
+        stem = re.sub(r"\.\d+$", "", self._summary.name.removesuffix(SUMMARY_SUFFIX))
+        self._fetch(self._summary.with_name(f"{stem}-"), ".jsonl")
+        return sorted(self._summary.parent.glob(f"{glob.escape(stem)}-[0-9]*.jsonl"))
+
+    def rollup(self) -> Rollup:
+        """The stored one, with the rows that were appended after it was written."""
+        stored = self._stored_ranges()
+        rollup, rolled_up = Rollup(stored), [row for ranges in stored for row in ranges.rows]
+        if _count(rolled_up) < _count(self._overall) or not self._is_finished:
+            until = max((row.end_unix_ns for row in rolled_up), default=-1)
+            rollup.add(row for row in self._own_rows(after_unix_ns=until) if row.end_unix_ns > until)
+        # Where every file of a name's rows is lost, the sums in the summary are all that is left.
+        names = {ranges.name for ranges in rollup.ranges()}
+        rollup.add(row for row in self._overall if row.name not in names)
+        return rollup
+
+    @functools.cached_property
+    def _rolled_up(self) -> dict[str, Ranges]:
+        stored = self._stored_ranges()
+        is_whole = _count([row for ranges in stored for row in ranges.rows]) == _count(self._overall)
+        return {ranges.name: ranges for ranges in (stored if is_whole else self.rollup().ranges())}
+
+    @functools.cached_property
+    def _latest_rows(self) -> list[Row]:
+        return self._own_rows(most=RECENT_ROWS)
+
+    @functools.cached_property
+    def _recorded_steps(self) -> list[RecordedStep]:
+        rollup = Rollup()
+        if (file := self._file("recorded")).exists():
+            for step in self._read(file, RecordedStep):
+                rollup.add_recorded(step)
+        return rollup.recorded()
+
+    def _stored_ranges(self) -> list[Ranges]:
+        file = self._file("rollup")
+        if not (file.exists() or (self._is_finished and self._overall)):
+            return []
+        ranges = self._read(file, Ranges)
+        if self._is_finished and self._overall and not ranges:
+            row_files.warn(file, "it is empty")
+        return ranges
+
+    def _own_rows(self, most: int | None = None, after_unix_ns: int = -1) -> list[Row]:
+        """The last so many, or all. Files whose rows all ended by that time may be left out."""
+        rows: list[Row] = []
+        for file in reversed(self._files("rows")):
+            # A few more make up for those that replace others.
+            rows = self._read_rows(file, most and 2 * most) + rows
+            if (most and len(rows) >= 2 * most) or (rows and 0 <= rows[0].end_unix_ns <= after_unix_ns):
+                break
+        judged_again = {_step_of(row): row for row in rows if row.replaces}
+        if judged_again:
+            rows = [judged_again.get(_step_of(row), row) for row in rows if not row.replaces]
+            for row in judged_again.values():
+                row.replaces = False
+        return rows[-most:] if most else rows
+
+    def _read_rows(self, file: Path, most: int | None) -> list[Row]:
+        return self._read(file, Row, most)
+
+    def _read(self, file: Path, kind: type[_Row], most: int | None = None) -> list[_Row]:
+        """The last so many lines, or all."""
+        text = row_files.read(file, self._is_finished)
+        if most:
+            text = b"\n".join(text.rsplit(b"\n", most + 1)[-most - 1 :])
+        return row_files.decode(text, kind, file, self._decode_site)
+
+    _decode_site = staticmethod(encoding.site_from_json)
+
+    def _warn_of_lost_rows(self, count: int) -> None:
+        files = path_of(self._summary, "*.rows")
+        row_files.warn(files, f"{count:,} steps lack a row of their own")
+
+    def _file(self, kind: str) -> Path:
+        self._fetch(path_of(self._summary, ""), f".{kind}")
+        return path_of(self._summary, kind)
+
+    def _files(self, kind: str) -> list[Path]:
+        self._fetch(path_of(self._summary, ""), f".{kind}")
+        return list(numbered(self._summary, kind).values())
+
+
+def _count(rows: list[Row]) -> int:
+    return sum(row.steps for row in rows)
+
+
+def _step_of(row: Row) -> tuple[str, int, int]:
+    return row.name, row.number, row.end_unix_ns
+
+
+def _sort_of(row: Row) -> str:
+    """Timed steps share a coarse row whatever their outcomes. The others keep theirs."""
+    return USUAL if row.is_timed else row.outcome
+
+
+def _filled(rows: list[Row], ranges: Ranges) -> list[Row]:
+    """A coarse row replaces the rows of its steps, unless they are all there."""
+    own_by_sort, filled = grouped(rows, _sort_of), []
+    for sort, rolled_up in grouped(ranges.rows, _sort_of).items():
+        coarse, own = ranges.evenly(rolled_up), own_by_sort.pop(sort, [])
+        firsts = [row.number for row in coarse]
+        places = [bisect.bisect_right(firsts, row.number) - 1 for row in own]
+        counts: Counter[int] = Counter()
+        for place, row in zip(places, own, strict=True):
+            counts[place] += row.steps
+        lacking = {place: row for place, row in enumerate(coarse) if counts[place] < row.steps}
+        filled += lacking.values()
+        filled += (row for place, row in zip(places, own, strict=True) if place not in lacking)
+    return filled + [row for own in own_by_sort.values() for row in own]

@@ -1,0 +1,132 @@
+"""A usual step's time by line, function, module, op and kernel. Each is a grouping of the same rows of the profile."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from msgspec import structs
+
+from otelprof.tables.process import Process, Unplaced, UnplacedTables
+from otelprof.tables.profile import Cost, Place
+from otelprof.tables.rows import PAUSES, RecordedStep, Row, per_step, total, without_pauses
+
+# The phases are those of all processes. They are divided as in this many, which are as good as thousands.
+_DIVIDED_PROCESSES = 8
+_Key = TypeVar("_Key")
+
+
+class UsualStep:
+    """The mean of the usual steps of one name. All of `processes` have steps of that name."""
+
+    def __init__(self, name: str, processes: Sequence[Process]) -> None:
+        self.name = name
+        having = [process for process in processes if process.usual[name].steps] or processes
+        rows = [row for process in having for row in process.usual_rows(name)]
+        self.count = sum(row.steps for row in rows)
+        self.phases_ns = per_step((row.phases_ns for row in rows), self.count)
+        self.time_ns = sum(without_pauses(self.phases_ns).values())
+        self._processes = having[:: -(-len(having) // _DIVIDED_PROCESSES)]
+
+    def _rows(self) -> Iterator[tuple[Process, Row]]:
+        return ((process, row) for process in self._processes for row in process.usual_rows(self.name))
+
+    @functools.cached_property
+    def recorded(self) -> list[RecordedStep]:
+        """The steps that divide its phases."""
+        steps = (step for process, row in self._rows() for step in process.profile.recording_for(row).steps)
+        return list({id(step): step for step in steps}.values())
+
+    @functools.cached_property
+    def costs(self) -> dict[Place, Cost]:
+        """Without evaluation, checkpoints and idle time."""
+        steps = max(sum(row.steps for _, row in self._rows()), 1)
+        divided = total(row.phases_ns for _, row in self._rows())
+        scales = {phase: self.phases_ns.get(phase, 0) / time for phase, time in divided.items()}
+        costs: dict[Place, Cost] = defaultdict(Cost)
+        for process, row in self._rows():
+            for place, cost in process.profile.of_row(row).items():
+                if place.phase not in PAUSES:
+                    own = costs[place]
+                    own.calls += cost.calls / steps
+                    own.host_ns += cost.host_ns * scales.get(place.phase, 0)
+                    own.device_ns += cost.device_ns / steps
+        return dict(costs)
+
+    def by(self, key: Callable[[Place], _Key]) -> dict[_Key, list[tuple[Place, Cost]]]:
+        """Places whose key is empty are left out."""
+        groups = defaultdict(list)
+        for place, cost in self.costs.items():
+            if own := key(place):
+                groups[own].append((place, cost))
+        return groups
+
+    def ops(self) -> dict[str, Unplaced]:
+        ops = {op: _sum(own, counts=lambda place: not place.kernel) for op, own in self.by(lambda place: place.op).items()}
+        return ops or self._fitted(lambda tables: tables.ops, lambda op: op.host_ns)
+
+    def kernels(self) -> dict[str, Unplaced]:
+        kernels = {name: _sum(own) for name, own in self.by(lambda place: place.kernel).items()}
+        return kernels or self._fitted(lambda tables: tables.kernels, lambda kernel: kernel.host_ns)
+
+    def modules(self) -> dict[str, Unplaced]:
+        """By path. All but `host_ns` include the submodules."""
+        facts = {path: own for step in self.recorded for path, own in step.modules.items()}
+        modules: dict[str, Unplaced] = {}
+        for path, own in self.by(lambda place: place.module).items():
+            times = _sum(own)
+            backward_ns = sum(cost.host_ns for place, cost in own if place.is_backward)
+            for ancestor in _with_ancestors(path, facts):
+                class_name, activation_bytes = facts.get(ancestor, ("", 0))
+                module = modules.setdefault(
+                    ancestor, Unplaced(class_name=class_name, activation_bytes=max(activation_bytes, 0))
+                )
+                module.forward_ns += times.host_ns - backward_ns
+                module.backward_ns += backward_ns
+                module.device_ns += times.device_ns
+            modules[path].host_ns = times.host_ns
+        return modules or self._fitted(lambda tables: tables.modules, lambda module: module.host_ns)
+
+    @property
+    def unplaced(self) -> list[UnplacedTables]:
+        tables = (process.steps[self.name].unplaced for process in self._processes)
+        return [each for each in tables if each.steps]
+
+    def _fitted(
+        self, table: Callable[[UnplacedTables], dict[str, Unplaced]], self_ns: Callable[[Unplaced], float]
+    ) -> dict[str, Unplaced]:
+        """Sums that have no place stand in where the profile has no such column. They too fit within the step."""
+        steps, means = sum(tables.steps for tables in self.unplaced), {}
+        for tables in self.unplaced:
+            for name, own in table(tables).items():
+                mean = means.setdefault(name, Unplaced(class_name=own.class_name))
+                for field in ("calls", "host_ns", "device_ns", "forward_ns", "backward_ns", "activation_bytes"):
+                    setattr(mean, field, getattr(mean, field) + getattr(own, field) * tables.steps / steps)
+        longest = max((each.forward_ns + each.backward_ns for each in means.values()), default=0)
+        scale = min(self.time_ns / max(sum(map(self_ns, means.values())), longest, 1), 1)
+        return {
+            name: structs.replace(
+                each,
+                host_ns=scale * each.host_ns,
+                forward_ns=scale * each.forward_ns,
+                backward_ns=scale * each.backward_ns,
+                activation_bytes=int(each.activation_bytes),
+            )
+            for name, each in means.items()
+        }
+
+
+def _sum(costs: Iterable[tuple[Place, Cost]], counts: Callable[[Place], bool] = bool) -> Unplaced:
+    whole = Unplaced()
+    for place, cost in costs:
+        whole.calls += cost.calls if counts(place) else 0
+        whole.host_ns += cost.host_ns
+        whole.device_ns += cost.device_ns
+    return whole
+
+
+def _with_ancestors(path: str, called: dict[str, tuple[str, int]]) -> list[str]:
+    """A container that is never called itself, such as a `ModuleList`, is left out."""
+    parts = path.split(".")
+    ancestors = (".".join(parts[:count]) for count in range(1, len(parts)))
+    return [*(ancestor for ancestor in ancestors if ancestor in called), path]

@@ -1,0 +1,128 @@
+"""Adds rows of steps up into one coarse row."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from otelprof.tables.collectives import summed_collectives
+from otelprof.tables.memory import elements_in
+from otelprof.tables.rows import PAUSES, USUAL, Line, Padding, Row, WorkerLine, total
+from otelprof.tables.site import Site
+
+# A coarse row keeps the costliest. The time of the other lines stays in their phases.
+_MAX_LINES, _MAX_NAMES = 48, 32
+
+
+def merged(rows: Sequence[Row]) -> Row:
+    """The result has an outcome and a kind only if all the rows have the same."""
+    latest = max(rows, key=lambda row: row.end_unix_ns)
+    is_one_kind = all(row.kind == latest.kind for row in rows)
+    typical = _of_commonest_outcome(rows)
+    return Row(
+        number=min(row.number for row in rows),
+        last=max(row.last_number for row in rows),
+        name=latest.name,
+        end_unix_ns=latest.end_unix_ns,
+        steps=sum(row.steps for row in rows),
+        outcome=latest.outcome if len(typical) == len(rows) else USUAL,
+        excess_ns=sum(row.excess_ns for row in rows),
+        kind=latest.kind if is_one_kind else (),
+        model=latest.model if is_one_kind else "",
+        backward_passes=sum(row.backward_passes for row in rows),
+        no_grad_passes=sum(row.no_grad_passes for row in rows),
+        time_ns=sum(row.time_ns for row in rows),
+        longest_ns=max(row.longest_ns or row.time_ns for row in rows),
+        typical_ns=_median(typical, lambda row: row.median_ns),
+        typical_own_ns=_median(typical, lambda row: row.own_ns),
+        phases_ns=total(row.phases_ns for row in rows),
+        cpu_ns=sum(row.cpu_ns for row in rows),
+        waits_ns=total(row.waits_ns for row in rows if row.waits_ns),
+        lines=_lines(rows),
+        worker_lines=_worker_lines(rows),
+        ranges=_ranges(rows),
+        ops_ns=total((row.ops_ns for row in rows if row.ops_ns), _MAX_NAMES),
+        collectives=summed_collectives((row.steps, row.collectives) for row in rows if row.collectives),
+        device_ns=sum(row.device_ns for row in rows),
+        timed_device=next((row.timed_device for row in rows if row.timed_device), ""),
+        device_phases_ns=total(row.device_phases_ns for row in rows if row.device_phases_ns),
+        paced_steps=sum(row.paced_steps for row in rows),
+        device_idle_ns=total(row.device_idle_ns for row in rows if row.device_idle_ns),
+        resident_bytes=min((row.resident_bytes for row in rows if row.resident_bytes), default=0),
+        device_bytes=min((row.device_bytes for row in rows if row.device_bytes), default=0),
+        children_bytes=min(row.children_bytes for row in rows),
+        kept=next((row.kept for row in reversed(rows) if row.kept), None),
+        elements=sum(row.elements for row in rows),
+        input_shape=max(sorted({row.input_shape for row in rows}), key=elements_in),
+        padding=_padding(rows),
+        input_tokens=sum(row.input_tokens for row in rows),
+        output_tokens=sum(row.output_tokens for row in rows),
+        evaluated_a_loader=any(row.evaluated_a_loader for row in rows),
+        counts=_counts(rows),
+    )
+
+
+def _of_commonest_outcome(rows: Sequence[Row]) -> Sequence[Row]:
+    if all(row.outcome == rows[0].outcome for row in rows):
+        return rows
+    steps: Counter[str] = Counter()
+    for row in rows:
+        steps[row.outcome] += row.steps
+    ((commonest, _),) = steps.most_common(1)
+    return [row for row in rows if row.outcome == commonest]
+
+
+def _median(rows: Sequence[Row], time: Callable[[Row], float]) -> float:
+    """Exact for single steps. A coarse row has only its own median, so that counts by its steps."""
+    singles = [time(row) for row in rows if row.last is None and row.steps]
+    parts = [(time(row), row.steps) for row in rows if row.last is not None]
+    if singles:
+        parts.append((statistics.median(singles), len(singles)))
+    return sum(median * steps for median, steps in parts) / max(sum(steps for _, steps in parts), 1)
+
+
+def _counts(rows: Sequence[Row]) -> dict[str, int]:
+    singles = [row for row in rows if row.last is None]
+    counts = {phase: sum(phase in row.phases_ns for row in singles) for phase in PAUSES}
+    counts["ops"] = sum(1 for row in singles if row.ops_ns)
+    counts["padding"] = sum(1 for row in singles if row.padding)
+    counts["device_phases"] = sum(1 for row in singles if row.device_phases_ns)
+    return total([counts, *(row.counts for row in rows if row.counts)])
+
+
+def _lines(rows: Sequence[Row]) -> list[Line]:
+    sums: dict[tuple[Site, str, str, bool], Line] = {}
+    for row in rows:
+        for line in row.lines:
+            key = line.site, line.thread, line.phase, line.in_model
+            if key not in sums:
+                sums[key] = Line(line.site, line.inner, line.thread, line.phase, line.in_model, 0)
+            sums[key].time_ns += line.time_ns
+    return sorted(sums.values(), key=lambda line: -line.time_ns)[:_MAX_LINES]
+
+
+def _worker_lines(rows: Sequence[Row]) -> list[WorkerLine]:
+    sums: dict[Site, WorkerLine] = {}
+    for line in (line for row in rows for line in row.worker_lines):
+        own = sums.setdefault(line.site, WorkerLine(line.site, line.inner, 0, 0))
+        own.running += line.running
+        own.blocked += line.blocked
+    return sorted(sums.values(), key=lambda line: -line.running - line.blocked)[:_MAX_NAMES]
+
+
+def _ranges(rows: Sequence[Row]) -> dict[str, tuple[int, int]]:
+    sums: dict[str, tuple[int, int]] = {}
+    for row in rows:
+        for name, (calls, time) in row.ranges.items():
+            earlier_calls, earlier_time = sums.get(name, (0, 0))
+            sums[name] = earlier_calls + calls, earlier_time + time
+    return dict(sorted(sums.items(), key=lambda item: -item[1][1])[:_MAX_NAMES])
+
+
+def _padding(rows: Sequence[Row]) -> Padding | None:
+    if not (batches := [row.padding for row in rows if row.padding]):
+        return None
+    return Padding(
+        sum(each.positions for each in batches),
+        sum(each.tokens for each in batches),
+        sum(each.trimmed for each in batches),
+    )
