@@ -73,7 +73,8 @@ void Ranges::open(Frame& frame, NodeIndex parent) {
                                .parent = parent,
                                .thread = frame.thread,
                                .kind = frame.kind,
-                               .async = frame.async});
+                               .async = frame.async,
+                               .carried = frame.carried});
   }
   if (frame.kind == Kind::Op) {
     frame.total = &step.ops[frame.name];
@@ -119,6 +120,9 @@ void Ranges::close(const Frame& frame, Nanos time) {
   }
   if (frame.kind == Kind::Op) {
     frame.total->self += frame.async ? 0 : self;
+    if (frame.folded) {
+      step.add_folded_op(frame.name, frame.start, {frame.carried ? 0U : 1U, frame.async ? 0 : self});
+    }
     step.progress.last_work = end;
     --step.progress.open_ops;
     return;

@@ -19,6 +19,11 @@ void append_number(std::string& out, Number value) {
   out.append(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
 }
 
+// Text that is JSON already.
+struct RawJson {
+  std::string_view text;
+};
+
 // A value is text, a bool, a finite number, a range of values, or a type that has a `write(Json&, value)`.
 class Json {
  public:
@@ -26,6 +31,12 @@ class Json {
   template <class... Members>
   void object(const Members&... members) {
     enclose('{', '}', [&] { (value_after_key(members), ...); });
+  }
+
+  // Leaves out each member that is 0, false, empty or null. An optional that has a value is always written.
+  template <class... Members>
+  void sparse_object(const Members&... members) {
+    enclose('{', '}', [&] { members_unless_default(members...); });
   }
 
   template <class... Elements>
@@ -40,6 +51,8 @@ class Json {
       (separated() += '"').append(given, sizeof given - 1) += '"';
     } else if constexpr (std::convertible_to<T, std::string_view>) {
       append_json_string(separated(), given);
+    } else if constexpr (std::same_as<T, RawJson>) {
+      separated() += given.text;
     } else if constexpr (std::same_as<T, bool>) {
       separated() += given ? "true" : "false";
     } else if constexpr (std::is_arithmetic_v<T>) {
@@ -80,6 +93,26 @@ class Json {
     out_ += is_key ? ":" : "";
   }
 
+  template <class T>
+  static bool is_default(const T& given) {
+    if constexpr (requires { given.empty(); }) {
+      return given.empty();
+    } else {
+      return !given;
+    }
+  }
+
+  template <class Key, class T, class... Rest>
+  void members_unless_default(const Key& key, const T& given, const Rest&... rest) {
+    if (!is_default(given)) {
+      value_after_key(key);
+      value_after_key(given);
+    }
+    if constexpr (sizeof...(rest) != 0) {
+      members_unless_default(rest...);
+    }
+  }
+
   template <class Body>
   void enclose(char open, char close, Body body) {
     separated() += open;
@@ -94,6 +127,13 @@ template <class... Members>
 std::string json_object(const Members&... members) {
   Json out;
   out.object(members...);
+  return out.take();
+}
+
+template <class... Members>
+std::string sparse_json_object(const Members&... members) {
+  Json out;
+  out.sparse_object(members...);
   return out.take();
 }
 

@@ -34,6 +34,8 @@ struct Node {
   bool async = false;
   // It was cut off by the step's end, or by a stall.
   bool unfinished = false;
+  // The range began in an earlier step.
+  bool carried = false;
   // Its FLOPs, or an ancestor's, cover those of its descendants.
   bool flops_counted = false;
   // It was folded, and has no span.

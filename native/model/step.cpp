@@ -7,6 +7,8 @@
 namespace otelprof {
 namespace {
 
+constexpr size_t kMaxFoldedStretches = 256;
+
 // These bind every member of the tail by name, so a new member does not compile until it is merged here.
 void merge(Tree& tree, Tree& tail) {
   auto& [nodes, details, detail_bytes, only_while_open, forward_ops, only_at_export] = tail;
@@ -101,6 +103,20 @@ bool Step::ran_out_of_memory() const {
              std::string::npos;
 }
 
+void Step::add_folded_op(const Name* op, Nanos start, const OpTotal& total) {
+  if (folded_ops.empty() || folded_ops.back().marked != phases.current() ||
+      folded_ops.back().inferred != phases.inferred().size()) {
+    if (folded_ops.size() > kMaxFoldedStretches) {
+      return;
+    }
+    folded_ops.push_back({start, phases.current(), phases.inferred().size()});
+  }
+  // The stretch past the limit stays empty, so that later phases are not added to it.
+  if (folded_ops.size() <= kMaxFoldedStretches) {
+    folded_ops.back().ops[op] += total;
+  }
+}
+
 void Step::add_device_time(NodeIndex op, Nanos time) {
   ops[tree.nodes[op].name].device += time;
   if (auto* known = tree.find_detail<DeviceTime>(op)) {
@@ -123,6 +139,11 @@ void Step::adopt(Step& tail) {
   memory.append(tail.memory);
   for (const auto& [op, total] : tail.ops) {
     ops[op] += total;
+  }
+  for (FoldedOps& stretch : tail.folded_ops) {
+    if (folded_ops.size() < kMaxFoldedStretches) {
+      folded_ops.push_back(std::move(stretch));
+    }
   }
   for (const auto& [unit, amount] : tail.work) {
     work[unit] += amount;

@@ -100,6 +100,15 @@ struct Progress {
   Nanos last_marked_step = 0;
 };
 
+// The ops that found no room in the tree, over a stretch of one phase.
+struct FoldedOps {
+  Nanos start = 0;
+  // The state of the `PhaseClock`. The stretch ends when either changes.
+  Phase marked = Phase::Other;
+  size_t inferred = 0;
+  OpTotals ops;
+};
+
 struct Failure {
   std::string type;
   std::string message;
@@ -176,6 +185,7 @@ struct Step {
   // algorithms.
   [[nodiscard]] bool ran_out_of_memory() const;
 
+  void add_folded_op(const Name* op, Nanos start, const OpTotal& total);
   void add_device_time(NodeIndex op, Nanos time);
   // Merges in the step that followed this one, when a second optimizer shows that both were one iteration.
   void append(Step& tail);
@@ -189,6 +199,8 @@ struct Step {
   PhaseClock phases;
   PassState passes;
   OpTotals ops;
+  // A part of `ops`. Ops past the limit on stretches are only in `ops`, with no phase.
+  std::vector<FoldedOps> folded_ops;
   // By unit, what `otelprof.count` was given.
   SortedMap<double> work;
   Recording recording;

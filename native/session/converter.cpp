@@ -5,7 +5,6 @@
 
 #include "diagnose/causes.h"
 #include "model/stacks.h"
-#include "session/op_rows.h"
 #include "session/rows.h"
 #include "trace/shape.h"
 
@@ -16,6 +15,7 @@ constexpr size_t kMaxNotices = 256;
 constexpr size_t kMaxParents = 1024;
 constexpr int kMaxStepsUnderParent = 1000;
 constexpr size_t kMaxRowBytes = size_t{2} << 20U;
+constexpr size_t kMaxOpRowBytes = size_t{16} << 20U;
 constexpr Nanos kNegligibleShare = 100;
 // A profile gives all its steps at once, so its traces count for less against the queue's limit. The profile
 // itself takes more memory than they do.
@@ -78,29 +78,31 @@ Converter::Converter(const ConvertOptions& options, Planner& planner, CostModel 
       random_(seeded_generator()),
       traces_(options.queue_bytes),
       notices_(kMaxNotices),
-      op_rows_(2 * kMaxRowBytes) {
+      op_rows_(kMaxOpRowBytes) {
   totals_.label_room = options.label_room;
 }
 
-void Converter::add_row(const Step& step, const Timing& timing) {
+void Converter::add_row(const std::string& row) {
   if (rows_.text.size() >= kMaxRowBytes) {
     losses_.add("history_rows", "queue_full");
     return;
   }
-  rows_.text += row_of(step, timing.unix_offset, assembler_.own_phases()) + "\n";
+  rows_.text.append(row).append("\n");
   ++rows_.count;
 }
 
 void Converter::add_op_rows(const Step& step, const Timing& timing) {
-  if (!timing.recorded && !(step.is_deep() && step.fully_recorded())) {
+  if (!timing.recorded && !(step.fully_recorded() && (step.is_deep() || op_row_pacer_.takes(step)))) {
     return;
   }
-  for (std::string& piece : op_rows_of(step, outcome_of(step), phase_labels(assembler_.own_phases()))) {
-    const size_t bytes = piece.size() / (timing.recorded ? kReplayedDiscount : 1);
-    for (const std::string& evicted : op_rows_.push(std::move(piece), bytes)) {
-      losses_.add("op_rows", "queue_full", static_cast<uint64_t>(std::ranges::count(evicted, '\n')));
-    }
+  const std::vector<std::string>& own_phases = assembler_.own_phases();
+  OpRows rows = op_rows_of(step, row_of(step, timing.unix_offset, own_phases), phase_labels(own_phases));
+  size_t bytes = rows.step.size();
+  for (const std::string& piece : rows.pieces) {
+    bytes += piece.size();
   }
+  losses_.add("recorded_steps", "queue_full",
+              op_rows_.push(std::move(rows), timing.recorded ? bytes / kReplayedDiscount : bytes).size());
 }
 
 void Converter::on_finished(Step& step) {
@@ -167,7 +169,8 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
   step.outcome.slow = detector_.check(step, cost);
   totals_.compilations += step.counts.compilations;
   const std::string label = totals_.add(step, timing.unix_offset);
-  add_row(step, timing);
+  const std::string row = row_of(step, timing.unix_offset, assembler_.own_phases());
+  add_row(row);
   add_op_rows(step, timing);
   if (step.memory.failed_allocation && !step.is_deep()) {
     step.memory.peaks = entry_for(totals_.steps, step.name.text, Totals::kMaxStepNames).second.peaks;
@@ -177,8 +180,10 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
   } else {
     publish(step, step.outcome.slow ? Keep::Slow : Keep::No, step.is_measured() ? &label : nullptr, timing);
   }
-  early_.add(step, cost, detector_, entry_for(totals_.steps, step.name.text, Totals::kMaxStepNames).second,
-             [&](const Step& slow) { report(slow, Keep::Slow, timing.unix_offset); });
+  early_.add(step, row, cost, detector_,
+             entry_for(totals_.steps, step.name.text, Totals::kMaxStepNames).second,
+             {.replace_row = [&](const std::string& replacement) { add_row(replacement); },
+              .report_slow = [&](const Step& slow) { report(slow, Keep::Slow, timing.unix_offset); }});
 }
 
 void Converter::report_stall(const Step& step, Nanos now, const std::string& site,

@@ -15,6 +15,7 @@
 #include "schedule/cost_model.h"
 #include "schedule/planner.h"
 #include "session/early_steps.h"
+#include "session/op_rows.h"
 #include "totals/totals.h"
 #include "trace/fields.h"
 #include "trace/span_budget.h"
@@ -95,8 +96,7 @@ class Converter {
   // There is something to export. Loading a model is not enough.
   [[nodiscard]] bool has_results() const { return has_results_; }
   BoundedQueue<Trace>& traces() { return traces_; }
-  // Pieces of the `ops` table.
-  BoundedQueue<std::string>& op_rows() { return op_rows_; }
+  BoundedQueue<OpRows>& op_rows() { return op_rows_; }
   BoundedQueue<Notice>& notices() { return notices_; }
   Totals& totals() { return totals_; }
   Losses& losses() { return losses_; }
@@ -127,7 +127,7 @@ class Converter {
   void publish(Step& step, Keep incident, const std::string* histogram_label, const Timing& timing);
   void report(const Step& step, Keep kind, Nanos unix_offset);
   void add_op_rows(const Step& step, const Timing& timing);
-  void add_row(const Step& step, const Timing& timing);
+  void add_row(const std::string& row);
   TraceId export_trace(Step& step, Keep keep, std::optional<Exemplar> exemplar, const Timing& timing);
   std::vector<NodeIndex> choose_spans(Step& step, Keep keep, const Timing& timing);
 
@@ -147,7 +147,8 @@ class Converter {
   bool has_results_ = false;
   BoundedQueue<Trace> traces_;
   BoundedQueue<Notice> notices_;
-  BoundedQueue<std::string> op_rows_;
+  BoundedQueue<OpRows> op_rows_;
+  OpRowPacer op_row_pacer_;
   EarlySteps early_;
   Rows rows_;
   // By the id of their parent span, the found steps that were kept for it.

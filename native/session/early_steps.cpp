@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "session/rows.h"
+
 namespace otelprof {
 namespace {
 
@@ -13,6 +15,7 @@ Step without_names(Step& step) {
   Step copy = step;
   step.tree = std::move(tree);
   copy.ops.clear();
+  copy.folded_ops.clear();
   copy.gpu.kernels.clear();
   copy.gpu.devices.clear();
   copy.memory = {};
@@ -21,15 +24,14 @@ Step without_names(Step& step) {
 
 }  // namespace
 
-void EarlySteps::add(Step& step, Nanos cost, const SlowStepDetector& detector, StepTotals& totals,
-                     const std::function<void(const Step&)>& on_slow) {
+void EarlySteps::add(Step& step, const std::string& row, Nanos cost, const SlowStepDetector& detector,
+                     StepTotals& totals, const Listener& listener) {
   OfName& own = entry_for(by_name_, step.name.text, Totals::kMaxStepNames).second;
   if (own.seen > kStepsToJudgeBy || !SlowStepDetector::judges(step)) {
     return;
   }
   if (own.seen < Baseline::kMinSteps && !step.outcome.slow) {
-    own.steps.push_back({without_names(step), cost, {}, own.seen});
-    own.steps.back().share.add(step, 0);
+    own.steps.push_back({without_names(step), cost, row, own.seen});
   }
   ++own.seen;
   own.steps.remove_if([&](Early& early) {
@@ -37,15 +39,15 @@ void EarlySteps::add(Step& step, Nanos cost, const SlowStepDetector& detector, S
     if (!slow) {
       return own.seen > kStepsToJudgeBy;
     }
-    totals.usual.remove(early.share);
     // Long steps that no usual one has come before are still warming up.
     const bool warms_up = early.place == own.warming_up;
     own.warming_up += warms_up ? 1 : 0;
-    totals.rejudged.push_back({early.step.begin.number, warms_up ? "warm_up" : slow->cause});
+    listener.replace_row(
+        replacement_of(early.row, warms_up ? "warm_up" : slow->cause, early.step.work_time() - slow->usual));
     if (!warms_up) {
       early.step.outcome.slow = slow;
       totals.add_slow(early.step);
-      on_slow(early.step);
+      listener.report_slow(early.step);
     }
     return true;
   });

@@ -12,17 +12,23 @@ namespace otelprof {
 
 class EarlySteps {
  public:
-  // Call it once the totals have the step. `on_slow` is given each early step that has turned out slow.
-  void add(Step& step, Nanos cost, const SlowStepDetector& detector, StepTotals& totals,
-           const std::function<void(const Step&)>& on_slow);
+  struct Listener {
+    // Takes the new row of each early step that has turned out not to be usual.
+    std::function<void(const std::string& row)> replace_row;
+    // Takes each of those steps that was slow, and was not only warming up.
+    std::function<void(const Step&)> report_slow;
+  };
+
+  // Call it once the totals have the step.
+  void add(Step& step, const std::string& row, Nanos cost, const SlowStepDetector& detector,
+           StepTotals& totals, const Listener& listener);
 
  private:
   struct Early {
     // Without its ranges, ops and kernels.
     Step step;
     Nanos cost;
-    // What it has added to the usual steps.
-    UsualSteps share;
+    std::string row;
     size_t place;
   };
   struct OfName {

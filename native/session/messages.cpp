@@ -1,8 +1,8 @@
 #include "session/messages.h"
 
 #include <algorithm>
-#include <bit>
 
+#include "base/json_writer.h"
 #include "model/inputs.h"
 #include "session/rows.h"
 
@@ -122,17 +122,8 @@ void write(Json& out, const DeviceMemory& memory) {
              memory.peak, "capacity_bytes", memory.capacity);
 }
 
-void write(Json& out, const Timeline::Point& point) { out.array(point.first_number, point.longest); }
-
-void write(Json& out, const Rejudged& step) { out.array(step.number, step.outcome); }
-
 void write(Json& out, const Losses::Counts::value_type& loss) {
   out.array(loss.first.first, loss.first.second, loss.second);
-}
-
-void write(Json& out, const ModuleTotal& total) {
-  out.object("class_name", total.class_name, "forward_ns", total.forward, "backward_ns", total.backward,
-             "self_ns", total.self, "gpu_ns", total.device, "activation_bytes", total.activations);
 }
 
 void write(Json& out, const Distribution& times) {
@@ -157,67 +148,24 @@ void write(Json& out, const OpenStep& step) {
              step.progress.handling, "waits_for_ranks", step.waits_for_ranks);
 }
 
-void write(Json& out, const Padding& padding) {
-  out.object("positions", padding.positions, "tokens", padding.tokens, "trimmed", padding.trimmed);
-}
-
-void write(Json& out, const WorkerLine& line) {
-  out.object("inner", line.inner, "running", line.running, "blocked", line.blocked);
-}
-
-// A value that has phases, with their labels. Those depend on the job.
-template <class T>
-struct Phased {
-  const T& value;
+// A step name's totals, with the labels of the phases. The labels depend on the job.
+struct PhasedTotals {
+  const StepTotals& totals;
   const std::vector<std::string_view>& labels;
 };
 
-void write(Json& out, const Phased<KindTotal>& phased) {
-  const auto& [kind, labels] = phased;
-  out.object("steps", kind.steps, "phases_ns", by_label(labels, kind.phases), "optimizers",
-             std::popcount(kind.counts.optimizers), "backward_passes", kind.counts.backward_passes,
-             "no_grad_passes", kind.counts.no_grad_passes, "evaluates", kind.evaluates, "period", kind.period,
-             "repeats", kind.repeats, "inference", kind.inference);
-}
-
-void write(Json& out, const Phased<UsualSteps>& phased) {
-  const auto& [usual, labels] = phased;
-  std::vector<Phased<KindTotal>> kinds;
-  kinds.reserve(usual.kinds.size());
-  for (const auto& [key, kind] : usual.kinds) {
-    kinds.push_back({kind, labels});
-  }
-  constexpr size_t kLines = 32;
-  std::vector<SampledLine> lines;
-  lines.reserve(usual.lines.size());
-  for (const auto& [key, line] : usual.lines) {
-    lines.push_back(line);
-  }
-  const UsualSteps::Sampled& sampled = usual.sampled;
-  out.object("steps", usual.steps, "phases_ns", by_label(labels, usual.phases), "ranges", usual.ranges,
-             "kinds", kinds, "sampled", sampled.steps, "ops", sampled.ops, "kernels", sampled.kernels, "deep",
-             sampled.deep_steps, "flops", sampled.flops, "modules", sampled.modules, "lines",
-             LabelledLines(std::move(lines), labels, kLines), "with_kernels", sampled.with_kernels,
-             "deep_with_kernels", sampled.deep_with_kernels, "timed_on_device", usual.timed_on_device,
-             "paced_by_device", usual.paced_by_device, "timed_device", usual.timed_device, "gpu_phases_ns",
-             by_label(labels, usual.device_phases), "host_bound_ns", by_label(labels, usual.host_bound),
-             "input_shape", usual.largest_input.elements != 0 ? usual.largest_input.shape() : "", "padding",
-             usual.padding, "with_tokens", usual.with_tokens, "worker_lines", usual.worker_lines);
-}
-
-void write(Json& out, const Phased<StepTotals>& phased) {
+void write(Json& out, const PhasedTotals& phased) {
   const auto& [totals, labels] = phased;
   out.object("steps", totals.steps, "buckets", totals.histogram.buckets, "histogram_sum_ns",
              totals.histogram.sum, "phases_ns", by_label(labels, totals.phases), "start_up_ns",
-             by_label(labels, totals.start_up), "slow", totals.slow, "lost_ns", totals.lost, "rejudged",
-             totals.rejudged, "allocator_ns", totals.in_allocator, "with_graphs", totals.with_graphs,
-             "sampled", by_label(kLevelLabels, totals.sampled), "ops", totals.ops.series, "kernels",
-             totals.kernels.series, "counters", totals.counters, "memory", totals.memory, "timeline",
-             totals.timeline.points(), "times_ns", totals.times, "usual",
-             Phased<UsualSteps>{totals.usual, labels}, "has_label", totals.has_label, "functions_ns",
-             totals.functions, "gpu_phases_ns", by_label(labels, totals.device_phases), "first_token",
-             totals.first_token, "per_output_token", totals.per_output_token, "peaks", totals.peaks,
-             "least_held_bytes", totals.least_held);
+             by_label(labels, totals.start_up), "slow", totals.slow, "lost_ns", totals.lost, "allocator_ns",
+             totals.in_allocator, "with_graphs", totals.with_graphs, "sampled",
+             by_label(kLevelLabels, totals.sampled), "ops", totals.ops.series, "kernels",
+             totals.kernels.series, "counters", totals.counters, "memory", totals.memory, "longest_ns",
+             totals.longest, "first_number", totals.first_number, "times_ns", totals.times, "has_label",
+             totals.has_label, "functions_ns", totals.functions, "gpu_phases_ns",
+             by_label(labels, totals.device_phases), "first_token", totals.first_token, "per_output_token",
+             totals.per_output_token, "peaks", totals.peaks, "least_held_bytes", totals.least_held);
 }
 
 void write(Json& out, const Incident& incident) {
@@ -242,9 +190,9 @@ void write(Json& out, const Exemplar& exemplar) {
 std::string to_json(const Snapshot& snapshot) {
   const Totals& totals = snapshot.totals;
   const std::vector<std::string_view> labels = phase_labels(snapshot.own_phases);
-  std::map<std::string_view, Phased<StepTotals>> steps;
+  std::map<std::string_view, PhasedTotals> steps;
   for (const auto& [name, each] : totals.steps) {
-    steps.emplace(name, Phased<StepTotals>{each, labels});
+    steps.emplace(name, PhasedTotals{each, labels});
   }
   return json_object(
       "steps", steps, "run_ns", snapshot.run_time, "timed_work", totals.timed_work, "incidents",
@@ -265,6 +213,12 @@ std::string to_json(const Notice& notice) {
   const auto* incident = std::get_if<Incident>(&notice);
   return incident != nullptr ? json_object("incident", *incident)
                              : json_object("warning", std::get<Warning>(notice).text);
+}
+
+std::string to_json(const OpRows& rows, size_t piece) {
+  const size_t to_follow = rows.pieces.size() - 1 - piece;
+  return piece == 0 ? json_object("ops", to_follow, "step", RawJson{rows.step})
+                    : json_object("ops", to_follow);
 }
 
 std::string to_json(const Trace& trace, size_t chunk) {

@@ -40,6 +40,8 @@ struct Snapshot {
 
 std::string to_json(const Snapshot& snapshot);
 std::string to_json(const Notice& notice);
+// The header of one piece of a step's op rows.
+std::string to_json(const OpRows& rows, size_t piece);
 // The header of one of a trace's chunks.
 std::string to_json(const Trace& trace, size_t chunk);
 

@@ -1,19 +1,25 @@
 #include "session/op_rows.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <unordered_map>
 
 #include "base/json_writer.h"
 #include "model/inputs.h"
-#include "model/stacks.h"
+#include "session/rows.h"
+#include "totals/modules.h"
 
 namespace otelprof {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{256} << 10U;
 constexpr size_t kMaxCharacters = 256;
+constexpr int kUnpacedSteps = 4;
+constexpr Nanos kFirstPacedPeriod = 2 * kSecond;
+constexpr Nanos kLongestPacedPeriod = 60 * kSecond;
 
 // What follows from an op's name and arguments.
 struct Signature {
@@ -33,6 +39,8 @@ struct Sums {
   OpTotal charged;
   // Those that Python or autograd made.
   uint64_t outer_calls = 0;
+  // By name, the calls and the time.
+  std::map<std::string_view, std::array<int64_t, 2>> kernels;
 };
 
 // What an op takes from the ranges around it. In a backward node, the first two are its forward op's.
@@ -49,6 +57,10 @@ struct Context {
   bool follows_forward = false;
   // The op whose cost covers it.
   Sums* costed = nullptr;
+  // The innermost op, which has the time of any device work.
+  Sums* launcher = nullptr;
+  // The node is the module's call, or Python that runs in it outside any op or pause.
+  bool is_modules_python = false;
 };
 
 std::string devices_of(const std::vector<Input>& inputs) {
@@ -74,40 +86,71 @@ std::string joined(const std::vector<std::string>& cells) {
   return cells.empty() ? text : text + "]";
 }
 
+// The self time of any other range is a pause, a wait or a call of the device's runtime.
+bool runs_python(const Node& node) {
+  return node.kind == Kind::Python || node.kind == Kind::Annotation ||
+         (node.kind == Kind::Phase && node.name->labels > Phase::Other);
+}
+
 class OpTable {
  public:
-  explicit OpTable(const Step& step) : step_(step), tree_(step.tree), contexts_(tree_.nodes.size()) {
-    const std::vector<InferredPhase> timeline = step.phases.timeline();
+  explicit OpTable(const Step& step)
+      : step_(step), tree_(step.tree), timeline_(step.phases.timeline()), contexts_(tree_.nodes.size()) {
     for (NodeIndex index = 1; index < tree_.nodes.size(); ++index) {
       const Node& node = tree_.nodes[index];
       inherit(index);
-      if (node.kind == Kind::Op) {
-        const auto part = std::ranges::upper_bound(timeline, node.start, {}, &InferredPhase::end);
-        add(index, part != timeline.end() ? part->phase : Phase::Other);
+      if (node.is_device_work()) {
+        add_device_node(index);
+      } else if (node.kind == Kind::Op) {
+        add(index, phase_at(node.start));
+      } else if (contexts_[index].is_modules_python) {
+        row_without_op(contexts_[index], phase_at(node.start)).total +=
+            {node.kind == Kind::Module ? 1U : 0U, node.self};
       }
     }
     add_ops_without_nodes();
+    add_kernels_without_nodes();
   }
 
-  [[nodiscard]] std::vector<std::string> lines(std::string_view outcome,
-                                               const std::vector<std::string_view>& labels) const {
-    std::vector<std::string> pieces;
+  [[nodiscard]] std::vector<std::string> pieces(const std::vector<std::string_view>& labels) const {
+    const std::string_view outcome = outcome_of(step_);
+    std::vector<std::string> pieces(1);
     for (const auto& [key, sums] : rows_) {
       const auto& [number, signature, op, caller, module, site, library_site, phase, node, range, unused] =
           key;
-      if (pieces.empty() || pieces.back().size() > kPieceBytes) {
+      if (pieces.back().size() > kPieceBytes) {
+        pieces.back().shrink_to_fit();
         pieces.emplace_back();
       }
-      pieces.back() +=
-          json_object("name", step_.name.text, "number", step_.begin.number, "outcome", outcome, "op", op,
-                      "caller", caller, "shapes", signature->shapes, "dtypes", signature->dtypes, "module",
-                      module, "site", site, "library_site", library_site, "phase", labels.at(index(phase)),
-                      "calls", sums.total.calls, "host_ns", sums.total.self, "device_ns", sums.total.device,
-                      "flops", sums.cost.flops, "bytes", sums.cost.bytes, "devices", signature->devices,
-                      "backward_node", node, "range", range, "outer_calls", sums.outer_calls, "charged_calls",
-                      sums.charged.calls, "charged_host_ns", sums.charged.self, "charged_device_ns",
-                      sums.charged.device, "phase_ns", step_.time_in(phase), "unused_gradients", unused) +
-          "\n";
+      // clang-format off
+      pieces.back() += sparse_json_object(
+          "name", std::optional<Text>(step_.name.text),
+          "number", std::optional(step_.begin.number),
+          "outcome", outcome,
+          "op", op,
+          "caller", caller,
+          "shapes", signature->shapes,
+          "dtypes", signature->dtypes,
+          "devices", signature->devices,
+          "module", module,
+          "site", site,
+          "library_site", library_site,
+          "phase", labels.at(index(phase)),
+          "backward_node", node,
+          "range", range,
+          "calls", sums.total.calls,
+          "outer_calls", sums.outer_calls,
+          "host_ns", sums.total.self,
+          "device_ns", sums.total.device,
+          "kernels", sums.kernels,
+          "flops", sums.cost.flops,
+          "bytes", sums.cost.bytes,
+          "charged_calls", sums.charged.calls,
+          "charged_host_ns", sums.charged.self,
+          "charged_device_ns", sums.charged.device,
+          "unused_gradients", unused);
+      // clang-format on
+      pieces.back() += '\n';
     }
     return pieces;
   }
@@ -117,11 +160,23 @@ class OpTable {
   // The signature's number comes first, so that few texts are compared.
   using Key = std::tuple<size_t, const Signature*, Text, Text, Text, Text, Text, Phase, Text, Text, Text>;
 
+  [[nodiscard]] Phase phase_at(Nanos time) const {
+    const auto part = std::ranges::upper_bound(timeline_, time, {}, &InferredPhase::end);
+    return part != timeline_.end() ? part->phase : Phase::Other;
+  }
+
   void inherit(NodeIndex index) {
     const Node& node = tree_.nodes[index];
     Context& own = contexts_[index] = contexts_[node.parent];
+    own.is_modules_python = own.is_modules_python && runs_python(node) && !node.async && !node.on_device &&
+                            node.thread == tree_.nodes[node.parent].thread;
     if (node.kind == Kind::Module) {
-      own = {.module = index, .site = own.site, .node = own.node, .range = own.range};
+      own = {.module = index,
+             .site = own.site,
+             .node = own.node,
+             .range = own.range,
+             .launcher = own.launcher,
+             .is_modules_python = !node.async};
       own.unused_gradients = own.node.empty() ? unused_gradients_of(index) : "";
     } else if (node.kind == Kind::Annotation) {
       own.range = node.name->text;
@@ -167,6 +222,7 @@ class OpTable {
     const OpTotal own{1, node.async ? 0 : node.self, launched != nullptr ? launched->time : 0};
     sums.total += own;
     seen_[node.name] += own;
+    context.launcher = &sums;
     // An op's cost covers the ops that it calls.
     if (context.costed == nullptr && signature.cost.flops + signature.cost.bytes != 0) {
       sums.cost = {sums.cost.flops + signature.cost.flops, sums.cost.bytes + signature.cost.bytes};
@@ -176,14 +232,81 @@ class OpTable {
     sums.outer_calls += tree_.nodes[node.parent].kind != Kind::Op ? 1 : 0;
   }
 
+  Sums& bare_row(Text op, const Context& context, Phase phase) {
+    return rows_[{0,
+                  &no_signature_,
+                  op,
+                  "",
+                  module_text(context.module),
+                  {},
+                  {},
+                  phase,
+                  context.node,
+                  context.range,
+                  contexts_[context.module].unused_gradients}];
+  }
+
+  Sums& row_without_op(const Context& context, Phase phase) { return bare_row("", context, phase); }
+
+  void add_device_node(NodeIndex index) {
+    const Node& node = tree_.nodes[index];
+    Sums* sums = contexts_[index].launcher;
+    if (sums != nullptr) {
+      device_time_under_ops_ += node.duration();
+    } else {
+      const DeviceWork& work = *tree_.find_detail<DeviceWork>(index);
+      sums = &row_without_op(contexts_[index], work.launched ? phase_at(work.launched_at) : Phase::Other);
+      sums->total.device += node.duration();
+    }
+    if (node.kind == Kind::Kernel) {
+      add_kernel(*sums, node.name, {.calls = 1, .device = node.duration()});
+    }
+  }
+
+  void add_kernel(Sums& sums, const Name* name, const OpTotal& total) {
+    auto& [calls, time] = sums.kernels[name->text];
+    calls += static_cast<int64_t>(total.calls);
+    time += total.device;
+    seen_kernels_[name] += total;
+  }
+
+  void add_op_without_node(const Name* name, Phase phase, const OpTotal& total) {
+    Sums& sums = bare_row(name->text, {}, phase);
+    sums.total += total;
+    sums.charged += total;
+    seen_[name] += total;
+  }
+
   void add_ops_without_nodes() {
-    for (const auto& [name, total] : step_.ops) {
-      if (const OpTotal& seen = seen_[name]; total.calls > seen.calls) {
-        Sums& sums = rows_[{0, &signatures_[""], name->text, "", "", "", "", Phase::Other, "", "", ""}];
-        const OpTotal rest{total.calls - seen.calls, total.self - seen.self, total.device - seen.device};
-        sums.total += rest;
-        sums.charged += rest;
+    for (const FoldedOps& stretch : step_.folded_ops) {
+      for (const auto& [name, total] : stretch.ops) {
+        add_op_without_node(name, phase_at(stretch.start), total);
       }
+    }
+    for (const auto& [name, total] : step_.ops) {
+      if (const OpTotal seen = seen_[name]; total.calls > seen.calls) {
+        add_op_without_node(name, Phase::Other,
+                            {total.calls - seen.calls, total.self - seen.self, total.device - seen.device});
+      }
+    }
+  }
+
+  // The launch of a kernel that found no room in the tree is unknown, but an op may have its time already.
+  void add_kernels_without_nodes() {
+    Nanos time = 0;
+    for (const auto& [name, total] : step_.gpu.kernels) {
+      if (const OpTotal seen = seen_kernels_[name]; total.calls > seen.calls) {
+        add_kernel(row_without_op({}, Phase::Other), name,
+                   {.calls = total.calls - seen.calls, .device = total.device - seen.device});
+        time += total.device - seen.device;
+      }
+    }
+    Nanos in_ops = -device_time_under_ops_;
+    for (const auto& [name, total] : step_.ops) {
+      in_ops += total.device;
+    }
+    if (const Nanos rest = time - std::max<Nanos>(in_ops, 0); rest > 0) {
+      row_without_op({}, Phase::Other).total.device += rest;
     }
   }
 
@@ -225,21 +348,44 @@ class OpTable {
 
   const Step& step_;
   const Tree& tree_;
+  std::vector<InferredPhase> timeline_;
   std::vector<Context> contexts_;
+  Signature no_signature_;
   std::unordered_map<std::string, const Signature*> by_inputs_;
   std::unordered_map<std::string, Signature> signatures_;
   std::unordered_map<NodeIndex, std::string> modules_;
   std::unordered_map<const Site*, std::string> sites_;
   GradientUse use_in_this_pass_ = GradientUse::Unknown;
   OpTotals seen_;
+  OpTotals seen_kernels_;
+  Nanos device_time_under_ops_ = 0;
   std::map<Key, Sums> rows_;
 };
 
 }  // namespace
 
-std::vector<std::string> op_rows_of(const Step& step, std::string_view outcome,
-                                    const std::vector<std::string_view>& phase_labels) {
-  return OpTable(step).lines(outcome, phase_labels);
+void write(Json& out, const ModuleTotal& total) { out.array(total.class_name, total.activations); }
+
+OpRows op_rows_of(const Step& step, std::string_view row, const std::vector<std::string_view>& phase_labels) {
+  return {json_object("row", RawJson{row}, "is_deep", step.is_deep() || step.gpu.profile.has_value(), "flops",
+                      step.counts.flops, "modules", modules_of(step)),
+          OpTable(step).pieces(phase_labels)};
+}
+
+bool OpRowPacer::takes(const Step& step) {
+  if (!step.is_measured() || step.outcome.slow) {
+    return false;
+  }
+  auto& [taken, last, period] = entry_for(by_name_, step.name.text).second;
+  if (period != 0 && step.root().end - last < period) {
+    return false;
+  }
+  last = step.root().end;
+  taken = std::min(taken + 1, kUnpacedSteps);
+  if (taken == kUnpacedSteps) {
+    period = std::clamp(2 * period, kFirstPacedPeriod, kLongestPacedPeriod);
+  }
+  return true;
 }
 
 }  // namespace otelprof

@@ -1,5 +1,6 @@
 #include "session/publisher.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/json_writer.h"
@@ -14,6 +15,12 @@ constexpr size_t kReserve = Channel::kQueueBytes / 8;
 constexpr size_t kLargestChunk = Channel::kQueueBytes / 2;
 // At a stop, traces that have found no room by then are dropped, so that the exporter has time to finish.
 constexpr Nanos kLongestHandOver = 3 * kSecond;
+
+bool fits_channel(const OpRows& rows) {
+  return std::ranges::all_of(rows.pieces, [&](const std::string& piece) {
+    return rows.step.size() + piece.size() <= kLargestChunk;
+  });
+}
 
 }  // namespace
 
@@ -86,17 +93,31 @@ bool Publisher::publish(Nanos now) {
   }
   if (given_up_) {
     drop_traces("exporter_died");
+    drop_op_rows("exporter_died");
   }
-  return push_traces() && (given_up_ || push_op_rows());
+  return push_traces() && push_op_rows();
 }
 
 bool Publisher::push_op_rows() {
   for (; op_rows_ || (op_rows_ = converter_.op_rows().pop()); op_rows_.reset()) {
-    if (!channel_->push(json_object("ops", true), *op_rows_, kReserve)) {
-      return false;
+    if (!fits_channel(*op_rows_)) {
+      converter_.losses().add("recorded_steps", "too_large");
+      continue;
     }
+    for (; next_piece_ < op_rows_->pieces.size(); ++next_piece_) {
+      if (!channel_->push(to_json(*op_rows_, next_piece_), op_rows_->pieces[next_piece_], kReserve)) {
+        return false;
+      }
+    }
+    next_piece_ = 0;
   }
   return true;
+}
+
+void Publisher::drop_op_rows(std::string_view reason) {
+  for (next_piece_ = 0; op_rows_ || (op_rows_ = converter_.op_rows().pop()); op_rows_.reset()) {
+    converter_.losses().add("recorded_steps", reason);
+  }
 }
 
 bool Publisher::push_traces() {
@@ -150,6 +171,7 @@ bool Publisher::close(Nanos now, bool may_leave_early) {
   }
   if (!control.closed && (publish(now) || now - control.stopping_since > kLongestHandOver)) {
     drop_traces("shutdown");
+    drop_op_rows("shutdown");
     publish_totals();
     control.closed = true;
   }

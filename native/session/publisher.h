@@ -23,7 +23,7 @@ class Publisher {
   void describe(std::string job);
   void start_exporter();
 
-  // False while traces are waiting for room.
+  // False while traces or op rows are waiting for room.
   bool publish(Nanos now);
   // For each try at stopping. True once the exporter has finished, or there is none to wait for. If
   // `may_leave_early`, it is enough that the exporter has the channel and has not begun to serve it.
@@ -39,6 +39,7 @@ class Publisher {
   void push_rows();
   void supervise(Nanos now, bool urgent);
   void drop_traces(std::string_view reason);
+  void drop_op_rows(std::string_view reason);
 
   Converter& converter_;
   ExporterProcess exporter_;
@@ -48,9 +49,10 @@ class Publisher {
   bool wanted_ = false;
   bool given_up_ = false;
   Nanos totals_due_ = 0;
-  // How many step names keep their tables of ops, modules and lines. It falls until the totals fit.
+  // How many step names keep their tables of ops, kernels and functions. It falls until the totals fit.
   size_t detailed_names_ = SIZE_MAX;
-  std::optional<std::string> op_rows_;
+  std::optional<OpRows> op_rows_;
+  size_t next_piece_ = 0;
   std::optional<Trace> trace_;
   size_t next_chunk_ = 0;
 };

@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include "tests/job.h"
+#include "tests/rows.h"
 
 namespace otelprof::testing {
 namespace {
@@ -63,8 +64,12 @@ class DeviceJob : public Job {
   std::deque<DeviceEvent> queued_;
 };
 
-double per_step(const UsualSteps& usual, const PhaseTimes& times, Phase phase) {
-  return static_cast<double>(times[index(phase)]) / static_cast<double>(usual.steps) / kMillisecond;
+double per_step(const std::vector<std::string>& rows, const std::string& table, const std::string& phase) {
+  Nanos sum = 0;
+  for (const std::string& row : rows) {
+    sum += number_in(row, table, phase);
+  }
+  return static_cast<double>(sum) / static_cast<double>(rows.size()) / kMillisecond;
 }
 
 TEST_CASE("a step is as long as on its device, and only idle time is charged to the host") {
@@ -76,11 +81,14 @@ TEST_CASE("a step is as long as on its device, and only idle time is charged to 
                                     Case{{.fetch = 60_ms, .waits = true}, 60}}) {
     DeviceJob job;
     job.run(30, times);
-    const UsualSteps& usual = job.drain().usual;
-    CHECK(usual.paced_by_device == 29);
-    CHECK(per_step(usual, usual.phases, Phase::Backward) == doctest::Approx(100));
-    CHECK(per_step(usual, usual.phases, Phase::Data) == doctest::Approx(idle));
-    CHECK(per_step(usual, usual.host_bound, Phase::Data) == doctest::Approx(idle));
+    job.drain();
+    std::vector<std::string> rows = lines_in(job.converter.take_rows().text);
+    std::erase_if(rows, [](const std::string& row) { return has_text(row, "outcome"); });
+    CHECK(std::ranges::count(rows, 1, [](const std::string& row) { return number_in(row, "paced_steps"); }) ==
+          29);
+    CHECK(per_step(rows, "phases_ns", "backward") == doctest::Approx(100));
+    CHECK(per_step(rows, "phases_ns", "data") == doctest::Approx(idle));
+    CHECK(per_step(rows, "device_idle_ns", "data") == doctest::Approx(idle));
     CHECK(job.incidents.empty());
   }
 }

@@ -101,20 +101,6 @@ TEST_CASE("a wait for the gpu is known by its call and not by a name") {
   }
 }
 
-TEST_CASE("a long step among the first is not usual, and is slow unless it only warms up") {
-  for (const int number : {1, 5}) {
-    Job job;
-    job.steps(number);
-    job.step([&] { job.spend(4000_ms, "train.py:2"); });
-    job.steps(4);
-    const StepTotals& totals = job.finish();
-    CHECK(std::reduce(totals.usual.phases.begin(), totals.usual.phases.end()) == 70_ms * (number + 3));
-    REQUIRE(totals.rejudged.size() == 1);
-    CHECK(totals.rejudged[0].outcome == std::string(number == 1 ? "warm_up" : "code"));
-    CHECK(job.incidents.size() == (number == 1 ? 0 : 1));
-  }
-}
-
 TEST_CASE("the worst slow step outlives many lesser ones, and all their time is added up") {
   Job job;
   job.steps(20);

@@ -147,14 +147,5 @@ TEST_CASE("buckets show a change of 20 percent") {
   }
 }
 
-TEST_CASE("the timeline keeps its size and its peaks") {
-  Timeline timeline;
-  for (int64_t number = 0; number < 100'000; ++number) {
-    timeline.add(number, number == 777 ? 9 : 1);
-  }
-  CHECK(timeline.points().size() <= Timeline::kMaxPoints);
-  CHECK_EQ(std::ranges::max(timeline.points(), {}, &Timeline::Point::longest).first_number, 512);
-}
-
 }  // namespace
 }  // namespace otelprof::testing

@@ -6,7 +6,7 @@
 
 #include "model/range_index.h"
 #include "model/stacks.h"
-#include "totals/usual_steps.h"
+#include "totals/costliest.h"
 
 namespace otelprof {
 namespace {

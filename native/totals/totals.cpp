@@ -19,6 +19,12 @@ constexpr size_t kMaxFunctions = 20;
 // A series that loses its label ends, so labels change hands only for a clear gain.
 constexpr Nanos kGainToRelabel = 2;
 
+// A site without its line, as in `train.py in main`.
+std::string function_of(const std::string& site) {
+  const size_t in = site.rfind(" in ");
+  return in != std::string::npos ? site.substr(0, site.rfind(':', in)) + site.substr(in) : site;
+}
+
 Nanos rounded(Nanos time) {
   static const double kLogRatio = std::log(1.015);
   return std::llround(
@@ -179,24 +185,6 @@ void Distribution::add(Nanos time) {
   ++counts_[is_rounded_ ? rounded(time) : time];
 }
 
-void Timeline::add(int64_t number, Nanos time) {
-  if (points_.size() == kMaxPoints && points_.back().steps == steps_per_point_) {
-    for (size_t point = 0; point < kMaxPoints / 2; ++point) {
-      const Point first = points_[2 * point];
-      const Point second = points_[(2 * point) + 1];
-      points_[point] = {first.first_number, first.steps + second.steps,
-                        std::max(first.longest, second.longest)};
-    }
-    points_.resize(kMaxPoints / 2);
-    steps_per_point_ *= 2;
-  }
-  if (points_.empty() || points_.back().steps == steps_per_point_) {
-    points_.push_back({.first_number = number});
-  }
-  ++points_.back().steps;
-  points_.back().longest = std::max(points_.back().longest, time);
-}
-
 void StepTotals::add_slow(const Step& step) {
   if (const std::optional<SlowStep>& why = step.outcome.slow) {
     ++slow[why->cause];
@@ -207,7 +195,6 @@ void StepTotals::add_slow(const Step& step) {
 std::string Totals::add(const Step& step, Nanos unix_offset) {
   auto& [label, totals] = entry_for(steps, step.name.text, kMaxStepNames);
   totals.steps += step.begin.remainder ? 0 : 1;
-  totals.usual.add(step, totals.steps);
   run.add(step);
   add_times(totals.phases, step.phases.times());
   if (step.begin.first) {
@@ -231,7 +218,8 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
     for (const auto& [unit, amount] : step.work) {
       timed_work[unit] += amount;
     }
-    totals.timeline.add(step.begin.number, step.work_time());
+    totals.longest = std::max(totals.longest, step.work_time());
+    totals.first_number = totals.first_number.value_or(step.begin.number);
   }
   totals.add_slow(step);
   totals.with_graphs += step.phases.saw_backward() || step.counts.graphs == 0 ? 0 : 1;
@@ -256,7 +244,6 @@ void Totals::add_sample(const Step& step) {
   if (!totals.has_label && label != "other") {
     label_if_costly(steps, totals);
   }
-  totals.usual.add_sample(step);
   count(step, totals, true);
   if (!step.fully_recorded()) {
     return;
@@ -284,9 +271,6 @@ bool Totals::keep_details_of(size_t names) {
     StepTotals& each = *all.back();
     each.ops = each.kernels = {};
     each.functions.clear();
-    each.usual.ranges.clear();
-    each.usual.lines.clear();
-    each.usual.sampled = {};
     each.peaks.clear();
   }
   return true;

@@ -1,4 +1,4 @@
-// Everything that metrics and the summary say. It is counted before any trace is chosen or folded.
+// The figures of the metrics. They are counted before any trace is chosen or folded.
 #pragma once
 
 #include <array>
@@ -9,33 +9,14 @@
 #include <string_view>
 #include <vector>
 
+#include "totals/costliest.h"
 #include "totals/device_totals.h"
 #include "totals/run_time.h"
-#include "totals/usual_steps.h"
 
 namespace otelprof {
 
 // Upper bounds from 100 µs to 10 min. No bucket is over 20 % wide.
 const std::vector<Nanos>& duration_buckets();
-
-// A run's step times in a fixed space: each point stands for twice as many steps whenever it fills.
-class Timeline {
- public:
-  static constexpr size_t kMaxPoints = 256;
-
-  struct Point {
-    int64_t first_number = 0;
-    uint64_t steps = 0;
-    Nanos longest = 0;
-  };
-
-  void add(int64_t number, Nanos time);
-  [[nodiscard]] const std::vector<Point>& points() const { return points_; }
-
- private:
-  std::vector<Point> points_;
-  uint64_t steps_per_point_ = 1;
-};
 
 // Step times for percentiles: exact while there are few, and then rounded to within 0.75 %.
 class Distribution {
@@ -72,12 +53,6 @@ struct TokenTimes {
   Distribution times;
 };
 
-// An early step that has turned out not to be usual, since its row was written.
-struct Rejudged {
-  int64_t number = 0;
-  std::string_view outcome;
-};
-
 struct StepTotals {
   void add_slow(const Step& step);
 
@@ -95,7 +70,6 @@ struct StepTotals {
   std::map<std::string_view, uint64_t> slow = no_slow_steps();
   // The time of those beyond the usual.
   std::map<std::string_view, Nanos> lost;
-  std::vector<Rejudged> rejudged;
   // In steps in which the GPU's allocator had to try again.
   Nanos in_allocator = 0;
   // Steps that prepared for a backward pass before the job had run any, and had none.
@@ -113,9 +87,10 @@ struct StepTotals {
   std::vector<Peak> peaks;
   // By device, the least that was held as a step began, after start-up.
   std::map<std::string, uint64_t> least_held;
-  Timeline timeline;
   Distribution times;
-  UsualSteps usual;
+  // The longest measured step, and the number of the first.
+  Nanos longest = 0;
+  std::optional<int64_t> first_number;
   // Otherwise its series are summed under `other`.
   bool has_label = false;
 };
@@ -170,7 +145,7 @@ struct Totals {
   // Adds only to the series that need recorded ops.
   void add_sample(const Step& step);
   void add(const Incident& incident);
-  // Empties the tables by op, kernel, module, range and line, except for this many of the step names that
+  // Empties the tables of ops, kernels, functions and peaks, except for this many of the step names that
   // took longest. False if there are no more names than that.
   bool keep_details_of(size_t names);
 
