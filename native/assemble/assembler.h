@@ -65,7 +65,7 @@ class Assembler {
   void on(const Stamp& stamp, const ModuleClass& module) { details_.add(place_of(stamp), stamp, module); }
   void on(const Stamp& stamp, const CallSite& site) { details_.add(stamp, site); }
   void on(const Stamp& stamp, const Allocation& block) {
-    memory_.add(place_of(stamp), stamp, block, details_.site_of(stamp.thread));
+    memory_.add(place_of(stamp), stamp, block, details_.callers_of(stamp.thread));
   }
   void on(const Stamp& stamp, const Free& block) { memory_.add(place_of(stamp), stamp, block); }
   void on(const Stamp& stamp, const Storages& list) {

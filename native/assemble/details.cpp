@@ -64,7 +64,7 @@ void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp, const 
     return;
   }
   Step& step = *place.step;
-  OpFacts facts{.op = op, .inputs = std::string(stamp.text), .site = sites_[stamp.thread]};
+  OpFacts facts{.op = op, .inputs = std::string(stamp.text), .callers = callers_[stamp.thread]};
   // This op is how memory that torch did not allocate, such as NumPy's, becomes a tensor.
   const bool is_new = step.tree.nodes[place.node].name->text == "aten::lift_fresh";
   facts.scales = memory_.lifetimes().taken(decode_inputs(facts.inputs), stamp.time, is_new);
@@ -93,7 +93,7 @@ void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp, const 
     const size_t split = stamp.text.size() - std::min<size_t>(module.model_size, stamp.text.size());
     place.step->tree.add_detail(
         place.node, ModuleFacts{valid_utf8(stamp.text.substr(0, split)), valid_utf8(stamp.text.substr(split)),
-                                module.outermost, sites_[stamp.thread], module.gradients});
+                                module.outermost, callers_[stamp.thread], module.gradients});
   }
 }
 
@@ -115,15 +115,15 @@ void DetailCollector::add(const Ranges::Place& place, const OpMeasures& measures
 }
 
 void DetailCollector::add(const Stamp& stamp, const CallSite& site) {
-  Site own{valid_utf8(stamp.text.substr(0, site.file_size)), valid_utf8(stamp.text.substr(site.file_size)),
-           site.line};
-  std::shared_ptr<const Site>& current = sites_[stamp.thread];
-  if (site.is_library) {
-    std::string library = own.text();
-    own = current ? *current : Site{};
-    own.library = std::move(library);
+  Site line;
+  if (site.line != 0) {
+    line = {valid_utf8(stamp.text.substr(0, site.file_size)), static_cast<int32_t>(site.line),
+            valid_utf8(stamp.text.substr(site.file_size))};
   }
-  current = own.line != 0 || !own.library.empty() ? std::make_shared<Site>(std::move(own)) : nullptr;
+  std::shared_ptr<const Callers>& current = callers_[stamp.thread];
+  Callers next = site.is_library && current ? *current : Callers{};
+  (site.is_library ? next.library : next.user) = std::move(line);
+  current = next != Callers{} ? std::make_shared<Callers>(std::move(next)) : nullptr;
 }
 
 }  // namespace otelprof

@@ -18,14 +18,14 @@ class DetailCollector {
   void add(const Stamp& stamp, const CallSite& site);
   static void add(const Ranges::Place& place, const OpMeasures& measures);
   // Null if it is not known.
-  const std::shared_ptr<const Site>& site_of(ThreadId thread) { return sites_[thread]; }
-  void forget_all() { sites_.clear(); }
-  void forget(ThreadId thread) { sites_.erase(thread); }
+  const std::shared_ptr<const Callers>& callers_of(ThreadId thread) { return callers_[thread]; }
+  void forget_all() { callers_.clear(); }
+  void forget(ThreadId thread) { callers_.erase(thread); }
 
  private:
   Memory& memory_;
   Losses& losses_;
-  std::unordered_map<ThreadId, std::shared_ptr<const Site>> sites_;
+  std::unordered_map<ThreadId, std::shared_ptr<const Callers>> callers_;
 };
 
 }  // namespace otelprof

@@ -26,11 +26,11 @@ void name_allocating_op(const Step& step, NodeIndex node, std::string& op, std::
 }
 
 // What a backward node allocates is charged to the line of its forward op, as its time is.
-std::shared_ptr<const Site> charged_site(const Tree& tree, NodeIndex node,
-                                         std::shared_ptr<const Site> running) {
+std::shared_ptr<const Callers> charged_callers(const Tree& tree, NodeIndex node,
+                                               std::shared_ptr<const Callers> running) {
   for (; node != kRoot && tree.nodes[node].kind != Kind::Module; node = tree.nodes[node].parent) {
     if (const auto* facts = tree.find_detail<OpFacts>(node); facts != nullptr && facts->forward != kRoot) {
-      return tree.find_detail<OpFacts>(facts->forward)->site;
+      return tree.find_detail<OpFacts>(facts->forward)->callers;
     }
   }
   return running;
@@ -70,7 +70,7 @@ MemoryUse* Memory::use_of(const Ranges::Place& place) {
 }
 
 void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation,
-                 const std::shared_ptr<const Site>& site) {
+                 const std::shared_ptr<const Callers>& callers) {
   unobserved_.erase(allocation.address);
   if (const auto stale = blocks_.find(allocation.address); stale != blocks_.end()) {
     release(stale, place.step);
@@ -97,7 +97,7 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
                        {.bytes = allocation.bytes,
                         .device = allocation.device,
                         .from = stamp.time,
-                        .site = charged_site(step.tree, place.node, site),
+                        .callers = charged_callers(step.tree, place.node, callers),
                         .op = block.info.op,
                         .module = block.info.module});
   use->allocated += allocation.bytes;
@@ -105,9 +105,9 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
     use->ids.push_back(block.info.id);
   }
   step.memory.live += allocation.bytes;
-  if (site != nullptr && site->line != 0) {
-    block.site = site->text();
-    step.memory.kept[block.site] += static_cast<int64_t>(allocation.bytes);
+  if (callers != nullptr && !callers->user.empty()) {
+    block.callers = callers;
+    step.memory.kept[callers->user] += static_cast<int64_t>(allocation.bytes);
   }
   keep_if_large(step.memory.largest, block.info);
   // A device's peak matters more than the host's, however small it is.
@@ -140,8 +140,8 @@ void Memory::release(std::unordered_map<uint64_t, Block>::iterator block, Step* 
   if (step != nullptr && step->begin.id == block->second.step) {
     step->memory.live -= bytes;
   }
-  if (step != nullptr && step->is_deep() && !block->second.site.empty()) {
-    step->memory.kept[block->second.site] -= static_cast<int64_t>(bytes);
+  if (step != nullptr && step->is_deep() && block->second.callers) {
+    step->memory.kept[block->second.callers->user] -= static_cast<int64_t>(bytes);
   }
   blocks_.erase(block);
 }

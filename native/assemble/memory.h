@@ -19,7 +19,7 @@ class Memory {
   Lifetimes& lifetimes() { return lifetimes_; }
 
   void add(const Ranges::Place& place, const Stamp& stamp, const Allocation& allocation,
-           const std::shared_ptr<const Site>& site);
+           const std::shared_ptr<const Callers>& callers);
   void add(const Ranges::Place& place, const Stamp& stamp, const Free& free);
   void add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemory& request);
 
@@ -37,7 +37,8 @@ class Memory {
   struct Block {
     MemoryBlock info;
     StepId step = 0;
-    std::string site;
+    // Null unless a line of the user's allocated the block.
+    std::shared_ptr<const Callers> callers;
   };
 
   MemoryUse* use_of(const Ranges::Place& place);

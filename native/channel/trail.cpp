@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/json_writer.h"
+#include "base/site.h"
 #include "base/utf8.h"
 
 namespace otelprof {
@@ -22,9 +23,10 @@ void write(Json& out, const Trail::Call& call) {
   const char* state = call.unix_end != 0 ? ended : "open";
   const std::vector sizes(call.sizes.begin(),
                           call.sizes.begin() + std::min<size_t>(call.dimensions, call.sizes.size()));
+  const Site site{text_of(call.site.file), call.site.line, text_of(call.site.function)};
   out.array(call.group, call.sequence, text_of(call.kind), call.has_failed ? "failed" : state, call.bytes,
-            text_of(call.dtype), sizes, call.peer, text_of(call.site), call.unix_start, call.unix_end,
-            call.step, kPhaseLabels[std::min(index(call.phase), index(Phase::Other))]);
+            text_of(call.dtype), sizes, call.peer, site, call.unix_start, call.unix_end, call.step,
+            kPhaseLabels[std::min(index(call.phase), index(Phase::Other))]);
 }
 
 void write(Json& out, const Trail::Group& group) {

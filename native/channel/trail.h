@@ -25,6 +25,13 @@ struct Trail {
     uint64_t launched;
   };
 
+  // A `Site` of a fixed size. A text that is too long loses its start.
+  struct CallSite {
+    std::array<char, 256> file;
+    std::array<char, 128> function;
+    int32_t line;
+  };
+
   struct Call {
     // Counts from 1 over all groups. It is 0 while the rest is being written.
     uint64_t ticket;
@@ -44,7 +51,7 @@ struct Trail {
     std::array<int64_t, 5> sizes;
     std::array<char, 16> kind;
     std::array<char, 24> dtype;
-    std::array<char, 256> site;
+    CallSite site;
   };
 
   uint32_t group_count;

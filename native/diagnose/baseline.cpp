@@ -23,7 +23,7 @@ Nanos percentile(const Samples& samples, Value value, size_t percent) {
 }
 
 std::string key_of(const StackSample& sample) {
-  return sample.site + static_cast<char>(sample.phase) + (sample.inside_op ? "+" : "-") + sample.thread;
+  return sample.site.key() + static_cast<char>(sample.phase) + (sample.inside_op ? "+" : "-") + sample.thread;
 }
 
 // The spread is measured upward alone, since lengths that vary by nature have a long upper tail.

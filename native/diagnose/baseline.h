@@ -26,7 +26,7 @@ struct Excess {
   std::string_view detail;
   // The op or kernel, and the line, if they are known.
   std::string blamed;
-  std::string site;
+  Site site;
 };
 
 // The time that each op, or each kernel, takes in a usual step.

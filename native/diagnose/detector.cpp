@@ -72,7 +72,7 @@ Excess sampled_excess(const Step& step, const Baseline& baseline, Sampled doing,
           std::string(before) + " at least " +
               format_duration(std::min(sample->time - (sample->time / sample->count), step.work_time())) +
               (names_phase ? std::string(" of ") + kPhaseLabels[index(phase)] : "") + " " + between + " " +
-              shown(sample->site),
+              sample->site.shown(),
           sample->stack, "", "", sample->site};
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/site.h"
 #include "model/names.h"
 #include "model/phase_clock.h"
 
@@ -101,7 +102,7 @@ struct DeviceActivity {
   // The calls in which the step waited for a device, in order, and the line of the longest.
   std::vector<Interval> waits;
   Nanos waited = 0;
-  std::string wait_site;
+  Site wait_site;
   Nanos in_allocator = 0;
   Capture capture = Capture::None;
   // When capture began, if that was within the step. Until then the step waited for CUPTI to start.

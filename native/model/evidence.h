@@ -21,9 +21,9 @@ struct SampleMoment {
 
 // The samples that found a thread at one line of the user's code.
 struct StackSample {
-  std::string site;
+  Site site;
   // The innermost line, if that is a library's.
-  std::string inner;
+  Site inner;
   std::string stack;
   // Empty for the step's own thread. Another thread is sampled only while it holds the GIL.
   std::string thread;

@@ -47,7 +47,7 @@ struct StepMemory : MemorySummary {
   uint64_t live = 0;
   std::vector<MemoryBlock> largest;
   // By allocating line, the bytes that the step allocated less those that it freed.
-  std::map<std::string, int64_t> kept;
+  std::map<Site, int64_t> kept;
   // The ids that some op took as a tensor.
   std::unordered_set<TensorId> tensors;
   std::optional<FailedAllocation> failed_allocation;

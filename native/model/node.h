@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/site.h"
 #include "model/device.h"
 #include "model/inputs.h"
 
@@ -84,18 +85,14 @@ struct Note {
   std::string text;
 };
 
-// The innermost line of the user's code. Its number is 0 if there is none.
-struct Site {
-  [[nodiscard]] std::string text() const {
-    return line != 0 ? file + ":" + std::to_string(line) + " in " + function : "";
-  }
+// The lines that led to an op, a module's call or an allocation. Either may be empty.
+struct Callers {
+  // The innermost line of the user's code.
+  Site user;
+  // The innermost line that the user's has called in a library other than torch.
+  Site library;
 
-  std::string file;
-  // With its class.
-  std::string function;
-  uint32_t line = 0;
-  // The innermost line that this has called in a library other than torch.
-  std::string library;
+  auto operator<=>(const Callers&) const = default;
 };
 
 // What level `deep` knows of an op.
@@ -103,7 +100,7 @@ struct OpFacts {
   OtelprofOp op{};
   // As recorded, but with each tensor's id in place of its address.
   std::string inputs;
-  std::shared_ptr<const Site> site;
+  std::shared_ptr<const Callers> callers;
   uint64_t flops = 0;
   // The op that made this backward node, or the root.
   NodeIndex forward = kRoot;
@@ -121,14 +118,14 @@ struct ModuleFacts {
   // The class of the model to which the path is relative. It is empty in a recorded profile.
   std::string model;
   bool outermost = false;
-  std::shared_ptr<const Site> site;
+  std::shared_ptr<const Callers> callers;
   GradientUse gradients = GradientUse::Unknown;
 };
 
 // The line at which a span's stack samples were most often. See `StackSample`.
 struct SampledCode {
-  std::string site;
-  std::string inner;
+  Site site;
+  Site inner;
   double share = 0;
 };
 

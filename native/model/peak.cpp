@@ -37,12 +37,12 @@ std::vector<Holder> holders_among(const Blocks& live) {
     // The line that made a parameter, or its gradient, is not what holds it.
     const bool has_line = block->category >= Category::Activations;
     Holder own{.category = block->category, .op = has_line ? block->op : ""};
-    if (has_line && block->site) {
-      own.site = block->site->text();
-      own.library_site = block->site->library;
+    if (has_line && block->callers) {
+      own.site = block->callers->user;
+      own.library_site = block->callers->library;
     }
-    Holder& holder =
-        grouped.try_emplace({own.category, own.site, own.library_site, own.op}, own).first->second;
+    Holder& holder = grouped.try_emplace({own.category, own.site.key(), own.library_site.key(), own.op}, own)
+                         .first->second;
     holder.bytes += block->bytes;
     ++holder.blocks;
     if (has_line && block->bytes > holder.largest) {
@@ -147,9 +147,9 @@ void keep_highest(std::vector<Peak>& kept, const std::vector<Peak>& more) {
 }
 
 std::string describe(const Holder& holder) {
-  const std::string& site = holder.library_site.empty() ? holder.site : holder.library_site;
+  const Site& site = holder.library_site.empty() ? holder.site : holder.library_site;
   return format_bytes(holder.bytes) + " of " + kCategoryLabels[index(holder.category)] +
-         (site.empty() ? "" : " at " + shown(site));
+         (site.empty() ? "" : " at " + site.shown());
 }
 
 }  // namespace otelprof

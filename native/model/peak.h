@@ -20,7 +20,7 @@ struct Lifetime {
   Category category = Category::Unknown;
   // It grows with the batch.
   bool scales = false;
-  std::shared_ptr<const Site> site;
+  std::shared_ptr<const Callers> callers;
   std::string op;
   std::string module;
   // With its type. It is known once an op has taken the block as a tensor.
@@ -30,8 +30,8 @@ struct Lifetime {
 // The blocks of one category that one op of one line has allocated.
 struct Holder {
   Category category = Category::Unknown;
-  std::string site;
-  std::string library_site;
+  Site site;
+  Site library_site;
   std::string op;
   uint64_t bytes = 0;
   uint64_t blocks = 0;

@@ -16,41 +16,14 @@ const PythonFrame* innermost_of_user(const ThreadStack& stack) {
   return own != stack.frames.end() ? &*own : nullptr;
 }
 
-std::string shown(std::string_view site) {
-  constexpr std::string_view kIn = " in ";
-  constexpr std::string_view kNested = "<locals>.";
-  const size_t in = site.rfind(kIn);
-  if (in == std::string_view::npos) {
-    return std::string(site);
-  }
-  const std::string_view place = site.substr(0, in + kIn.size());
-  const std::string_view function = site.substr(place.size());
-  const size_t nested = function.rfind(kNested);
-  return std::string(place.substr(place.rfind('/') + 1))
-      .append(function.substr(nested != std::string_view::npos ? nested + kNested.size() : 0));
-}
-
-SiteParts parts_of(std::string_view site) {
-  constexpr std::string_view kIn = " in ";
-  const size_t in = site.rfind(kIn);
-  const size_t colon = site.rfind(':', in);
-  if (in == std::string_view::npos || colon == std::string_view::npos) {
-    return {};
-  }
-  SiteParts parts{.file = site.substr(0, colon), .function = site.substr(in + kIn.size())};
-  std::from_chars(&site[colon + 1], &site[in], parts.line);
-  return parts;
-}
-
-std::string site_of(const PythonFrame& frame) {
+Site site_of(const PythonFrame& frame) {
   const auto& [function, line] = frame;
-  return function->file + ":" + std::to_string(line) + " in " +
-         (function->qualified_name.empty() ? function->name : function->qualified_name);
+  return {function->file, line, function->qualified_name.empty() ? function->name : function->qualified_name};
 }
 
-std::string site_of(const ThreadStack& stack) {
+Site site_of(const ThreadStack& stack) {
   const PythonFrame* own = innermost_of_user(stack);
-  return stack.frames.empty() ? "" : site_of(own != nullptr ? *own : stack.frames.front());
+  return stack.frames.empty() ? Site{} : site_of(own != nullptr ? *own : stack.frames.front());
 }
 
 bool looks_like_users(std::string_view file) {
@@ -59,11 +32,11 @@ bool looks_like_users(std::string_view file) {
          !has("/otelprof/");
 }
 
-std::string site_in_traceback(std::string_view text) {
+Site site_in_traceback(std::string_view text) {
   constexpr std::string_view kFile = "\n  File \"";
   constexpr std::string_view kLine = "\", line ";
   constexpr std::string_view kIn = ", in ";
-  std::string site;
+  Site site;
   for (size_t at = text.find(kFile); at != std::string_view::npos; at = text.find(kFile, at + 1)) {
     const std::string_view rest = text.substr(at + kFile.size());
     const std::string_view entry = rest.substr(0, rest.find('\n'));
@@ -71,9 +44,8 @@ std::string site_in_traceback(std::string_view text) {
     const size_t in = entry.find(kIn, line);
     const std::string_view file = entry.substr(0, line);
     if (in != std::string_view::npos && looks_like_users(file)) {
-      site = std::string(file) + ":" +
-             std::string(entry.substr(line + kLine.size(), in - line - kLine.size())) + " in " +
-             std::string(entry.substr(in + kIn.size()));
+      site = {.file = std::string(file), .function = std::string(entry.substr(in + kIn.size()))};
+      std::from_chars(&entry[line + kLine.size()], &entry[in], site.line);
     }
   }
   return site;

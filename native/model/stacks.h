@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/site.h"
+
 namespace otelprof {
 
 struct PythonFunction {
@@ -51,9 +53,9 @@ using ReadStacks = std::function<std::vector<ThreadStack>(uint64_t thread, bool 
 
 // Where a `DataLoader`'s worker was, as it made a batch.
 struct WorkerSample {
-  std::string site;
+  Site site;
   // The innermost line, if that is a library's.
-  std::string inner;
+  Site inner;
   // Otherwise it was blocked, as in a read.
   bool is_running = false;
 };
@@ -61,18 +63,9 @@ struct WorkerSample {
 // Reads the next worker in turn. The site is empty if that is not making a batch.
 using ReadWorker = std::function<WorkerSample()>;
 
-// A site is a file's whole path, a line and a qualified function, as in `/job/model.py:12 in Block.forward`.
-// It is shown without the folders, and without the functions around a nested one.
-std::string shown(std::string_view site);
-struct SiteParts {
-  std::string_view file;
-  uint32_t line = 0;
-  std::string_view function;
-};
-SiteParts parts_of(std::string_view site);
 // The innermost line of the user's own code.
-std::string site_of(const ThreadStack& stack);
-std::string site_of(const PythonFrame& frame);
+Site site_of(const ThreadStack& stack);
+Site site_of(const PythonFrame& frame);
 // Null if there is none.
 const PythonFrame* innermost_of_user(const ThreadStack& stack);
 // Judges by the path alone. torch.profiler cuts paths short, so packages cannot always be told from the
@@ -80,7 +73,7 @@ const PythonFrame* innermost_of_user(const ThreadStack& stack);
 bool looks_like_users(std::string_view file);
 
 // The same as `site_of`, for a traceback as Python prints it.
-std::string site_in_traceback(std::string_view text);
+Site site_in_traceback(std::string_view text);
 // Innermost first, because backends cut long attributes at the end.
 std::string format_stack(const ThreadStack& stack);
 std::string format_stacks(const std::vector<ThreadStack>& stacks);

@@ -92,7 +92,7 @@ struct Progress {
   Nanos last_activity = 0;
   int open_ops = 0;
   // From the latest stack sample. See `ThreadStack`.
-  std::string site;
+  Site site;
   std::string handling;
   // Its `DataLoader` has run out, and no model has been called since.
   bool out_of_batches = false;
@@ -119,7 +119,7 @@ struct Stall {
   std::string explanation;
   std::string stacks;
   std::vector<std::string> open_ranges;
-  std::string site;
+  Site site;
 };
 
 struct SlowStep {
@@ -132,7 +132,7 @@ struct SlowStep {
   // See `Excess`.
   std::string_view detail;
   std::string blamed;
-  std::string site;
+  Site site;
 };
 
 // The first three are empty for a healthy step.

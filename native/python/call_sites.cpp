@@ -1,5 +1,6 @@
 #include "python/call_sites.h"
 
+#include <span>
 #include <unordered_map>
 
 #include "base/utf8.h"
@@ -115,7 +116,12 @@ std::pair<Found, Found> find_lines(ThreadSites& sites) {
   return {own, library};
 }
 
-void write_site(std::span<char> text) noexcept try {
+void copy_end(std::string_view text, std::span<char> room) {
+  const size_t size = std::min(text.size(), room.size() - 1);
+  text.copy(room.data(), size, text.size() - size);
+}
+
+void write_site(Trail::CallSite& site) noexcept try {
   if (!layout::is_trusted()) {
     return;
   }
@@ -123,10 +129,9 @@ void write_site(std::span<char> text) noexcept try {
   if (const Found& found = own.object != nullptr ? own : library; found.object != nullptr) {
     const std::string_view both = found.place.code->file_and_function;
     const size_t split = found.place.code->file_size;
-    std::string site(both.substr(0, split));
-    site.append(":").append(std::to_string(line_of(found))).append(" in ").append(both.substr(split));
-    // A path that is too long loses its start.
-    site.copy(text.data(), text.size() - 1, site.size() - std::min(site.size(), text.size() - 1));
+    copy_end(both.substr(0, split), site.file);
+    copy_end(both.substr(split), site.function);
+    site.line = static_cast<int32_t>(line_of(found));
   }
 } catch (const std::bad_alloc&) {
   return;

@@ -159,7 +159,7 @@ std::string Interpreter::exception_handled_by(const void* handlers) {
          (message != "?"
               ? ": " + std::string(first_bytes(message.substr(0, message.find('\n')), kMaxMessageBytes))
               : "") +
-         (raised.frames.empty() ? "" : ", raised at " + shown(site_of(raised)));
+         (raised.frames.empty() ? "" : ", raised at " + site_of(raised).shown());
 }
 
 std::vector<PythonFrame> Interpreter::own_frames() {
@@ -185,7 +185,7 @@ WorkerSample Interpreter::read_worker() {
   }
   stack.frames.erase(fetch + 1, stack.frames.end());
   const PythonFrame& innermost = stack.frames.front();
-  return {site_of(stack), innermost.function->is_users ? "" : site_of(innermost), worker->is_running};
+  return {site_of(stack), innermost.function->is_users ? Site{} : site_of(innermost), worker->is_running};
 }
 
 std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {

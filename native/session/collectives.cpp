@@ -37,7 +37,7 @@ struct State {
 };
 
 std::atomic<State*> current = nullptr;
-std::atomic<void (*)(std::span<char>)> site_writer = nullptr;
+std::atomic<void (*)(Trail::CallSite&)> site_writer = nullptr;
 // Guards the making of the state, and `latest_channel`, which may be set before that.
 std::mutex sharing;
 auto& latest_channel = *new std::weak_ptr<Channel>;
@@ -150,7 +150,7 @@ void share_through(const std::shared_ptr<Channel>& channel) {
   }
 }
 
-void find_sites_with(void (*write_site)(std::span<char>)) { site_writer = write_site; }
+void find_sites_with(void (*write_site)(Trail::CallSite&)) { site_writer = write_site; }
 
 int32_t find_group(const OtelprofGroup* group) {
   const own_time::Section timed;

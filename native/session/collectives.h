@@ -5,7 +5,6 @@
 #pragma once
 
 #include <memory>
-#include <span>
 
 #include "channel/channel.h"
 
@@ -14,7 +13,7 @@ namespace otelprof::collectives {
 // Null takes the trail back from the last channel.
 void share_through(const std::shared_ptr<Channel>& channel);
 // `write_site` gives the calling thread's line, without the GIL.
-void find_sites_with(void (*write_site)(std::span<char> text));
+void find_sites_with(void (*write_site)(Trail::CallSite& site));
 
 // Some collective has been launched, and no group has settings under which a dump can crash.
 bool may_dump_flight_recorder();

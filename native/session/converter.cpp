@@ -186,8 +186,7 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
               .report_slow = [&](const Step& slow) { report(slow, Keep::Slow, timing.unix_offset); }});
 }
 
-void Converter::report_stall(const Step& step, Nanos now, const std::string& site,
-                             const std::string& stacks) {
+void Converter::report_stall(const Step& step, Nanos now, const Site& site, const std::string& stacks) {
   Step stuck = assembler_.copy_of_stuck(step, now);
   Stall& stall = stuck.outcome.stall ? *stuck.outcome.stall : stuck.outcome.stall.emplace();
   stall.stacks = valid_utf8(stacks);
@@ -196,8 +195,8 @@ void Converter::report_stall(const Step& step, Nanos now, const std::string& sit
     stall.explanation += " in " + stall.open_ranges.back();
   }
   if (!site.empty()) {
-    stall.site = valid_utf8(site);
-    stall.explanation += " at " + shown(stall.site);
+    stall.site = {valid_utf8(site.file), site.line, valid_utf8(site.function)};
+    stall.explanation += " at " + stall.site.shown();
   }
   if (!step.progress.handling.empty()) {
     stall.explanation += ", while handling " + step.progress.handling;

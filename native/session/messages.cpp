@@ -45,10 +45,9 @@ void write(Json& out, const OutOfMemory& failed) {
 }
 
 void write(Json& out, const Holder& holder) {
-  out.object("category", kCategoryLabels[index(holder.category)], "bytes", holder.bytes, "site",
-             holder.site.empty() ? std::nullopt : std::optional(holder.site), "library_site",
-             holder.library_site, "op", holder.op, "module", holder.module, "shape", holder.shape, "blocks",
-             holder.blocks);
+  out.object("category", kCategoryLabels[index(holder.category)], "bytes", holder.bytes, "site", holder.site,
+             "library_site", holder.library_site, "op", holder.op, "module", holder.module, "shape",
+             holder.shape, "blocks", holder.blocks);
 }
 
 void write(Json& out, const MemoryPoint& point) { out.array(point.offset, point.bytes, point.scaling); }

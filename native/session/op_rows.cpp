@@ -43,10 +43,19 @@ struct Sums {
   std::map<std::string_view, std::array<int64_t, 2>> kernels;
 };
 
+// One copy for all equal `Callers`, so that keys are compared without their texts.
+struct SharedCallers {
+  // In the order of their first use.
+  size_t number = 0;
+  const Callers* value = nullptr;
+
+  auto operator<=>(const SharedCallers&) const = default;
+};
+
 // What an op takes from the ranges around it. In a backward node, the first two are its forward op's.
 struct Context {
   NodeIndex module = kRoot;
-  const Site* site = nullptr;
+  const Callers* callers = nullptr;
   // The op that Python or autograd called.
   const Name* caller = nullptr;
   // The backward node, and the innermost range of the user's or of torch's.
@@ -116,8 +125,7 @@ class OpTable {
     const std::string_view outcome = outcome_of(step_);
     std::vector<std::string> pieces(1);
     for (const auto& [key, sums] : rows_) {
-      const auto& [number, signature, op, caller, module, site, library_site, phase, node, range, unused] =
-          key;
+      const auto& [number, signature, op, caller, module, callers, phase, node, range, unused] = key;
       if (pieces.back().size() > kPieceBytes) {
         pieces.back().shrink_to_fit();
         pieces.emplace_back();
@@ -133,8 +141,8 @@ class OpTable {
           "dtypes", signature->dtypes,
           "devices", signature->devices,
           "module", module,
-          "site", site,
-          "library_site", library_site,
+          "site", callers.value->user,
+          "library_site", callers.value->library,
           "phase", labels.at(index(phase)),
           "backward_node", node,
           "range", range,
@@ -158,7 +166,7 @@ class OpTable {
  private:
   using Text = std::string_view;
   // The signature's number comes first, so that few texts are compared.
-  using Key = std::tuple<size_t, const Signature*, Text, Text, Text, Text, Text, Phase, Text, Text, Text>;
+  using Key = std::tuple<size_t, const Signature*, Text, Text, Text, SharedCallers, Phase, Text, Text, Text>;
 
   [[nodiscard]] Phase phase_at(Nanos time) const {
     const auto part = std::ranges::upper_bound(timeline_, time, {}, &InferredPhase::end);
@@ -172,7 +180,7 @@ class OpTable {
                             node.thread == tree_.nodes[node.parent].thread;
     if (node.kind == Kind::Module) {
       own = {.module = index,
-             .site = own.site,
+             .callers = own.callers,
              .node = own.node,
              .range = own.range,
              .launcher = own.launcher,
@@ -187,10 +195,10 @@ class OpTable {
     const auto* facts = node.kind == Kind::Op ? tree_.find_detail<OpFacts>(index) : nullptr;
     if (facts != nullptr && facts->forward != kRoot) {
       own.module = contexts_[facts->forward].module;
-      own.site = contexts_[facts->forward].site;
+      own.callers = contexts_[facts->forward].callers;
       own.follows_forward = true;
-    } else if (facts != nullptr && facts->site && !own.follows_forward) {
-      own.site = facts->site.get();
+    } else if (facts != nullptr && facts->callers && !own.follows_forward) {
+      own.callers = facts->callers.get();
     }
     if (node.kind == Kind::Op &&
         (own.caller == nullptr || own.caller->text.starts_with(kAutogradEnginePrefix))) {
@@ -213,11 +221,9 @@ class OpTable {
     const Node& node = tree_.nodes[index];
     Context& context = contexts_[index];
     const Signature& signature = signature_of(index);
-    const Site* site = context.site;
-    Sums& sums =
-        rows_[{signature.number, &signature, node.name->text, context.caller->text,
-               module_text(context.module), site_text(site), site != nullptr ? Text(site->library) : "",
-               phase, context.node, context.range, contexts_[context.module].unused_gradients}];
+    Sums& sums = rows_[{signature.number, &signature, node.name->text, context.caller->text,
+                        module_text(context.module), shared(context.callers), phase, context.node,
+                        context.range, contexts_[context.module].unused_gradients}];
     const auto* launched = tree_.find_detail<DeviceTime>(index);
     const OpTotal own{1, node.async ? 0 : node.self, launched != nullptr ? launched->time : 0};
     sums.total += own;
@@ -233,17 +239,8 @@ class OpTable {
   }
 
   Sums& bare_row(Text op, const Context& context, Phase phase) {
-    return rows_[{0,
-                  &no_signature_,
-                  op,
-                  "",
-                  module_text(context.module),
-                  {},
-                  {},
-                  phase,
-                  context.node,
-                  context.range,
-                  contexts_[context.module].unused_gradients}];
+    return rows_[{0, &no_signature_, op, "", module_text(context.module), shared(nullptr), phase,
+                  context.node, context.range, contexts_[context.module].unused_gradients}];
   }
 
   Sums& row_without_op(const Context& context, Phase phase) { return bare_row("", context, phase); }
@@ -341,9 +338,15 @@ class OpTable {
     return is_new && module != kRoot ? known->second = tree_.full_path_of(module) : known->second;
   }
 
-  Text site_text(const Site* site) {
-    const auto [known, is_new] = sites_.try_emplace(site);
-    return is_new && site != nullptr ? known->second = site->text() : known->second;
+  SharedCallers shared(const Callers* callers) {
+    const auto [known, is_new] = callers_.try_emplace(callers);
+    if (is_new) {
+      const auto entry =
+          distinct_callers_.try_emplace(callers != nullptr ? *callers : Callers{}, distinct_callers_.size())
+              .first;
+      known->second = {entry->second, &entry->first};
+    }
+    return known->second;
   }
 
   const Step& step_;
@@ -354,7 +357,8 @@ class OpTable {
   std::unordered_map<std::string, const Signature*> by_inputs_;
   std::unordered_map<std::string, Signature> signatures_;
   std::unordered_map<NodeIndex, std::string> modules_;
-  std::unordered_map<const Site*, std::string> sites_;
+  std::unordered_map<const Callers*, SharedCallers> callers_;
+  std::map<Callers, size_t> distinct_callers_;
   GradientUse use_in_this_pass_ = GradientUse::Unknown;
   OpTotals seen_;
   OpTotals seen_kernels_;

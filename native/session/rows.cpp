@@ -49,11 +49,21 @@ Times costliest_ops(const Step& step) {
   return costliest(std::move(ops), kOpsInRow, &Times::value_type::second);
 }
 
-Times most_kept(const Step& step) {
+// The line whose allocations most exceeded its frees.
+struct Kept {
+  const Site* site = nullptr;
+  int64_t bytes = 0;
+};
+
+void write(Json& out, const Kept& kept) { out.array(*kept.site, kept.bytes); }
+
+std::optional<Kept> most_kept(const Step& step) {
   const auto most =
       std::ranges::max_element(step.memory.kept, {}, [](const auto& each) { return each.second; });
-  return step.recording.follows_deep_step && most != step.memory.kept.end() && most->second > 0 ? Times{*most}
-                                                                                                : Times{};
+  if (!step.recording.follows_deep_step || most == step.memory.kept.end() || most->second <= 0) {
+    return std::nullopt;
+  }
+  return Kept{&most->first, most->second};
 }
 
 // See `StackSample`.
@@ -231,7 +241,7 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "resident_bytes", evidence.resident,
       "children_bytes", evidence.in_children,
       "device_bytes", on_device,
-      "kept_bytes", most_kept(step),
+      "kept", most_kept(step),
       "elements", evidence.input.elements,
       "input_shape", evidence.input.elements != 0 ? evidence.input.shape() : "",
       "padding", has_padding ? std::optional(evidence.padding) : std::nullopt,

@@ -53,13 +53,13 @@ bool is_in_model(const Step& step, const ThreadStack& stack, bool inside_op) {
 StackSample sample_of(const ThreadStack& stack, Phase phase, Nanos now, Nanos time) {
   const PythonFrame& innermost = stack.frames.front();
   return {.site = site_of(stack),
-          .inner = innermost.function->is_users ? "" : site_of(innermost),
+          .inner = innermost.function->is_users ? Site{} : site_of(innermost),
           .stack = format_stack(stack),
           .phase = phase,
           .count = 1,
           .time = time,
           .last_seen = now,
-          .moments = {{now, time, std::hash<std::string>()(site_of(innermost))}}};
+          .moments = {{now, time, std::hash<std::string>()(site_of(innermost).key())}}};
 }
 
 }  // namespace

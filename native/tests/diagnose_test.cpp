@@ -126,7 +126,7 @@ TEST_CASE("time in a gradient hook is its line's, and not its autograd node's") 
   job.finish();
   const Incident& incident = job.incidents.at(0);
   CHECK(incident.cause == "code");
-  CHECK(incident.site == "train.py:4 in main");
+  CHECK(incident.site == Site{"train.py", 4, "main"});
 }
 
 TEST_CASE("a retry of the allocator explains only its own time") {

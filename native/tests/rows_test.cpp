@@ -65,6 +65,19 @@ TEST_CASE("a range that a step's end cuts has its call in one step, and its time
   CHECK(pair_in(rows[1], "update") == std::pair<int64_t, int64_t>(0, 5_ms));
 }
 
+TEST_CASE("a line's samples in and outside ops are summed, and its site is written in parts") {
+  Job job;
+  job.step([&] {
+    job.spend(1000_ms, "/job/train.py:2");
+    job.spend(1000_ms, "/job/train.py:2", true);
+  });
+  job.finish();
+  const std::string row = job.converter.take_rows().text;
+  const std::string line = R"([["/job/train.py",2,"main"],null,"",)";
+  CHECK(has_text(row, line));
+  CHECK(row.find(line) == row.rfind(line));
+}
+
 TEST_CASE("a full queue drops whole recorded steps, and keeps the newest") {
   constexpr int kOps = 3000;
   constexpr int kSteps = 8;

@@ -17,12 +17,12 @@ constexpr Nanos kLongestLaunch = 500 * kMicrosecond;
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
-std::string line_of(const Tree& tree, NodeIndex node) {
+Site line_of(const Tree& tree, NodeIndex node) {
   const auto* op = tree.find_detail<OpFacts>(node);
   const auto* module = tree.find_detail<ModuleFacts>(node);
-  const Site* site = op != nullptr ? op->site.get() : nullptr;
-  site = module != nullptr ? module->site.get() : site;
-  return site != nullptr && looks_like_users(site->file) ? site->text() : "";
+  const Callers* callers = op != nullptr ? op->callers.get() : nullptr;
+  callers = module != nullptr ? module->callers.get() : callers;
+  return callers != nullptr && looks_like_users(callers->user.file) ? callers->user : Site{};
 }
 
 // Names a node as the user knows it: by the op that they called, and not by one deep inside that.
@@ -51,7 +51,7 @@ HostCost host_activity(const Tree& tree, NodeIndex node) {
 }
 
 // A live step has no range for Python, but its stack samples may have a line.
-std::string sampled_line(const Step& step) {
+Site sampled_line(const Step& step) {
   const StackSample* longest = nullptr;
   for (const StackSample& each : step.evidence.samples) {
     if (each.thread.empty() && !each.inside_op && each.phase == Phase::Other &&
@@ -59,7 +59,7 @@ std::string sampled_line(const Step& step) {
       longest = &each;
     }
   }
-  return longest != nullptr ? longest->site : "";
+  return longest != nullptr ? longest->site : Site{};
 }
 
 HostCost once(Interval interval, int64_t amount = 0) {
@@ -67,7 +67,7 @@ HostCost once(Interval interval, int64_t amount = 0) {
 }
 
 std::string add_cost(SortedMap<HostCost>& table, const HostCost& cause, const HostCost& figures) {
-  const std::string key = std::string(cause.kind) + cause.name + "\n" + cause.call + "\n" + cause.site;
+  const std::string key = std::string(cause.kind) + cause.name + "\n" + cause.call + "\n" + cause.site.key();
   table.try_emplace(key, cause).first->second += figures;
   return key;
 }

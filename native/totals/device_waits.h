@@ -28,7 +28,7 @@ struct HostCost {
   std::string name;
   // The call of the GPU's runtime, or the name of the copy.
   std::string call;
-  std::string site;
+  Site site;
   uint64_t count = 0;
   Nanos time = 0;
   // See the tables of `DeviceWaits`.

@@ -19,12 +19,6 @@ constexpr size_t kMaxFunctions = 20;
 // A series that loses its label ends, so labels change hands only for a clear gain.
 constexpr Nanos kGainToRelabel = 2;
 
-// A site without its line, as in `train.py in main`.
-std::string function_of(const std::string& site) {
-  const size_t in = site.rfind(" in ");
-  return in != std::string::npos ? site.substr(0, site.rfind(':', in)) + site.substr(in) : site;
-}
-
 Nanos rounded(Nanos time) {
   static const double kLogRatio = std::log(1.015);
   return std::llround(
@@ -211,7 +205,7 @@ std::string Totals::add(const Step& step, Nanos unix_offset) {
     std::ranges::transform(host.waits, step.evidence.host.waits, host.waits.begin(), std::plus());
     for (const StackSample& sample : step.evidence.samples) {
       if (sample.thread.empty()) {
-        totals.functions[function_of(shown(sample.site))] += sample.time;
+        totals.functions[sample.site.shown_function()] += sample.time;
       }
     }
     keep_costliest(totals.functions, totals.has_label ? kMaxFunctions : 0, std::identity());

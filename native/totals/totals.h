@@ -110,7 +110,7 @@ struct Incident {
   std::string_view detail;
   std::string blamed;
   // The line that was slow, that raised, or at which it is stuck.
-  std::string site;
+  Site site;
   std::string error_type;
   // See `ThreadStack`.
   std::string handling;

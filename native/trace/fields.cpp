@@ -81,7 +81,7 @@ class Fields {
       out_.attribute("pytorch.forward_thread_id", facts.op.forward_thread);
     }
     module_attributes(step_.tree.module_of(index_));
-    site_attributes(facts.site.get());
+    site_attributes(facts.callers.get());
   }
 
   void operator()(const CollectiveFacts& facts) const {
@@ -96,13 +96,13 @@ class Fields {
 
   void operator()(const ModuleFacts& facts) const {
     module_attributes(index_);
-    site_attributes(facts.site.get());
+    site_attributes(facts.callers.get());
   }
 
   void operator()(const SampledCode& code) const {
-    site_attributes(parts_of(code.site));
+    site_attributes(code.site);
     out_.attribute("otelprof.sampled.share", code.share);
-    given_attribute("otelprof.sampled.calls", code.inner != code.site ? shown(code.inner) : "");
+    given_attribute("otelprof.sampled.calls", code.inner != code.site ? code.inner.shown() : "");
   }
 
   void operator()(const MemoryUse& use) const {
@@ -174,14 +174,14 @@ class Fields {
     }
   }
 
-  void site_attributes(const Site* site) const {
-    if (site != nullptr) {
-      site_attributes(SiteParts{site->file, site->line, site->function});
+  void site_attributes(const Callers* callers) const {
+    if (callers != nullptr) {
+      site_attributes(callers->user);
     }
   }
 
-  void site_attributes(const SiteParts& site) const {
-    if (site.line != 0) {
+  void site_attributes(const Site& site) const {
+    if (site.line > 0) {
       out_.attribute("code.function.name", site.function.substr(site.function.rfind('.') + 1));
       out_.attribute("code.file.path", site.file);
       out_.attribute("code.line.number", site.line);

@@ -130,7 +130,7 @@ void add_sampled_spans(Step& step) {
     tree.nodes.push_back({.start = place.when.start,
                           .end = place.when.end,
                           .self = self,
-                          .name = &tree.sampled_names.emplace_back(shown(code.site)),
+                          .name = &tree.sampled_names.emplace_back(code.site.shown()),
                           .parent = place.parent,
                           .thread = step.root().thread,
                           .kind = Kind::Python});

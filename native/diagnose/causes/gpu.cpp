@@ -13,7 +13,7 @@ const Cause kGpu{
       const bool may_be_nccl =
           step.evidence.last_collective.starts_with("nccl") && step.gpu.capture != Capture::Whole;
       const std::string time = format_duration(step.device_time());
-      const std::string site = step.gpu.wait_site.empty() ? "" : " at " + shown(step.gpu.wait_site);
+      const std::string site = step.gpu.wait_site.empty() ? "" : " at " + step.gpu.wait_site.shown();
       Excess busy{baseline.excess_on_device(step),
                   (step.gpu.timing.paces_step ? "the GPU was busy for " + time + ", against a usual " +
                                                     format_duration(baseline.usual_on_device())

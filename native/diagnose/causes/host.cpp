@@ -77,7 +77,7 @@ const Cause kGil{"gil", [](const Step& step, const Baseline& baseline) {
                    const StackSample* holder = step.evidence.longest_sample(true);
                    Excess excess = kept_waiting(step, baseline, HostWait::Gil, "waited ", " for the GIL");
                    if (holder != nullptr) {
-                     excess.text += ", which thread " + holder->thread + " held at " + shown(holder->site);
+                     excess.text += ", which thread " + holder->thread + " held at " + holder->site.shown();
                      excess.site = holder->site;
                      excess.stack = holder->stack;
                    }

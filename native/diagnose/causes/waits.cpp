@@ -27,7 +27,7 @@ const Cause kData{"data", [](const Step& step, const Baseline& baseline) {
                     }
                     const StackSample* sample = step.evidence.longest_sample();
                     if (sample != nullptr && sample->phase == Phase::Data && 2 * sample->time > excess.time) {
-                      excess.text += ", at " + shown(sample->site);
+                      excess.text += ", at " + sample->site.shown();
                       excess.site = sample->site;
                     }
                     return excess;
