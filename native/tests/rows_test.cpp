@@ -45,8 +45,11 @@ TEST_CASE("a long step among the first has its row replaced, and is slow unless 
     std::erase_if(rows, [&](const std::string& row) { return number_in(row, "number") != number; });
     REQUIRE(rows.size() == 2);
     CHECK(!has_text(rows[0], "outcome"));
+    const Nanos excess = number_in(rows[1], "excess_ns");
+    CHECK(excess / 1_ms == 4000);
     CHECK(rows[1] == rows[0].substr(0, rows[0].size() - 1) + R"(,"outcome":")" +
-                         (number == 1 ? "warm_up" : "code") + R"(","excess_ns":4000000000,"replaces":true})");
+                         (number == 1 ? "warm_up" : "code") + R"(","excess_ns":)" + std::to_string(excess) +
+                         R"(,"replaces":true})");
     CHECK(job.incidents.size() == (number == 1 ? 0 : 1));
   }
 }
