@@ -3,11 +3,11 @@ from enum import Enum
 from typing import Any, Final, TypeVar, final, type_check_only
 
 from otelprof.core.context import SpanContext
+from otelprof.core.job import Position
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.hooks.model_steps import ModelSteps
 from otelprof.hooks.updates import Updates
-from otelprof.core.job import Position
 from otelprof.runtime.launch import Command
 
 _Subject = TypeVar("_Subject")

@@ -5,8 +5,8 @@ from collections.abc import Sequence, Set
 
 from otelprof._native import format_bytes as format_bytes
 from otelprof._native import format_duration
-from otelprof.tables.process import Process
 from otelprof.tables.incidents import Incident
+from otelprof.tables.process import Process
 
 # By the cause of a slow step, or by its detail.
 ADVICE = {

@@ -4,9 +4,8 @@ import sys
 import click
 import msgspec
 
+from otelprof.analysis.compare import comparison, repeats
 from otelprof.cli import runs
-from otelprof.analysis.compare import comparison
-from otelprof.analysis.compare import repeats
 from otelprof.views import comparison as view
 
 

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 import click
 
 from otelprof import _native
+from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli.flags import option_flags
 from otelprof.core import launches, log
 from otelprof.core.errors import OptionError
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.analysis.summary import of_run as analysis
+from otelprof.ingest import files, processes
 from otelprof.tables.run import Run
-from otelprof.ingest import files
-from otelprof.ingest import processes
 from otelprof.views import screen
 
 if TYPE_CHECKING:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
+from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli import supervise
 from otelprof.cli.flags import option_flags
 from otelprof.core import launches, log
 from otelprof.core.errors import OptionError
 from otelprof.core.options import OPTIONS, Options
-from otelprof.analysis.summary import of_run as analysis
-from otelprof.tables.run import NoRun
-from otelprof.runtime import launch
 from otelprof.ingest.stored import folders
+from otelprof.runtime import launch
+from otelprof.tables.run import NoRun
 from otelprof.views import screen
 
 _EXPORTER_SECONDS = 10

@@ -8,10 +8,9 @@ import click
 
 from otelprof.core import log
 from otelprof.core.errors import OptionError
-from otelprof.tables.run import NoRun
-from otelprof.tables.run import Run
-from otelprof.reading import opening
 from otelprof.ingest.stored import folders
+from otelprof.reading import opening
+from otelprof.tables.run import NoRun, Run
 
 
 class Unusable(click.ClickException):

@@ -7,14 +7,13 @@ from pathlib import Path
 import click
 import msgspec
 
-from otelprof.analysis.summary import schema
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.summary import one_step, schema
 from otelprof.core import log
 from otelprof.core.errors import OptionError
-from otelprof.analysis.summary import of_run as analysis
-from otelprof.analysis.summary import one_step
-from otelprof.tables.run import NoRun
-from otelprof.reading import opening
 from otelprof.ingest.stored import folders
+from otelprof.reading import opening
+from otelprof.tables.run import NoRun
 from otelprof.views import one_step as step_view
 from otelprof.views import screen
 from otelprof.views.terminal import Terminal

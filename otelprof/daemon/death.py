@@ -12,8 +12,8 @@ import struct
 import time
 
 from otelprof.core import cgroup
-from otelprof.core.processes import process_status
 from otelprof.core.job import Position
+from otelprof.core.processes import process_status
 from otelprof.tables.incidents import Incident
 
 # A process that was caught between two steps was idle only if that gap was unusually long.

@@ -30,7 +30,9 @@ class DetectorSchedule:
     def resume(self, process: Process) -> None:
         """What an earlier exporter has logged is not logged again."""
         for name in self._found:
-            self._logged.update(found.subject for found in cached.stored(process, name, list[Candidate]) or ())
+            self._logged.update(
+                found.subject for found in cached.stored(process, name, list[Candidate]) or ()
+            )
 
     def take_new_kind(self) -> bool:
         """Whether a new kind of finding has appeared since the last call."""

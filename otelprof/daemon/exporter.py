@@ -11,26 +11,24 @@ from typing import Any
 import msgspec
 
 from otelprof import _native
+from otelprof.analysis.summary import findings
 from otelprof.core import control, log, signals
 from otelprof.core.identity import Identity
+from otelprof.core.job import Job
 from otelprof.core.settings import Settings
-from otelprof.daemon import clocks
-from otelprof.daemon import cpu_time
-from otelprof.export.otlp import transport
+from otelprof.daemon import clocks, cpu_time, packing
 from otelprof.daemon.children import ChildMemory
 from otelprof.daemon.findings import FindingSender, ending_of
 from otelprof.daemon.outputs import Outputs
-from otelprof.analysis.summary import findings
-from otelprof.daemon import packing
 from otelprof.daemon.table_keeper import TableKeeper
+from otelprof.export.otlp import transport
+from otelprof.export.report import Ending, ExportCounts, Report
+from otelprof.ingest import dumps
 from otelprof.tables import encoding
+from otelprof.tables.collectives import Trail
+from otelprof.tables.incidents import Incident
 from otelprof.tables.rollup import Rollup
 from otelprof.tables.run import Run
-from otelprof.tables.collectives import Trail
-from otelprof.core.job import Job
-from otelprof.export.report import Ending, ExportCounts, Report
-from otelprof.tables.incidents import Incident
-from otelprof.ingest import dumps
 
 POLL_SECONDS = 0.1
 # The job waits 5 s from the start of its stop. The rest of that is for the summary.
@@ -55,7 +53,11 @@ def _resumed_counts(saved: bytes) -> ExportCounts:
 
 class Exporter:
     def __init__(
-        self, channel: _native.Channel, settings: Settings, retry_seconds: float | None = None, rollup: Rollup | None = None
+        self,
+        channel: _native.Channel,
+        settings: Settings,
+        retry_seconds: float | None = None,
+        rollup: Rollup | None = None,
     ) -> None:
         """With `retry_seconds`, the caller waits for the destinations, and no steps are logged."""
         self._channel = channel
@@ -79,7 +81,9 @@ class Exporter:
             settings = dataclasses.replace(settings, prometheus=None)
         self.tables = TableKeeper(self._counts, self._is_live, rollup)
         self._answer_expires = math.inf
-        self.outputs = Outputs(self.job, settings, self._counts, self._identity, self.report, self.tables, retry_seconds)
+        self.outputs = Outputs(
+            self.job, settings, self._counts, self._identity, self.report, self.tables, retry_seconds
+        )
         self._findings = FindingSender(self.outputs, settings.limits, channel.request_evidence)
         self._findings_due = time.monotonic() + _FINDINGS_SECONDS
         self._children = ChildMemory(self._identity.pid) if self._is_live and not channel.is_local else None

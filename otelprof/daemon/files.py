@@ -19,14 +19,13 @@ from otelprof import _native
 from otelprof.core import log
 from otelprof.core.identity import Identity
 from otelprof.daemon.appending import append_whole
-from otelprof.export.otlp.envelope import Envelope
 from otelprof.daemon.table_keeper import TableKeeper
+from otelprof.export.otlp.envelope import Envelope
 from otelprof.export.otlp.transport import Undelivered
-from otelprof.tables import SUMMARY_SUFFIX
 from otelprof.export.report import Ending, ExportCounts, Report
-from otelprof.ingest.stored import table_files
-from otelprof.ingest.stored import summaries
+from otelprof.ingest.stored import summaries, table_files
 from otelprof.ingest.stored.folders import file_name
+from otelprof.tables import SUMMARY_SUFFIX
 
 # With the summary and the history, these stay within 256 MiB.
 _FILE_BYTES = 25 * 2**20
@@ -67,7 +66,9 @@ class RunFolder:
         self._summary = self._summary or self._own_summary(report.identity.start_unix_ns)
         return self._summary
 
-    def write_summary(self, report: Callable[[], Report], encode: Callable[[Report], bytes], is_urgent: bool) -> None:
+    def write_summary(
+        self, report: Callable[[], Report], encode: Callable[[Report], bytes], is_urgent: bool
+    ) -> None:
         """On a full disk, the process's other files make room for an urgent one: it may be the last."""
         while True:
             current = report()
@@ -130,7 +131,9 @@ class RunFolder:
                     folder.mkdir(parents=True, exist_ok=True)
                     folder.chmod(folder.stat().st_mode | 0o055)
         labels = {"job": service, **(ending._asdict() if ending else {})}
-        self._replace(self._target, json.dumps([{"targets": [address], "labels": labels}]).encode(), is_public=True)
+        self._replace(
+            self._target, json.dumps([{"targets": [address], "labels": labels}]).encode(), is_public=True
+        )
 
     def unlist_target(self) -> None:
         with contextlib.suppress(OSError):

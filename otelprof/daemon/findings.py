@@ -12,16 +12,16 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1 import logs_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from otelprof.core.identity import clean
-from otelprof.core.settings import Limits
-from otelprof.export.otlp.envelope import FINDINGS_SCOPE, SCOPE, encoded_attributes
-from otelprof.daemon.outputs import Outputs
 from otelprof.analysis.claims.candidate import Candidate
+from otelprof.core.identity import clean
 from otelprof.core.job import Chunk
+from otelprof.core.settings import Limits
+from otelprof.daemon.outputs import Outputs
+from otelprof.export.otlp.envelope import FINDINGS_SCOPE, SCOPE, encoded_attributes
 from otelprof.export.report import Ending, Report
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.tables.incidents import Incident
 from otelprof.export.totals import Totals
+from otelprof.tables.incidents import Incident
+from otelprof.tables.site import NO_SITE, Site
 
 _MAX_TRACES = 512
 _MAX_FINDINGS = 128

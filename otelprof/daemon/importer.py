@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from otelprof import _native
 from otelprof.core.identity import Identity
+from otelprof.core.job import Job
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.export.otlp.envelope import Envelope
 from otelprof.daemon.exporter import Exporter
 from otelprof.daemon.table_keeper import TableKeeper
-from otelprof.core.job import Job
+from otelprof.export.otlp.envelope import Envelope
 from otelprof.export.report import Report
-from otelprof.tables.process import Process
 from otelprof.ingest import processes as recorded
+from otelprof.tables.process import Process
 
 # Profiles that end this close together are of one job, and are shifted as one.
 _TOGETHER_NS = 10 * 10**9
@@ -79,7 +79,9 @@ class Importer:
         }
         pipeline.describe(json.dumps(job))
         pipeline.start_exporter()
-        exporter = Exporter(channel, self._settings, self._retry_seconds, earlier.tables.rollup if earlier else None)
+        exporter = Exporter(
+            channel, self._settings, self._retry_seconds, earlier.tables.rollup if earlier else None
+        )
         try:
             replay = pipeline.replay(profile, None)
             steps = replay.steps_left
@@ -91,7 +93,9 @@ class Importer:
                 pipeline.close()
                 exporter.poll()
             exporter.close(time.monotonic() + 2)
-            self._imported[who] = _Imported(channel.export_counts(), pipeline.freeze(), exporter.report(), exporter.tables)
+            self._imported[who] = _Imported(
+                channel.export_counts(), pipeline.freeze(), exporter.report(), exporter.tables
+            )
         if not delivered:
             raise DestinationGone
 

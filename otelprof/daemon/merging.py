@@ -2,18 +2,15 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 
+from otelprof.export.totals import StepTotals
+from otelprof.tables.devices import DeviceMemory, HostCost
+from otelprof.tables.memory import HostMemory, Memory
 from otelprof.tables.rows import grouped
 from otelprof.tables.site import Site
-from otelprof.tables.devices import DeviceMemory
-from otelprof.tables.devices import HostCost
-from otelprof.tables.memory import HostMemory
-from otelprof.tables.memory import Memory
-from otelprof.export.totals import StepTotals
 
 _Value = TypeVar("_Value")
 # The most entries of a list or a table. The job's own limits are of the same size.

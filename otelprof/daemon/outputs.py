@@ -7,18 +7,18 @@ from pathlib import Path
 
 from otelprof.core import log, urls
 from otelprof.core.identity import Identity
+from otelprof.core.job import Chunk, Job
 from otelprof.core.settings import PROMETHEUS_HOST, Settings
-from otelprof.export.otlp import transport
-from otelprof.export.otlp.envelope import Envelope
 from otelprof.daemon.files import FileSink, RunFolder, SummaryWriter
 from otelprof.daemon.table_keeper import TableKeeper
-from otelprof.export.otlp.logs import LogSender
-from otelprof.export.prometheus.collector import MetricsCollector
-from otelprof.export.otlp.push import Pusher
-from otelprof.export.prometheus.scrape import ScrapeServer
-from otelprof.export.otlp.sender import Sender
 from otelprof.daemon.upload import Uploader
-from otelprof.core.job import Chunk, Job
+from otelprof.export.otlp import transport
+from otelprof.export.otlp.envelope import Envelope
+from otelprof.export.otlp.logs import LogSender
+from otelprof.export.otlp.push import Pusher
+from otelprof.export.otlp.sender import Sender
+from otelprof.export.prometheus.collector import MetricsCollector
+from otelprof.export.prometheus.scrape import ScrapeServer
 from otelprof.export.report import ExportCounts, Report
 
 # The last push counts the last spans, so it comes after them and needs time of its own.

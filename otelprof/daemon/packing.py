@@ -24,12 +24,16 @@ def pack(tables: Tables, overall: list[Row]) -> str:
         (overall, ranges, [], []),
         (overall, [], [], []),
     ]
-    texts = (base64.b64encode(zlib.compress(encoding.ENCODER.encode(choice), 1)).decode() for choice in choices)
+    texts = (
+        base64.b64encode(zlib.compress(encoding.ENCODER.encode(choice), 1)).decode() for choice in choices
+    )
     return next((text for text in texts if len(text) <= _MAX_CHARACTERS), "")
 
 
 def unpack(text: str) -> tuple[Tables, list[Row]]:
     if not text:
         return Tables(), []
-    overall, ranges, recent, recorded = encoding.decoder(_Packed).decode(zlib.decompress(base64.b64decode(text)))
+    overall, ranges, recent, recorded = encoding.decoder(_Packed).decode(
+        zlib.decompress(base64.b64decode(text))
+    )
     return Tables(ranges, recent, recorded), overall

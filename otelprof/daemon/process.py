@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from otelprof import _native
 from otelprof.core import log, processes
+from otelprof.core.job import Job
 from otelprof.daemon.death import JobProcess
 from otelprof.daemon.reception import Client, Reception
-from otelprof.core.job import Job
 
 if TYPE_CHECKING:
     from otelprof.daemon.short_lived import ShortLived

@@ -54,7 +54,10 @@ class RowAppender:
         if self._file is None:
             # An exporter that died may have left half a row.
             self._file = max(table_files.numbered(summary, self._kind), default=-1) + 1
-        path, content = table_files.path_of(summary, self._kind, self._file), b"".join(piece.content for piece in pieces)
+        path, content = (
+            table_files.path_of(summary, self._kind, self._file),
+            b"".join(piece.content for piece in pieces),
+        )
         try:
             summary.parent.mkdir(parents=True, exist_ok=True)
             append_whole(path, content if pieces[0].is_packed else gzip.compress(content, compresslevel=4))

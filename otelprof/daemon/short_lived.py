@@ -7,14 +7,13 @@ Otherwise each would leave files and series of its own.
 import json
 import time
 
-from otelprof.tables import encoding
-
 from otelprof import _native
+from otelprof.core.job import Job
 from otelprof.core.settings import Settings
 from otelprof.daemon.exporter import Exporter
 from otelprof.daemon.merging import merged
-from otelprof.core.job import Job
 from otelprof.export.totals import Totals
+from otelprof.tables import encoding
 
 _FLUSH_SECONDS = 3
 

@@ -58,13 +58,18 @@ class TableKeeper:
             self.rollup.add(rows)
             self._has_new_rows = self._has_unwritten_rows = True
             self._has_new_recorded |= any(row.replaces for row in rows)
-        if times := [{sums.group: sums.time_ns} for row in rows if not row.replaces for sums in row.collectives]:
+        if times := [
+            {sums.group: sums.time_ns} for row in rows if not row.replaces for sums in row.collectives
+        ]:
             self._counts.collective_ns = total([self._counts.collective_ns, *times])
 
     def add_ops(self, header: dict[str, Any], text: bytes) -> None:
         """A step whose first or last piece is missing, as when an exporter has died, is left out."""
         if "step" in header:
-            self._arriving = msgspec.convert(header["step"], RecordedStep, dec_hook=encoding.site_from_json), 0
+            self._arriving = (
+                msgspec.convert(header["step"], RecordedStep, dec_hook=encoding.site_from_json),
+                0,
+            )
         if self._arriving is None:
             return
         step, rows = self._arriving[0], self._arriving[1] + text.count(b"\n")

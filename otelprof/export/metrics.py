@@ -1,6 +1,5 @@
 """Each metric is defined once, for Prometheus and OTLP alike."""
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,19 +7,16 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from otelprof._native import DURATION_BUCKETS_NS, STEP_COUNTERS
+from otelprof.analysis.claims.candidate import Finding
+from otelprof.analysis.detectors import KINDS_OF_ONE_PROCESS
 from otelprof.core import log
 from otelprof.core.identity import clean
 from otelprof.core.version import __version__
-from otelprof.analysis.detectors import KINDS_OF_ONE_PROCESS
-from otelprof.tables.collectives import Group
-from otelprof.analysis.claims.candidate import Finding
-from otelprof.tables.memory import CATEGORIES, highest
 from otelprof.export.report import Exemplar, Report
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.export.totals import StepTotals, TokenTimes, Totals
+from otelprof.tables.collectives import Group
 from otelprof.tables.devices import Clocks
-from otelprof.export.totals import StepTotals
-from otelprof.export.totals import TokenTimes
-from otelprof.export.totals import Totals
+from otelprof.tables.memory import CATEGORIES, highest
 
 BUCKET_SECONDS = [bound / 1e9 for bound in DURATION_BUCKETS_NS]
 

@@ -11,15 +11,14 @@ from typing import NamedTuple
 import msgspec
 
 from otelprof._native import DURATION_BUCKETS_NS
+from otelprof.analysis.claims.candidate import Finding
 from otelprof.core.identity import Identity
 from otelprof.core.version import __version__
-from otelprof.tables.collectives import Trail
+from otelprof.export.totals import Totals
 from otelprof.ingest.stored.summaries import FORMAT
 from otelprof.tables import encoding
-from otelprof.analysis.claims.candidate import Finding
-from otelprof.tables.process import Process
+from otelprof.tables.collectives import Trail
 from otelprof.tables.devices import Clocks
-from otelprof.export.totals import Totals
 
 # A slow step's exemplar is not replaced by an ordinary one before it has been scraped.
 _SLOW_EXEMPLAR_NS = 120 * 10**9

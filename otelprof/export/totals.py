@@ -98,5 +98,3 @@ class Totals(Struct):
     # The exporter adds these two.
     exporter_cpu_ns: int = 0
     clocks: Clocks | None = None
-
-

@@ -14,16 +14,13 @@ from msgspec import Meta, Struct
 
 from otelprof._native import looks_like_users
 from otelprof.core import log
-from otelprof.tables.collectives import MAX_RANKS, PAIRWISE, Call, Group, Trail
-from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.tables.run import NoRun
-from otelprof.tables.process import Process
-from otelprof.ingest import bounded
-from otelprof.ingest import files
-from otelprof.ingest import pickles
+from otelprof.ingest import bounded, files, pickles
 from otelprof.ingest.groups import MemberCount
 from otelprof.ingest.stacks import Frame, Stacks
+from otelprof.tables.collectives import MAX_RANKS, PAIRWISE, Call, Group, Trail
+from otelprof.tables.process import Process
+from otelprof.tables.run import NoRun
+from otelprof.tables.site import NO_SITE, Site
 
 _START_BYTES = 4096
 _KEYS = (b"entries", b"pg_config", b"pg_status")
@@ -173,7 +170,11 @@ def read(files: list[Path], service: str) -> list[Process]:
             member_count.add(trail)
         except bounded.TooLarge as error:
             raise NoRun(f"the dump of rank {rank} cannot be read: {error}") from None
-        processes.append(Process(run_id=service, service=service, source="dump", rank=rank, world_size=world_size, trail=trail))
+        processes.append(
+            Process(
+                run_id=service, service=service, source="dump", rank=rank, world_size=world_size, trail=trail
+            )
+        )
     return processes
 
 

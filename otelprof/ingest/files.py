@@ -12,8 +12,8 @@ from pathlib import Path
 
 from otelprof import _native
 from otelprof.core import log
-from otelprof.tables import SUMMARY_SUFFIX
 from otelprof.ingest import bounded
+from otelprof.tables import SUMMARY_SUFFIX
 
 # By the offset and the bytes that mark them.
 _ARCHIVES = {

@@ -2,8 +2,8 @@
 
 import re
 
-from otelprof.tables.collectives import MAX_RANKS, Trail
 from otelprof.ingest.bounded import TooLarge
+from otelprof.tables.collectives import MAX_RANKS, Trail
 
 # A job of 100,000 ranks can divide them into groups in 40 ways.
 _MAX_MEMBERS = 4 * MAX_RANKS

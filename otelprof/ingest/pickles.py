@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from otelprof import _native
-from otelprof.tables.run import NoRun
 from otelprof.ingest import bounded
+from otelprof.tables.run import NoRun
 
 # Reading one takes about ten times as much memory.
 MAX_BYTES = 2**30

@@ -1,18 +1,12 @@
 """Tells which process recorded a profile."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
-
-import msgspec
 
 from otelprof import _native
 from otelprof.core.identity import Identity, clean
 from otelprof.core.options import Options
-from otelprof.core.settings import Settings
-from otelprof.tables.rows import OpRow, Row
 
 # No job pays for rendering these series, and the costliest kernel may come late.
 LABEL_ROOM = 16

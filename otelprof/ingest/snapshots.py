@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from otelprof.tables.memory import CATEGORIES, Holder, Peak, Point
-from otelprof.tables.site import Site
-from otelprof.tables.run import NoRun
-from otelprof.tables.process import Process
-from otelprof.tables.devices import DeviceMemory
-from otelprof.tables.memory import FailedAllocation
-from otelprof.ingest import files
-from otelprof.ingest import pickles
+from otelprof.ingest import files, pickles
 from otelprof.ingest.stacks import Frame, Stacks
+from otelprof.tables.devices import DeviceMemory
+from otelprof.tables.memory import CATEGORIES, FailedAllocation, Holder, Peak, Point
+from otelprof.tables.process import Process
+from otelprof.tables.run import NoRun
+from otelprof.tables.site import Site
 
 _START_BYTES = 256
 _KEYS = (b"segments", b"device_traces")

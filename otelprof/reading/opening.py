@@ -7,25 +7,17 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
-
 from otelprof import _native
 from otelprof.core import log, urls
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
-from otelprof.tables import SUMMARY_SUFFIX
-from otelprof.tables.run import NoRun
-from otelprof.tables.process import Process
-from otelprof.tables.run import Run
-from otelprof.tables.step_tables import Tables
-from otelprof.ingest import dumps
-from otelprof.ingest import files
-from otelprof.ingest import processes
-from otelprof.ingest import snapshots
-from otelprof.ingest.stored import folders
-from otelprof.ingest.stored import summaries
-from otelprof.ingest.stored.table_files import Fetch
+from otelprof.ingest import dumps, files, processes, snapshots
+from otelprof.ingest.stored import folders, summaries
 from otelprof.ingest.stored.remote import Copy
+from otelprof.ingest.stored.table_files import Fetch
+from otelprof.tables import SUMMARY_SUFFIX
+from otelprof.tables.process import Process
+from otelprof.tables.run import NoRun, Run
 
 _DISK_SECONDS = 60
 

@@ -1,7 +1,6 @@
 """`otelprof.load`, and SQL over a run's tables."""
 
 import functools
-import json
 import os
 import re
 import tempfile
@@ -11,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
-import msgspec
 
+from otelprof.analysis.summary import of_run as analysis
 from otelprof.analysis.summary.schema import as_json
 from otelprof.core.errors import QueryError
-from otelprof.analysis.summary import of_run as analysis
-from otelprof.tables.run import Run
 from otelprof.reading import opening
 from otelprof.reading.tables import TABLES, Loader
+from otelprof.tables.run import Run
 
 _OFFLINE: dict[str, Any] = {
     "autoinstall_known_extensions": False,

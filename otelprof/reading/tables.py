@@ -65,20 +65,31 @@ def _spans(run: Run, process: Process) -> Iterator[object]:
 def _samples(run: Run, process: Process) -> Iterator[object]:
     for row in process.tables.steps():
         for line in row.lines:
-            yield msgspec.structs.asdict(line) | {"name": row.name, "number": row.number, "outcome": row.outcome}
+            yield msgspec.structs.asdict(line) | {
+                "name": row.name,
+                "number": row.number,
+                "outcome": row.outcome,
+            }
 
 
 def _profile(run: Run, process: Process) -> Iterator[object]:
     """Each time is rounded so that the running sum stays exact."""
     host_ns = device_ns = 0.0
     for part, steps, place, cost in process.profile.rows():
-        of_steps = {key: getattr(steps, key) for key in ("name", "number", "steps", "outcome")} if steps else {}
+        of_steps = (
+            {key: getattr(steps, key) for key in ("name", "number", "steps", "outcome")} if steps else {}
+        )
         times = {
             "host_ns": round(host_ns + cost.host_ns) - round(host_ns),
             "device_ns": round(device_ns + cost.device_ns) - round(device_ns),
         }
         host_ns, device_ns = host_ns + cost.host_ns, device_ns + cost.device_ns
-        yield {"part": part, **of_steps, **{key: value for key, value in place._asdict().items() if value}, **times}
+        yield {
+            "part": part,
+            **of_steps,
+            **{key: value for key, value in place._asdict().items() if value},
+            **times,
+        }
 
 
 def _findings(run: Run, process: Process) -> Iterable[object]:
@@ -100,7 +111,9 @@ _SOURCES = {
         )
         | {"collectives": "VARCHAR[][]"},
     ),
-    "samples": _Source(_samples, _types(VARCHAR="name outcome thread phase", BIGINT="number time_ns", SITE="site")),
+    "samples": _Source(
+        _samples, _types(VARCHAR="name outcome thread phase", BIGINT="number time_ns", SITE="site")
+    ),
     "ops": _Source(
         lambda run, process: process.tables.ops(),
         _types(

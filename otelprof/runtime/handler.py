@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from otelprof.core import log
-from otelprof.runtime import lifecycle
 from otelprof.ingest import results
+from otelprof.runtime import lifecycle
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import otelprof
 from otelprof import _native
 from otelprof.core import processes, signals
-from otelprof.core.settings import Settings
 from otelprof.core.job import FINISH
+from otelprof.core.settings import Settings
 
 PROCESS_NAME = "otelprof-export"
 # `python -c` would import from the working directory, so that entry is replaced before anything is imported.

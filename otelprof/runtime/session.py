@@ -17,14 +17,12 @@ from otelprof.core import cgroup, context, identity, log, processes, set_up
 from otelprof.core.context import SpanContext
 from otelprof.core.errors import InheritedLock
 from otelprof.core.identity import Identity
+from otelprof.core.job import Job
 from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.hooks import cuda, notebook, profiling
 from otelprof.hooks.patch import Target
-from otelprof.core.job import Job
-from otelprof.runtime import failures, launch
-from otelprof.runtime import probe
-from otelprof.runtime import windows
+from otelprof.runtime import failures, launch, probe, windows
 
 if TYPE_CHECKING:
     from otelprof.daemon.exporter import ExporterThread

@@ -79,5 +79,3 @@ class DeviceMemory(Struct):
     peak_bytes: int
     # 0 if unknown.
     capacity_bytes: int
-
-

@@ -62,7 +62,10 @@ class UsualStep:
         return groups
 
     def ops(self) -> dict[str, Unplaced]:
-        ops = {op: _sum(own, counts=lambda place: not place.kernel) for op, own in self.by(lambda place: place.op).items()}
+        ops = {
+            op: _sum(own, counts=lambda place: not place.kernel)
+            for op, own in self.by(lambda place: place.op).items()
+        }
         return ops or self._fitted(lambda tables: tables.ops, lambda op: op.host_ns)
 
     def kernels(self) -> dict[str, Unplaced]:
@@ -100,7 +103,14 @@ class UsualStep:
         for tables in self.unplaced:
             for name, own in table(tables).items():
                 mean = means.setdefault(name, Unplaced(class_name=own.class_name))
-                for field in ("calls", "host_ns", "device_ns", "forward_ns", "backward_ns", "activation_bytes"):
+                for field in (
+                    "calls",
+                    "host_ns",
+                    "device_ns",
+                    "forward_ns",
+                    "backward_ns",
+                    "activation_bytes",
+                ):
                     setattr(mean, field, getattr(mean, field) + getattr(own, field) * tables.steps / steps)
         longest = max((each.forward_ns + each.backward_ns for each in means.values()), default=0)
         scale = min(self.time_ns / max(sum(map(self_ns, means.values())), longest, 1), 1)

@@ -54,5 +54,3 @@ class Incident(Struct):
     @property
     def interval(self) -> tuple[int, int] | None:
         return (self.end_unix_ns - self.duration_ns, self.end_unix_ns) if self.trace_id else None
-
-

@@ -152,7 +152,9 @@ def _of_phase(
     costs: dict[Place, Cost] = defaultdict(Cost)
     in_modules: dict[Place, float] = {}
     for place, cost in recorded:
-        costs[place] = Cost(steps * cost.calls, scale * cost.host_ns if place.op else 0, steps * cost.device_ns)
+        costs[place] = Cost(
+            steps * cost.calls, scale * cost.host_ns if place.op else 0, steps * cost.device_ns
+        )
         if not place.op and cost.host_ns:
             in_modules[place] = steps * cost.host_ns
     left = max(row.phases_ns.get(phase, 0) - sum(cost.host_ns for cost in costs.values()), 0)
@@ -162,7 +164,9 @@ def _of_phase(
         left -= time
         # Samples know the line, and recorded steps the module. A method's name has its module's class.
         owner = place.site.short_function.rpartition(".")[0]
-        modules = {each: own for each, own in in_modules.items() if recording.classes.get(each.module) == owner}
+        modules = {
+            each: own for each, own in in_modules.items() if recording.classes.get(each.module) == owner
+        }
         for module, own in _within(modules, time).items():
             costs[place._replace(module=module.module, is_backward=module.is_backward)].host_ns += own
             in_modules[module] -= own
@@ -177,7 +181,9 @@ def _of_phase(
     return costs
 
 
-def _sampled_outside_ops(phase: str, lines: list[Line], ops: dict[Place, Cost], left: float) -> dict[Place, float]:
+def _sampled_outside_ops(
+    phase: str, lines: list[Line], ops: dict[Place, Cost], left: float
+) -> dict[Place, float]:
     """Samples also fall within ops, whose time has been given out already. `left` is the rest of the phase."""
     times: dict[Site, float] = total({line.site: float(line.time_ns)} for line in lines)
     in_ops = total({place.site: cost.host_ns} for place, cost in ops.items() if not place.is_backward)

@@ -5,7 +5,7 @@ different ranks join, and the width doubles whenever there are too many. One ste
 its own. Every rank picks the same one, so that ranks can be compared step by step.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -146,7 +146,12 @@ class _OfName:
 
 
 def is_same_step(one: Row, other: Row) -> bool:
-    return (one.name, one.number, one.end_unix_ns, one.last) == (other.name, other.number, other.end_unix_ns, None)
+    return (one.name, one.number, one.end_unix_ns, one.last) == (
+        other.name,
+        other.number,
+        other.end_unix_ns,
+        None,
+    )
 
 
 class Rollup:

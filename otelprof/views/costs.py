@@ -2,11 +2,9 @@
 
 import re
 
-from otelprof.analysis.detectors.waste import LEAST_SHARE
-from otelprof.analysis.summary.schema import OpFloor
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.analysis.summary.schema import Steps, Summary
 from otelprof.analysis.claims.candidate import Finding
+from otelprof.analysis.detectors.waste import LEAST_SHARE
+from otelprof.analysis.summary.schema import OpFloor, Steps, Summary
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 8

@@ -1,9 +1,9 @@
 """The section of a summary that says what the peak of memory is made of."""
 
 from otelprof._native import format_bytes
+from otelprof.analysis.summary.schema import Summary
 from otelprof.tables.memory import Peak, batch_of
 from otelprof.tables.rows import total
-from otelprof.analysis.summary.schema import Summary
 from otelprof.views.costs import short_module
 from otelprof.views.terminal import Terminal, duration
 

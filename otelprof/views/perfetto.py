@@ -6,9 +6,9 @@ from typing import IO
 
 import msgspec
 
+from otelprof.ingest.stored import traces
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
-from otelprof.ingest.stored import traces
 from otelprof.views import tracks
 
 # A request that was exported later may have begun earlier, and Perfetto drops times below zero.

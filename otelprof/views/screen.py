@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from otelprof._native import format_bytes
-from otelprof.tables.rows import without_pauses
-from otelprof.analysis.wording import spans_of
-from otelprof.tables.rows import COMPUTING, total
 from otelprof.analysis.summary.schema import Collectives, Device, Module, Op, Steps, Summary
+from otelprof.analysis.wording import spans_of
+from otelprof.tables.rows import COMPUTING, total, without_pauses
 from otelprof.views.costs import CostScreen, short_module
 from otelprof.views.memory import MemoryScreen
 from otelprof.views.terminal import counted, duration

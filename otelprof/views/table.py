@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from otelprof.core.log import printable
-from otelprof.tables.rows import total
 from otelprof.tables.process import Process
+from otelprof.tables.rows import total
 from otelprof.tables.run import Run
 
 _COLUMNS = (

@@ -46,7 +46,14 @@ def _common(one: tuple[_Value, ...], other: tuple[_Value, ...]) -> tuple[_Value,
 def narrowness(rows: Selection) -> tuple[bool, bool, bool, int, bool, bool]:
     """Orders selections by what they pin down, from the top of the account to its bottom."""
     is_unusual = bool(rows.outcome)
-    return bool(rows.ranks), bool(rows.steps), is_unusual, len(rows.part), bool(rows.function), bool(rows.phases)
+    return (
+        bool(rows.ranks),
+        bool(rows.steps),
+        is_unusual,
+        len(rows.part),
+        bool(rows.function),
+        bool(rows.phases),
+    )
 
 
 def time_in(rows: Selection, process: Process) -> float:
@@ -71,7 +78,11 @@ def _rows_in(rows: Selection, process: Process) -> Iterator[tuple[Row, float]]:
     else:
         every = process.overall
     for row in every:
-        if row.outcome == "start_up" or rows.name not in ("", row.name) or rows.outcome not in (None, row.outcome):
+        if (
+            row.outcome == "start_up"
+            or rows.name not in ("", row.name)
+            or rows.outcome not in (None, row.outcome)
+        ):
             continue
         first, last = rows.steps or (row.number, row.last_number)
         within = min(last, row.last_number) - max(first, row.number) + 1

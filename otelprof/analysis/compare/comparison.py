@@ -2,22 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from otelprof.analysis.wording import format_bytes
-from otelprof.analysis.detectors import memory
 from otelprof.analysis.compare import noise
+from otelprof.analysis.compare.schema import Comparison, Difference, Interval, Measure, Part
+from otelprof.analysis.detectors import memory
 from otelprof.analysis.summary import ranks
 from otelprof.analysis.summary.steps import device_idle, padding_share
+from otelprof.analysis.wording import duration, format_bytes
 from otelprof.tables.groupings import UsualStep
-from otelprof.analysis.wording import duration
-from otelprof.tables.rows import per_step
-from otelprof.tables.rows import without_pauses
-from otelprof.analysis.compare.schema import Comparison, Difference, Interval, Measure, Part
-from otelprof.tables.rows import Row, total
-from otelprof.tables.run import NoRun
 from otelprof.tables.process import Process
-from otelprof.tables.run import Run
-from otelprof.tables.site import NO_SITE, Site
-
+from otelprof.tables.rows import Row, per_step, total, without_pauses
+from otelprof.tables.run import NoRun, Run
 
 _TOP = 20
 _TOP_LINES = 8
@@ -67,7 +61,9 @@ class _Side:
         return total({path: own.device_ns or (own.host_ns if with_host else 0)} for path, own in modules)
 
     def ops(self, with_host: bool) -> dict[str, float]:
-        return total({name: op.device_ns + (op.host_ns if with_host else 0)} for name, op in self.step.ops().items())
+        return total(
+            {name: op.device_ns + (op.host_ns if with_host else 0)} for name, op in self.step.ops().items()
+        )
 
     def kernels(self) -> dict[str, float]:
         return total({name: kernel.device_ns} for name, kernel in self.step.kernels().items())
@@ -96,7 +92,9 @@ class _Side:
         is_all = all(each.steps.keys() <= {name, "window"} for each in self.processes)
         work = total(each.timed_work or each.work for each in self.processes) if is_all and steps else {}
         found = {"steps": 1, **{unit: amount / steps for unit, amount in work.items()}}
-        positions = sum(row.padding.positions / row.steps_with("padding") for row in self.usual if row.padding)
+        positions = sum(
+            row.padding.positions / row.steps_with("padding") for row in self.usual if row.padding
+        )
         # A count that matches the batches' sizes includes their padding.
         if positions and abs(found.get("tokens", 0) / positions - 1) < _SAME_COUNT_WITHIN:
             found["tokens"] *= 1 - (padding_share(self.usual) or 0)
@@ -166,7 +164,8 @@ def _of_snapshots(base: Run, new: Run) -> Comparison:
     if not ((before := peaks[0]) and (after := peaks[1])):
         raise NoRun("the runs do not both have a peak of memory on a device")
     old, now = (
-        total({str(each.site or "with no line"): each.bytes} for each in peak.holders) for peak in (before, after)
+        total({str(each.site or "with no line"): each.bytes} for each in peak.holders)
+        for peak in (before, after)
     )
     lines = sorted({**old, **now}, key=lambda site: -abs(now.get(site, 0) - old.get(site, 0)))
     sizes = [

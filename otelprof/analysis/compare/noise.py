@@ -6,10 +6,8 @@ import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from otelprof.tables.rows import per_step
-from otelprof.tables.rows import without_pauses
 from otelprof.analysis.compare.schema import Interval
-from otelprof.tables.rows import COMPUTING, Row
+from otelprof.tables.rows import COMPUTING, Row, per_step, without_pauses
 
 _BLOCKS = 10
 _TRIMMED_SHARE = 0.2

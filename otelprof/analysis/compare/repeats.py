@@ -6,12 +6,10 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from otelprof.analysis.compare import comparison
-from otelprof.analysis.compare import noise
-from otelprof.tables.rows import per_step
+from otelprof.analysis.compare import comparison, noise
 from otelprof.analysis.compare.schema import Comparison, Interval, Measure, Part
-from otelprof.tables.run import NoRun
-from otelprof.tables.run import Run
+from otelprof.tables.rows import per_step
+from otelprof.tables.run import NoRun, Run
 
 _PARTS = ("phases", "functions", "modules", "ops", "kernels")
 # A few pairs can agree by chance.

@@ -234,8 +234,12 @@ def _slowed(change: _Change, steps: tuple[int, int]) -> str:
     old, new = (statistics.median(row.median_ns for row in rows) for rows in (change.before, change.after))
     if new - old < _LEAST_CHANGE / 2 * old:
         return ""
-    when = f"bit by bit, between steps {steps[0]} and {steps[1]}" if change.is_gradual else f"at step {steps[0]}"
-    return f"{wording.steps_called(change.after[0].name)} slowed from {duration(old)} to {duration(new)} {when}"
+    when = (
+        f"bit by bit, between steps {steps[0]} and {steps[1]}" if change.is_gradual else f"at step {steps[0]}"
+    )
+    return (
+        f"{wording.steps_called(change.after[0].name)} slowed from {duration(old)} to {duration(new)} {when}"
+    )
 
 
 def _steps_of(change: _Change, recent: list[Row], time: Callable[[Row], float]) -> tuple[int, int]:

@@ -24,7 +24,11 @@ def find(run: Run) -> Iterator[Candidate]:
     """The rank that waits least shows what the transfers cost. The rest is some rank's lateness."""
     worst_of_each = []
     for processes in run.by_rank.values():
-        own = [_Exposed(waits.exposed_share, process, waits) for process in processes for waits in of_devices(process)]
+        own = [
+            _Exposed(waits.exposed_share, process, waits)
+            for process in processes
+            for waits in of_devices(process)
+        ]
         if not own:
             return
         worst_of_each.append(max(own, key=lambda exposed: exposed.share))

@@ -5,13 +5,10 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from otelprof.analysis.claims.candidate import OWN, Claim, Selection
+from otelprof.analysis.claims.candidate import OWN, Candidate, Claim, Selection
 from otelprof.analysis.detectors import change
-from otelprof.tables.process import CompiledFrame
 from otelprof.analysis.wording import duration
-from otelprof.analysis.claims.candidate import Candidate
-from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.process import CompiledFrame, Process
 
 # The first change of a size makes it dynamic, and evaluation needs a graph of its own.
 _USUAL_RECOMPILES = 2
@@ -46,9 +43,7 @@ def _fitting(advice: dict[str, str], reason: str) -> str:
 
 def find(process: Process) -> Iterator[Candidate]:
     frames = process.compiled_frames
-    repeated = [
-        each for each in frames if each.gave_up_at is not None or each.recompiles > _USUAL_RECOMPILES
-    ]
+    repeated = [each for each in frames if each.gave_up_at is not None or each.recompiles > _USUAL_RECOMPILES]
     if repeated:
         yield _recompiled(process, repeated)
     if breaks := {site: reason for each in frames for site, reason in each.breaks}:

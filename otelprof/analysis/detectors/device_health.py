@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from otelprof.analysis import wording
-from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Claim, Selection, spread
+from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Candidate, Claim, Selection, spread
 from otelprof.analysis.detectors import kernels
-from otelprof.tables.rows import USUAL
 from otelprof.analysis.wording import duration
-from otelprof.analysis.claims.candidate import Candidate
-from otelprof.tables.rows import COMPUTING, total
 from otelprof.tables.process import Process
+from otelprof.tables.rows import COMPUTING, USUAL, total
 
 _LEAST_STEPS = 5
 _LEAST_IDLE_SHARE = 0.2

@@ -4,18 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from otelprof.analysis.wording import format_bytes
 from otelprof.analysis import wording
-from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Claim, Selection
+from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Candidate, Claim, Selection
 from otelprof.analysis.detectors import kernels
-from otelprof.tables.rows import COMPUTING
-from otelprof.analysis.wording import duration
-from otelprof.analysis.claims.candidate import Candidate
-from otelprof.tables.rows import total
+from otelprof.analysis.wording import duration, format_bytes
+from otelprof.tables.devices import DeviceWaits, HostCost
 from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.tables.devices import DeviceWaits
-from otelprof.tables.devices import HostCost
+from otelprof.tables.rows import COMPUTING, total
 
 _LEAST_SHARE = 0.1
 # These two have a remedy that costs nothing, so less is worth a finding.
@@ -116,9 +111,7 @@ class Waits:
             kind="gpu_idle",
             title=f"{self._is_idle}. It waits {self.a_step(time)} for the host, which spends "
             f"{duration(top.time_ns / self._steps, exact=True)} of that {_doing(top)}{then}.",
-            advice=_advice_on_gap(top, self._process)
-            if top.time_ns > time / 10
-            else self._on_launches(),
+            advice=_advice_on_gap(top, self._process) if top.time_ns > time / 10 else self._on_launches(),
             subject="host",
             blamed=top.name,
             site=top.site or None,

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator, Set
 
-from otelprof.analysis.wording import format_bytes
-from otelprof.analysis.detectors import out_of_memory
-from otelprof.analysis.detectors import hangs
-from otelprof.analysis.wording import duration
-from otelprof.analysis.detectors.waiting import Waits
-from otelprof.analysis.wording import step_called
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
+from otelprof.analysis.detectors import hangs, out_of_memory
+from otelprof.analysis.detectors.waiting import Waits
+from otelprof.analysis.wording import duration, format_bytes, step_called
+from otelprof.tables.incidents import Incident
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.tables.incidents import Incident
 
 _KINDS = {"error": "failed", "died": "died", "stalled": "stalled"}
 _ADVICE = {
@@ -91,9 +87,7 @@ def _was_told_to_stop(incident: Incident) -> bool:
     return incident.signal == "SIGTERM"
 
 
-def _passed_stalls(
-    processes: list[Process], stalls: list[tuple[Process, Incident]]
-) -> Iterator[Candidate]:
+def _passed_stalls(processes: list[Process], stalls: list[tuple[Process, Incident]]) -> Iterator[Candidate]:
     """They cost their time, like any slow step. One step may have stalled on many ranks."""
     steps = {(each.step_name, each.number): 0 for _, each in stalls}
     for each in (each for process in processes for each in process.incidents):

@@ -43,7 +43,9 @@ def _grown_line(before: Row, after: Row, only_new: bool) -> tuple[Site, float]:
     old, new = _sites(before), _sites(after)
     if only_new:
         new = {site: time for site, time in new.items() if time > 2 * old.get(site, 0)}
-    functions = _rises(*(total({site.whole_function: time} for site, time in own.items()) for own in (old, new)))
+    functions = _rises(
+        *(total({site.whole_function: time} for site, time in own.items()) for own in (old, new))
+    )
     if not functions:
         return NO_SITE, 0
     function = max(functions, key=functions.__getitem__)
@@ -78,7 +80,9 @@ class Growth:
         # With `only`, the other phases' lines have grown with them, so only lines that are new count.
         site, in_function = _grown_line(before, after, only_new=bool(only))
         op, in_op = largest_rise(_ops(before), _ops(after)) if before.ops_ns and not only else ("", 0)
-        inputs = after.size / before.size if before.size and phase in ("forward", "backward", "no_grad") else 0
+        inputs = (
+            after.size / before.size if before.size and phase in ("forward", "backward", "no_grad") else 0
+        )
         shown = _rises(before.means(before.phases_ns), after.means(after.phases_ns)).get(phase, 0)
         return cls(
             phase=phase,

@@ -1,12 +1,11 @@
 """`mismatch`, and `stalled` where the collectives say more than any rank's own report does."""
 
-from otelprof.analysis.wording import format_bytes
-from otelprof.analysis.detectors.waiting import Made, Waits
-from otelprof.analysis.wording import ranks_called
-from otelprof.tables.collectives import PAIRWISE, ranks_in
 from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.detectors.waiting import Made, Waits
+from otelprof.analysis.wording import format_bytes, ranks_called
+from otelprof.tables.collectives import PAIRWISE, ranks_in
 from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.site import NO_SITE
 
 _SHOWN = 3
 _ALONE = {"eval": "evaluating", "checkpoint": "saving a checkpoint"}
@@ -168,9 +167,7 @@ def _doing(waits: Waits, rank: int, process: Process | None, processes: dict[int
         return f"{called(made)} has not finished, though the rest of its group has done its part"
     last = process.trail.calls[-1].site if process.trail.calls else NO_SITE
     if process.open_step and process.open_step.site:
-        return (
-            f"{_ALONE.get(process.pause, 'last seen')} at {process.open_step.site}, in no collective"
-        )
+        return f"{_ALONE.get(process.pause, 'last seen')} at {process.open_step.site}, in no collective"
     return "in no collective" + f", since the one at {last}" * bool(last)
 
 

@@ -45,10 +45,16 @@ def _claim(time: float, usual: Row, phase: str, function: Site, rank: int) -> Cl
 def _in_phases(usual: Row, process: Process) -> Iterator[Candidate]:
     for phase, least in _LEAST_SHARES.items():
         # A host that is ahead of its device holds nothing up.
-        time = usual.idle_ns_per_step.get(phase, 0) * usual.steps if usual.is_paced else usual.phases_ns.get(phase, 0)
+        time = (
+            usual.idle_ns_per_step.get(phase, 0) * usual.steps
+            if usual.is_paced
+            else usual.phases_ns.get(phase, 0)
+        )
         if time < max(least * usual.time_ns, _LEAST_NS_A_STEP * usual.steps):
             continue
-        site = _costliest_line([line for line in usual.lines if line.phase == phase and not line.thread], time)
+        site = _costliest_line(
+            [line for line in usual.lines if line.phase == phase and not line.thread], time
+        )
         doing = "waiting for data" if phase == "data" else wording.in_phase(phase)
         doing += f", mostly at {site}" if site else ""
         workers, advice = "", wording.ADVICE[phase]
@@ -86,7 +92,9 @@ def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
         # The figures are the profile's, so that they agree with the tables.
         places = {(line.phase, line.site) for line in lines}
         costs = process.profile.of_rows(process.usual_rows(usual.name))
-        times = total({place.phase: cost.host_ns} for place, cost in costs if (place.phase, place.site) in places)
+        times = total(
+            {place.phase: cost.host_ns} for place, cost in costs if (place.phase, place.site) in places
+        )
         if not times:
             continue
         line, time = max(lines, key=lambda line: line.time_ns), sum(times.values())

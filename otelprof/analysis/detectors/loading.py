@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable
 
 from otelprof.analysis import wording
-from otelprof.tables.rows import Row, WorkerLine, grouped
 from otelprof.tables.process import Process
+from otelprof.tables.rows import Row, WorkerLine, grouped
 from otelprof.tables.site import NO_SITE, Site
-
 
 _LEAST_SAMPLES = 8
 

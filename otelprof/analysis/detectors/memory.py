@@ -9,7 +9,6 @@ from otelprof.analysis.wording import format_bytes
 from otelprof.tables.memory import Holder, Peak, batch_of, highest
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
-from otelprof.tables.site import NO_SITE, Site
 
 _MAX_PEAKS = 64
 # The rest goes on the driver's context, and on gaps between the allocator's blocks.

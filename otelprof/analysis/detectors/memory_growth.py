@@ -52,7 +52,10 @@ def find(process: Process) -> Iterator[Candidate]:
                 yield _describe(where, growth, rows, process)
 
 
-_SIZES: dict[str, Callable[[Row], int]] = {"Host": lambda row: row.host_bytes, "Device": lambda row: row.device_bytes}
+_SIZES: dict[str, Callable[[Row], int]] = {
+    "Host": lambda row: row.host_bytes,
+    "Device": lambda row: row.device_bytes,
+}
 
 
 def _points(rows: Sequence[Row], size: Callable[[Row], int]) -> list[_Point]:
@@ -86,7 +89,10 @@ def _is_steady(climb: list[_Point], onset: _Point, end: _Point) -> bool:
     grown, span = climb[-1].bytes - climb[0].bytes, end.number - onset.number
     largest_jump = max(later.bytes - earlier.bytes for earlier, later in itertools.pairwise(climb))
     rests_at_an_end = 2 * max(climb[0].number - onset.number, end.number - climb[-1].number) > span / 3
-    edges = [_size_at(climb, climb[0].number + (climb[-1].number - climb[0].number) * third / 3) for third in range(4)]
+    edges = [
+        _size_at(climb, climb[0].number + (climb[-1].number - climb[0].number) * third / 3)
+        for third in range(4)
+    ]
     rises = [later - earlier for earlier, later in itertools.pairwise(edges)]
     is_even = min(rises) > grown / 6 and rises[-1] > 0.6 * rises[0]
     return is_even and largest_jump < grown / 2 and not rests_at_an_end
@@ -108,7 +114,11 @@ def _time_left_ns(where: str, growth: _Growth, last: Row, process: Process) -> f
         free = capacity - last.device_bytes if capacity else None
     if free is None:
         return None
-    return max(free, 1) * max(growth.late.unix_ns - growth.early.unix_ns, 1) / (growth.late.bytes - growth.early.bytes)
+    return (
+        max(free, 1)
+        * max(growth.late.unix_ns - growth.early.unix_ns, 1)
+        / (growth.late.bytes - growth.early.bytes)
+    )
 
 
 def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) -> Candidate:
@@ -125,7 +135,9 @@ def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) ->
             title += f" if all {process.ranks_on_host} ranks on the host grow alike"
     site, kept_bytes = next((row.kept for row in reversed(rows) if row.kept), (NO_SITE, 0))
     site = site if kept_bytes > per_step / 3 else NO_SITE
-    in_children = [row.children_bytes for row in rows if early.number <= row.last_number <= late.number] or [0]
+    in_children = [row.children_bytes for row in rows if early.number <= row.last_number <= late.number] or [
+        0
+    ]
     cause, advice = f": tensors from {site} are kept" if site else "", memory.ON_LEAKS
     profiled_since = process.profiled_since
     if where == "Host" and 2 * (in_children[-1] - in_children[0]) > grown:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-from otelprof.analysis.wording import format_bytes
-from otelprof.analysis.detectors import cached, memory, memory_growth
-from otelprof.analysis.detectors import out_of_memory
 from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.detectors import cached, memory, memory_growth, out_of_memory
+from otelprof.analysis.wording import format_bytes
 from otelprof.tables.memory import Peak
 from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
 
 _NEARLY_FULL = 0.9
 _LEAST_KEPT_SHARE, _LEAST_KEPT_BYTES = 0.2, 256 * 2**20

@@ -2,13 +2,11 @@
 
 import math
 
-from otelprof.analysis.wording import format_bytes
 from otelprof.analysis.detectors import memory, memory_growth
-from otelprof.tables.memory import Footprint, Peak, batch_of, elements_in
-from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.tables.memory import FailedAllocation
+from otelprof.analysis.wording import format_bytes
 from otelprof.tables.incidents import Incident
+from otelprof.tables.memory import FailedAllocation, Footprint, Peak, batch_of, elements_in
+from otelprof.tables.process import Process
 
 # A cause must account for this part of the memory.
 _LEAST_SHARE = 0.05

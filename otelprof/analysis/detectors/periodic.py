@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from otelprof.analysis import wording
+from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.analysis.detectors.growth import Growth
 from otelprof.analysis.wording import duration
-from otelprof.analysis.claims.candidate import Candidate
-from otelprof.analysis.claims.candidate import Claim, Selection
 from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
 from otelprof.tables.rows import Row
@@ -62,14 +61,21 @@ def _long_steps(name: str, process: Process) -> Iterator[Candidate]:
     if growth.inputs:
         return
     restarts_workers = all(row.epoch_workers for row in recurring) and growth.phase == "data"
-    what, advice = f"it spends {growth.describe()}", growth.advice("Do that less often, or off the step's thread.")
+    what, advice = (
+        f"it spends {growth.describe()}",
+        growth.advice("Do that less often, or off the step's thread."),
+    )
     if restarts_workers:
         what, advice = "the DataLoader starts its workers again", wording.ADVICE["new_workers"]
     long_ns, short_ns = (statistics.median(row.time_ns for row in own) for own in (recurring, others))
     # The recent steps stand for all of their name.
     timed = [row for row in process.rows_by_name[name] if row.is_timed]
     lost = cost * len(recurring) * sum(row.wall_ns for row in timed) / wall
-    first = min((row.number for row in timed), default=0) if sum(row.steps for row in timed) > len(recent) else recurring[0].number
+    first = (
+        min((row.number for row in timed), default=0)
+        if sum(row.steps for row in timed) > len(recent)
+        else recurring[0].number
+    )
     yield Candidate(
         kind="periodic",
         title=f"{when} takes {duration(long_ns)} against a usual {duration(short_ns)}: {what}.",

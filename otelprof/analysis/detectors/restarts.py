@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.analysis.wording import duration
 from otelprof.tables.attempts import Attempt
-from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
 
@@ -24,7 +24,9 @@ class Lost(NamedTuple):
 
 
 def _trainer(attempt: Attempt) -> Process | None:
-    having = [process for process in attempt.processes if "train" in process.steps and process.timed_steps("train")]
+    having = [
+        process for process in attempt.processes if "train" in process.steps and process.timed_steps("train")
+    ]
     return max(having, key=_time_in_checkpoints, default=None)
 
 

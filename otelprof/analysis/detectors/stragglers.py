@@ -7,18 +7,16 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from otelprof.analysis import wording
+from otelprof.analysis.claims.candidate import WAITING, Candidate, Claim, Selection, host_wait
+from otelprof.analysis.detectors import kernels
 from otelprof.analysis.detectors.growth import Growth
 from otelprof.analysis.detectors.joined import Joined, joined
 from otelprof.analysis.detectors.segmentation import longest_stretch_above
-from otelprof.analysis.claims.candidate import OWN, WAITING, Claim, Selection, host_wait
-from otelprof.analysis.detectors import kernels
-from otelprof.tables.merging import merged
-from otelprof.tables.rows import COMPUTING
 from otelprof.analysis.wording import duration
 from otelprof.tables.collectives import ranks_in
-from otelprof.analysis.claims.candidate import Candidate
-from otelprof.tables.rows import Row
+from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
+from otelprof.tables.rows import COMPUTING, Row
 from otelprof.tables.run import Run
 
 # Of a step. Ranks that do the same work differ by less.

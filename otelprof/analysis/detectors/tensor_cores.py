@@ -30,5 +30,9 @@ def find(process: Process) -> Iterator[Candidate]:
         advice="Use torch.autocast with bfloat16 or float16, and sizes that are multiples of 8. "
         'From Ampere on, torch.set_float32_matmul_precision("high") does it for float32.',
         blamed=top,
-        claims=[Claim(Selection(phases=(*COMPUTING, "other"), part=(*PRECISION, "tensor_cores")), time, process.rank)],
+        claims=[
+            Claim(
+                Selection(phases=(*COMPUTING, "other"), part=(*PRECISION, "tensor_cores")), time, process.rank
+            )
+        ],
     ).shown_by(next((kernel.longest for kernel in runs if kernel.name == top), Longest()))

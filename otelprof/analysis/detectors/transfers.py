@@ -4,15 +4,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from otelprof.analysis.wording import format_bytes
+from msgspec import Struct, structs
+
+from otelprof.analysis.claims.candidate import TRANSFER, WAITING, Candidate, Claim, Selection
 from otelprof.analysis.detectors.joined import Joined, joined
 from otelprof.analysis.detectors.segmentation import longest_stretch_above
-from otelprof.analysis.claims.candidate import TRANSFER, WAITING, Claim, Selection
-from otelprof.analysis.wording import duration
-from otelprof.analysis.wording import ranks_called
-from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.wording import duration, format_bytes, ranks_called
 from otelprof.tables.run import Run
-from msgspec import Struct, structs
 
 # Transfers of one size vary by less than this factor.
 _SLOWER = 1.5
@@ -169,7 +167,9 @@ def _describe(
         )
     )
     numbers = steps.numbers[first], steps.numbers[last]
-    rows = Selection(ranks=tuple(ranks), name=steps.name, steps=numbers, phases=("collective",), part=TRANSFER)
+    rows = Selection(
+        ranks=tuple(ranks), name=steps.name, steps=numbers, phases=("collective",), part=TRANSFER
+    )
     return Candidate(
         kind="slow_network",
         title=f"{key[1]} of {format_bytes(size)} a step in {group} takes {duration(now, exact=True)} with no "

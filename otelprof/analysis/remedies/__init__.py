@@ -1,11 +1,6 @@
 """Known changes that save work. Each is a function that looks for its evidence in a usual step."""
 
-from otelprof.analysis.remedies import loops
-from otelprof.analysis.remedies import needless
-from otelprof.analysis.remedies import number_types
-from otelprof.analysis.remedies import tokens
-from otelprof.analysis.remedies import traffic
-from otelprof.analysis.remedies import updates
+from otelprof.analysis.remedies import loops, needless, number_types, tokens, traffic, updates
 
 # An earlier one keeps the time that a later one would also save, so the most specific come first.
 REMEDIES = (

@@ -6,9 +6,8 @@ import math
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from msgspec import structs
 
@@ -107,8 +106,14 @@ def of_steps(steps: Iterable[Iterable[OpRow]]) -> list[Call]:
     for key, known in {key: call for calls in each_step for key, call in calls.items()}.items():
         call, absent = Call(known.row, known.module, turns=known.turns), Call(known.row, known.module)
         for figure in _FIGURES:
-            setattr(call, figure, statistics.median_low(getattr(calls.get(key, absent), figure) for calls in each_step))
-        call.device_ns = statistics.median([calls.get(key, absent).device_ns for calls in with_kernels] or [0])
+            setattr(
+                call,
+                figure,
+                statistics.median_low(getattr(calls.get(key, absent), figure) for calls in each_step),
+            )
+        call.device_ns = statistics.median(
+            [calls.get(key, absent).device_ns for calls in with_kernels] or [0]
+        )
         if call.calls:
             medians.append(call)
     return medians

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call
-from otelprof.tables.rows import grouped
 from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to
 from otelprof.analysis.remedies.step_cost import StepCost
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.rows import grouped
 
 _LEAST_TURNS = 16
 # These loops are a library's, go over samples or parameters, or make one token from the last.

@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from otelprof.analysis.wording import format_bytes
 from otelprof.analysis.remedies.calls import Call
-from otelprof.tables.rows import grouped
 from otelprof.analysis.remedies.remedy import Remedy, Saving, uses_transformers
 from otelprof.analysis.remedies.step_cost import StepCost
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.analysis.wording import format_bytes
+from otelprof.tables.rows import grouped
 
 # A backward formula never calls these, so in a backward pass they are the forward pass again.
 _LAYERS = ("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d")

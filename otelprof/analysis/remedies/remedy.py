@@ -7,7 +7,6 @@ from typing import NamedTuple
 from otelprof.analysis.claims.candidate import Part
 from otelprof.analysis.remedies.calls import Call
 from otelprof.analysis.remedies.step_cost import StepCost
-from otelprof.tables.site import NO_SITE, Site
 
 NUMERICS = "This changes the numerics."
 

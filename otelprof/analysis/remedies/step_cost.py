@@ -20,7 +20,9 @@ EFFICIENCY, _LEAST_KERNEL_NS = 0.6, 2000
 def of_usual_step(name: str, process: Process) -> "StepCost | None":
     """Of the kind of step that takes most time, of those whose ops are known."""
     recorded = process.tables.recorded(name)
-    known = (row for row in process.usual_rows(name) if any(step.is_deep for step in like_steps(row, recorded)))
+    known = (
+        row for row in process.usual_rows(name) if any(step.is_deep for step in like_steps(row, recorded))
+    )
     if (row := max(known, key=lambda row: row.time_ns, default=None)) is None:
         return None
     step = StepCost(row, process)

@@ -24,7 +24,10 @@ def _lookups(step: StepCost) -> list[Call]:
 
 def padding(step: StepCost) -> Iterator[Remedy]:
     counts, lookups = step.usual.padding, _lookups(step)
-    if not (counts and counts.positions and lookups) or (share := 1 - counts.tokens / counts.positions) < _LEAST_PADDING:
+    if (
+        not (counts and counts.positions and lookups)
+        or (share := 1 - counts.tokens / counts.positions) < _LEAST_PADDING
+    ):
         return
     trimmed = 1 - counts.trimmed / counts.positions
     if trimmed > share / 2:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from otelprof.analysis.remedies.calls import Call, Shape, grouped
 from otelprof.analysis.remedies.remedy import Remedy, Saving, uses_transformers
 from otelprof.analysis.remedies.step_cost import StepCost
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.groupings import UsualStep
 
 _COPYING = re.compile(r"aten::(contiguous|clone|reshape|flatten|to|type_as|repeat|copy_)$")
 _LEAST_BLOW_UP = 16
@@ -18,7 +18,9 @@ _LEAST_CHAIN = 5
 def _beside(step: StepCost, call: Call, shape: Shape) -> list[Call]:
     """The calls of the same function that take a tensor like this."""
     function = call.line.whole_function
-    return [each for each in step.calls if each.has_tensor_like(shape) and each.line.whole_function == function]
+    return [
+        each for each in step.calls if each.has_tensor_like(shape) and each.line.whole_function == function
+    ]
 
 
 def attention(step: StepCost) -> Iterator[Remedy]:
@@ -115,7 +117,9 @@ def copies(step: StepCost) -> Iterator[Remedy]:
 
 def channels_last(step: StepCost) -> Iterator[Remedy]:
     kernels = UsualStep(step.usual.name, [step.process]).kernels() if step.has_kernels else {}
-    moving = sum(kernel.device_ns for name, kernel in kernels.items() if re.search("nchwToNhwc|nhwcToNchw", name))
+    moving = sum(
+        kernel.device_ns for name, kernel in kernels.items() if re.search("nchwToNhwc|nhwcToNchw", name)
+    )
     convolutions = [call for call in step.calls if call.row.op == "aten::convolution"]
     if moving and convolutions:
         yield Remedy(

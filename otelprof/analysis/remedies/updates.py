@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterator
 
-from otelprof.tables.rows import grouped
 from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving, uses_transformers
 from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.tables.rows import grouped
 
 # The part of its memory traffic that one kernel saves: over an op at a time, and over torch's `foreach` ops.
 _FUSED = {"Adam": (0.7, 0.55), "AdamW": (0.7, 0.55), "Adagrad": (0.5, 0)}

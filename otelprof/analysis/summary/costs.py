@@ -22,7 +22,13 @@ def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
         return None
     step = step_cost.of_usual_step(usual.name, busiest)
     by_kernels = step is not None and step.has_kernels and not step.is_host_bound
-    lines = usual.by(lambda place: (place.site, place.library_site if place.op else None) if place.site or place.library_site else None)
+    lines = usual.by(
+        lambda place: (
+            (place.site, place.library_site if place.op else None)
+            if place.site or place.library_site
+            else None
+        )
+    )
     costs = [_line(own, by_kernels) for own in lines.values()]
     # The other kinds of step do not have these ops.
     weight = step.usual.steps / max(busiest.usual[usual.name].steps, step.usual.steps) if step else 0
@@ -35,7 +41,9 @@ def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
         timed_by=timed_by,
         lines_timed_by="kernels" if by_kernels else "host",
         lines=heapq.nlargest(
-            _TOP, (line for line in costs if line.forward_ns + line.backward_ns), key=lambda line: line.forward_ns + line.backward_ns
+            _TOP,
+            (line for line in costs if line.forward_ns + line.backward_ns),
+            key=lambda line: line.forward_ns + line.backward_ns,
         ),
         floors=heapq.nlargest(_TOP, floors, key=lambda floor: floor.time_ns - floor.floor_ns),
         parts_ns=_parts(step, weight, usual.time_ns) if step and floors else {},
@@ -111,9 +119,12 @@ def _parts(step: StepCost, weight: float, step_ns: float) -> dict[str, float]:
 def _callers(usual: UsualStep) -> dict[str, str]:
     by_op = usual.by(lambda place: place.op)
     callers = {}
-    for op in heapq.nlargest(_TOP, by_op, key=lambda op: sum(cost.host_ns + cost.device_ns for _, cost in by_op[op])):
+    for op in heapq.nlargest(
+        _TOP, by_op, key=lambda op: sum(cost.host_ns + cost.device_ns for _, cost in by_op[op])
+    ):
         times = total(
-            {(place.caller, place.library_site or place.site): cost.host_ns + cost.device_ns} for place, cost in by_op[op]
+            {(place.caller, place.library_site or place.site): cost.host_ns + cost.device_ns}
+            for place, cost in by_op[op]
         )
         for caller, site in list(times)[:1]:
             callers[op] = " at ".join(filter(None, ("" if caller == op else caller, str(site))))

@@ -31,6 +31,10 @@ def _with_its_gain(candidate: Candidate) -> Candidate:
         steps, step_ns = candidate.gain_of
         saved_ns = candidate.claimed_ns / steps
         gain = f" Changing that would save about {duration(saved_ns)} a step, or {saved_ns / step_ns:.0%}."
-    elif candidate.stated_ns and candidate.share is not None and candidate.claimed_ns < 0.9 * candidate.stated_ns:
+    elif (
+        candidate.stated_ns
+        and candidate.share is not None
+        and candidate.claimed_ns < 0.9 * candidate.stated_ns
+    ):
         gain = f" Mending that alone would save {candidate.share:.0%} of the run."
     return structs.replace(candidate, title=candidate.title + gain)

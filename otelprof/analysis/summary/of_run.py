@@ -2,9 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
-
-from msgspec import structs
 
 from otelprof.analysis.claims.candidate import Finding
 from otelprof.analysis.detectors import incidents, memory, restarts, transfers
@@ -114,9 +111,7 @@ def _on_snapshot(peaks: list[Peak]) -> str:
     return f"Tensors peaked at {format_bytes(peak.bytes)} on {peak.device}. {most}"
 
 
-def _late_rank(
-    findings: list[Finding], by_rank: list[Rank], incidents: list[RankedIncident]
-) -> int | None:
+def _late_rank(findings: list[Finding], by_rank: list[Rank], incidents: list[RankedIncident]) -> int | None:
     """The one with most work of those that are always late, or else the one that held up the worst step."""
     late = {rank for each in findings if each.kind == "late_rank" for rank in each.ranks}
     if late:

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from otelprof.tables.run import NoRun
-from otelprof.tables.process import Process
-from otelprof.tables.run import Run
-from otelprof.analysis.summary.steps import functions, per_line
 from otelprof.analysis.summary.schema import Function
+from otelprof.analysis.summary.steps import functions, per_line
+from otelprof.tables.process import Process
+from otelprof.tables.run import NoRun, Run
 
 
 class StepOnRank(Struct, kw_only=True):

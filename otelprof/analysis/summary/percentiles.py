@@ -13,7 +13,9 @@ _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 def of(distributions: Iterable[Distribution | None]) -> dict[str, int]:
     """Empty if there are no times."""
-    tables = [distribution.times_ns for distribution in distributions if distribution and distribution.times_ns]
+    tables = [
+        distribution.times_ns for distribution in distributions if distribution and distribution.times_ns
+    ]
     return dict(zip(_PERCENTILES, _of_times(_merged(tables)), strict=True)) if tables else {}
 
 

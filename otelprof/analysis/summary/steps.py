@@ -24,7 +24,9 @@ def figures(name: str, processes: list[Process]) -> Steps:
     timed = [row for row in rows if row.is_timed]
     usual_rows = [process.usual[name] for process in processes]
     usual, idle = UsualStep(name, processes), device_idle(usual_rows)
-    busiest = max(processes, key=lambda process: (process.usual[name].steps > 0, _own_ns(process.usual[name])))
+    busiest = max(
+        processes, key=lambda process: (process.usual[name].steps > 0, _own_ns(process.usual[name]))
+    )
     flops = _flops_per_second(usual, busiest)
     peak = processes[0].peak_flops or peaks.peak_flops(processes[0].device_name)
     times, longest = percentiles.of(facts), max(each.longest_ns for each in facts)
@@ -33,22 +35,29 @@ def figures(name: str, processes: list[Process]) -> Steps:
     return Steps(
         name=name,
         count=max(per_rank.values(), default=0),
-        percentiles_ns={label: min(time, longest) for label, time in times.items()} | {"max": longest} if times else {},
+        percentiles_ns={label: min(time, longest) for label, time in times.items()} | {"max": longest}
+        if times
+        else {},
         mean_ns=sum(row.time_ns for row in timed) // max(sum(row.steps for row in timed), 1),
         time_to_first_token_ns=percentiles.of(each.first_token for each in facts),
         time_per_output_token_ns=percentiles.of(each.per_output_token for each in facts),
         timeline=_timeline(name, processes),
-        phase_ns_per_step=per_step((row.phases_ns for row in usual_rows), sum(row.steps for row in usual_rows)),
+        phase_ns_per_step=per_step(
+            (row.phases_ns for row in usual_rows), sum(row.steps for row in usual_rows)
+        ),
         timed_devices=sorted({row.timed_device for row in usual_rows} - {""}),
         gpu_phase_ns_per_step=per_step(
-            (row.device_phases_ns for row in usual_rows), sum(row.steps_with("device_phases") for row in usual_rows)
+            (row.device_phases_ns for row in usual_rows),
+            sum(row.steps_with("device_phases") for row in usual_rows),
         ),
         gpu_idle_ns_per_step=idle or {},
         host_bound_share=None if idle is None else min(sum(idle.values()) / max(usual.time_ns, 1), 1),
         start_up_ns=max(_start_up_ns(name, process) for process in processes),
         slow=total({row.outcome: row.steps} for row in rows if row.is_slow),
         sampled=len(usual.recorded) or sum(tables.steps for tables in usual.unplaced),
-        memory=max((each.memory for each in facts if each.memory), key=lambda memory: memory.peak_bytes, default=None),
+        memory=max(
+            (each.memory for each in facts if each.memory), key=lambda memory: memory.peak_bytes, default=None
+        ),
         ops=_costliest(usual.ops()),
         kernels=_costliest(usual.kernels()),
         ranges=_ranges(usual_rows),
@@ -86,7 +95,9 @@ def _start_up_ns(name: str, process: Process) -> int:
 
 def _flops_per_second(usual: UsualStep, process: Process) -> float:
     """The few deep steps do not stand for a cycle of steps that do different work."""
-    kinds = {row.kind for row in process.usual_rows(usual.name) if row.steps > 1 and "eval" not in row.phases_ns}
+    kinds = {
+        row.kind for row in process.usual_rows(usual.name) if row.steps > 1 and "eval" not in row.phases_ns
+    }
     flops = [float(step.flops) for step in usual.recorded if step.is_deep and step.row.outcome != "start_up"]
     flops = flops or [tables.flops_per_step for tables in usual.unplaced]
     return 1e9 * sum(flops) / len(flops) / usual.time_ns if flops and usual.time_ns and len(kinds) < 2 else 0
@@ -104,20 +115,28 @@ def _timeline(name: str, processes: list[Process]) -> list[tuple[int, int]]:
 
 
 def _costliest(table: Mapping[str, Unplaced]) -> list[Op]:
-    ops = (Op(name, op.calls, op.host_ns, op.device_ns) for name, op in table.items() if op.host_ns or op.device_ns)
+    ops = (
+        Op(name, op.calls, op.host_ns, op.device_ns)
+        for name, op in table.items()
+        if op.host_ns or op.device_ns
+    )
     return heapq.nlargest(_TOP, ops, key=lambda op: op.self_ns_per_step + op.gpu_ns_per_step)
 
 
 def _ranges(usual: list[Row]) -> list[Range]:
     steps = sum(row.steps for row in usual)
     calls, times = (
-        per_step(({name: sums[at] for name, sums in row.ranges.items()} for row in usual), steps) for at in (0, 1)
+        per_step(({name: sums[at] for name, sums in row.ranges.items()} for row in usual), steps)
+        for at in (0, 1)
     )
     return [Range(name, calls.get(name, 0), time) for name, time in itertools.islice(times.items(), _TOP)]
 
 
 def _functions(usual: UsualStep, rows: list[Row]) -> list[Function]:
-    own = {(site, ""): sum(cost.host_ns for _, cost in costs) for site, costs in usual.by(lambda place: place.site).items()}
+    own = {
+        (site, ""): sum(cost.host_ns for _, cost in costs)
+        for site, costs in usual.by(lambda place: place.site).items()
+    }
     # Other threads are no part of the step's time, and are sampled only while they hold the GIL.
     others = (line for row in rows for line in row.lines if line.thread)
     return functions(own | per_line(others, usual.count))
@@ -129,8 +148,13 @@ def per_line(lines: Iterable[Line], steps: int) -> dict[tuple[Site, str], float]
 
 def functions(times: Mapping[tuple[Site, str], float]) -> list[Function]:
     """From the time of each line on each thread. The costliest come first."""
-    by_function = grouped((key for key, time in times.items() if time), lambda key: (key[0].whole_function, key[1]))
-    sums = {max(lines, key=times.__getitem__): sum(times[line] for line in lines) for lines in by_function.values()}
+    by_function = grouped(
+        (key for key, time in times.items() if time), lambda key: (key[0].whole_function, key[1])
+    )
+    sums = {
+        max(lines, key=times.__getitem__): sum(times[line] for line in lines)
+        for lines in by_function.values()
+    }
     costliest = total([sums], _TOP)
     folders = folders_to_tell_apart(site for site, _ in costliest)
     return [
@@ -141,13 +165,23 @@ def functions(times: Mapping[tuple[Site, str], float]) -> list[Function]:
 
 def _modules(usual: UsualStep) -> list[Module]:
     modules = (
-        Module(path, own.class_name, own.forward_ns, own.backward_ns, own.host_ns, own.device_ns, own.activation_bytes)
+        Module(
+            path,
+            own.class_name,
+            own.forward_ns,
+            own.backward_ns,
+            own.host_ns,
+            own.device_ns,
+            own.activation_bytes,
+        )
         for path, own in usual.modules().items()
     )
     return heapq.nlargest(
         _TOP_MODULES,
         modules,
-        key=lambda module: max(module.forward_ns_per_step + module.backward_ns_per_step, module.gpu_ns_per_step),
+        key=lambda module: max(
+            module.forward_ns_per_step + module.backward_ns_per_step, module.gpu_ns_per_step
+        ),
     )
 
 
@@ -166,8 +200,12 @@ def _kinds(name: str, process: Process) -> list[Kind]:
 def _period(kind: Row, recent: list[Row]) -> int | None:
     """The distance between such steps, if most are that far from the last."""
     evaluates = "eval" in kind.phases_ns
-    places = [at for at, row in enumerate(recent) if (row.kind, "eval" in row.phases_ns) == (kind.kind, evaluates)]
-    for distance, count in Counter(later - earlier for earlier, later in itertools.pairwise(places)).most_common(1):
+    places = [
+        at for at, row in enumerate(recent) if (row.kind, "eval" in row.phases_ns) == (kind.kind, evaluates)
+    ]
+    for distance, count in Counter(
+        later - earlier for earlier, later in itertools.pairwise(places)
+    ).most_common(1):
         if distance > 1 and count > 1 and 2 * count > len(places):
             return distance
     return None

@@ -1,8 +1,8 @@
 """The verdict on a run in which nothing was found."""
 
+from otelprof.analysis.summary.schema import Steps
 from otelprof.analysis.wording import duration
 from otelprof.tables.rows import without_pauses
-from otelprof.analysis.summary.schema import Steps
 
 _LEAST_EXCESS_NS = 20_000_000
 

@@ -12,13 +12,13 @@ from opentelemetry.proto.metrics.v1 import metrics_pb2 as otlp
 
 from otelprof.core import log
 from otelprof.core.settings import Endpoint
-from otelprof.export.otlp import deltas
 from otelprof.export import metrics
+from otelprof.export.metrics import Histogram
+from otelprof.export.otlp import deltas
 from otelprof.export.otlp.destination import jittered, warn_undelivered
 from otelprof.export.otlp.envelope import SCOPE, Envelope
-from otelprof.export.metrics import Histogram
-from otelprof.export.prometheus.collector import process_metrics
 from otelprof.export.otlp.transport import Undelivered, connect, out_of_traces
+from otelprof.export.prometheus.collector import process_metrics
 from otelprof.export.report import ExportCounts, Report
 
 _CUMULATIVE = otlp.AGGREGATION_TEMPORALITY_CUMULATIVE

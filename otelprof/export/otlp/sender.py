@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span
 
+from otelprof.core.job import Chunk
+from otelprof.export.metrics import HISTOGRAMS
 from otelprof.export.otlp.destination import Destination, Request
 from otelprof.export.otlp.envelope import SCOPE, Envelope
-from otelprof.export.metrics import HISTOGRAMS
 from otelprof.export.otlp.transport import Sink
-from otelprof.core.job import Chunk
 from otelprof.export.report import Exemplar, ExportCounts
 
 _REQUEST_BYTES = 2**20

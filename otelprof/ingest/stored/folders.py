@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from otelprof.core import log
-from otelprof.tables import SUMMARY_SUFFIX
-from otelprof.tables.process import Process
-from otelprof.tables.run import NoRun
-from otelprof.tables.run import Run
 from otelprof.ingest.groups import MemberCount
 from otelprof.ingest.stored import summaries
 from otelprof.ingest.stored.table_files import Fetch, no_fetch
+from otelprof.tables import SUMMARY_SUFFIX
+from otelprof.tables.process import Process
+from otelprof.tables.run import NoRun, Run
 
 
 def file_name(text: str) -> str:

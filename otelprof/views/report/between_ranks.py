@@ -3,10 +3,9 @@
 from collections import defaultdict
 
 from otelprof.analysis.detectors.waiting import Waits
+from otelprof.analysis.summary.schema import Summary
 from otelprof.analysis.wording import spans_of
 from otelprof.tables.run import Run
-from otelprof.tables.site import NO_SITE, Site
-from otelprof.analysis.summary.schema import Summary
 
 _MAX_ROWS = 64
 
@@ -23,9 +22,9 @@ def waits(run: Run, summary: Summary) -> list[dict[str, object]]:
     for rank, (_, group, call) in found.inside.items():
         awaited = spans_of(sorted(found.awaited.get(rank, ())))
         number = f" {call.sequence}" * bool(call.sequence)
-        alike[
-            f"{call.kind}{number} of {group.title}", str(call.sizes or ""), str(call.site), awaited
-        ].append(rank)
+        alike[f"{call.kind}{number} of {group.title}", str(call.sizes or ""), str(call.site), awaited].append(
+            rank
+        )
     sites = {each.rank: each.open_step.site for each in processes if each.open_step}
     for rank in (each for each in found.roots if each not in found.inside):
         alike["no collective", "", str(sites.get(rank, "")), "nobody"].append(rank)

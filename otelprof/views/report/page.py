@@ -7,12 +7,12 @@ from importlib import resources
 
 import msgspec
 
+from otelprof.analysis.compare.schema import Comparison
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.analysis.summary.schema import Summary
 from otelprof.core.identity import clean
 from otelprof.core.version import __version__
-from otelprof.analysis.summary import of_run as analysis
-from otelprof.analysis.compare.schema import Comparison
 from otelprof.tables.run import Run
-from otelprof.analysis.summary.schema import Summary
 from otelprof.views.report import between_ranks, series
 from otelprof.views.report.timelines import Timelines
 

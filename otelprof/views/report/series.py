@@ -9,10 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from otelprof.tables.rows import without_pauses
-from otelprof.tables.rows import Line, Row
 from otelprof.tables.process import Process
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.rows import Line, Row, without_pauses
 
 _MAX_PROCESSES = 128
 _MAX_COARSE_POINTS = 36_000

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from otelprof.tables.process import Process
 from otelprof.ingest.stored import traces
 from otelprof.ingest.stored.traces import Node
+from otelprof.tables.process import Process
 from otelprof.views import tracks
 
 _MAX_TIMELINES = 300

@@ -7,7 +7,6 @@ single steps from all over the run.
 import functools
 import gzip
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ from otelprof.tables import encoding
 from otelprof.tables.collectives import Sums
 from otelprof.tables.process import Process
 from otelprof.tables.rollup import Ranges, Rollup
-from otelprof.tables.rows import USUAL, Line, OpRow, RecordedStep, Row, grouped, total, without_pauses
+from otelprof.tables.rows import USUAL, OpRow, RecordedStep, Row, grouped, without_pauses
 from otelprof.tables.site import NO_SITE, Site
 
 # A longer run's rollup is made from its coarse rows, because reading all its rows would take seconds.
@@ -89,7 +88,9 @@ class _Sampled(Struct):
 class OldTables(StoredTables):
     _decode_site = staticmethod(site_from_text)
 
-    def __init__(self, summary: Path, process: Process, fetch: Fetch, format: int, old: totals.Summary) -> None:
+    def __init__(
+        self, summary: Path, process: Process, fetch: Fetch, format: int, old: totals.Summary
+    ) -> None:
         super().__init__(summary, process, fetch)
         self._format, self._totals, self._facts = format, old.steps, process.steps
         self._outcomes = {
@@ -149,7 +150,11 @@ class OldTables(StoredTables):
             return [row.as_row() for history in histories for row in (*history.rows, *history.open)]
         try:
             histories = self._load("periods", list[Any]) or []
-            return [_row_of_period(each["name"], period) for each in histories for period in each["whole"]["periods"]]  # type: ignore[index]
+            return [
+                _row_of_period(each["name"], period)
+                for each in histories
+                for period in each["whole"]["periods"]
+            ]  # type: ignore[index]
         except (AttributeError, KeyError, TypeError, msgspec.ValidationError):
             row_files.warn(path_of(self._summary, "periods"), "it is damaged")
             return []
@@ -157,7 +162,9 @@ class OldTables(StoredTables):
     def _load(self, kind: str, shape: type[_Content]) -> _Content | None:
         file = self._file(kind)
         try:
-            return msgspec.json.decode(bounded.read_whole(file, _MAX_BYTES), type=shape, dec_hook=site_from_text)
+            return msgspec.json.decode(
+                bounded.read_whole(file, _MAX_BYTES), type=shape, dec_hook=site_from_text
+            )
         except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             if self._is_finished:
                 row_files.warn(file, getattr(error, "strerror", None) or error)
@@ -166,7 +173,11 @@ class OldTables(StoredTables):
     @functools.cached_property
     def _recorded_steps(self) -> list[RecordedStep]:
         rollup, own_rows = Rollup(), {(row.name, row.number): row for row in self.all_recent()}
-        ops = (row for file in self._files("ops")[-2:] for row in self._read(file, _OpRow, _MOST_ROWS_TO_ROLL_UP * 3))
+        ops = (
+            row
+            for file in self._files("ops")[-2:]
+            for row in self._read(file, _OpRow, _MOST_ROWS_TO_ROLL_UP * 3)
+        )
         for (name, number), rows in grouped(ops, lambda row: (row.name, row.number)).items():
             if name in self._facts:
                 rollup.add_recorded(self._recorded_step(own_rows.get((name, number)), rows))
@@ -187,7 +198,9 @@ class OldTables(StoredTables):
             row,
             is_deep=True,
             flops=round(unplaced.flops_per_step),
-            modules={path: (each.class_name, each.activation_bytes) for path, each in unplaced.modules.items()},
+            modules={
+                path: (each.class_name, each.activation_bytes) for path, each in unplaced.modules.items()
+            },
             pieces=[gzip.compress(encoding.ENCODER.encode_lines(ops), compresslevel=1)],
         )
 

@@ -98,7 +98,9 @@ def add_as_rows(old: Summary, process: Process) -> None:
         _add_facts(steps, old.bucket_bounds_ns, process.steps[name])
         first = steps.timeline[0][0] if steps.timeline else 1
         for row in _rows(name, steps, process):
-            row.number, row.last = (first - 1, None) if row.outcome == "start_up" else (first, old.last_number)
+            row.number, row.last = (
+                (first - 1, None) if row.outcome == "start_up" else (first, old.last_number)
+            )
             row.counts = row.counts | {phase: row.steps for phase in PAUSES if phase in row.phases_ns}
             process.overall.append(row)
     # Waits for the host were summed over all names and outcomes, so they are spread by time.
@@ -134,7 +136,13 @@ def _rows(name: str, steps: Steps, process: Process) -> Iterator[Row]:
     # The phases of the other steps were summed together, so each outcome gets its share of them.
     others = _less(after_start_up, usual.phases_ns)
     counts = total(
-        [slow, {"warm_up": timed - usual.steps - sum(slow.values()), "failed": steps.steps - timed - has_start_up}]
+        [
+            slow,
+            {
+                "warm_up": timed - usual.steps - sum(slow.values()),
+                "failed": steps.steps - timed - has_start_up,
+            },
+        ]
     )
     usual_ns = max(sum(usual.phases_ns.values()) / max(usual.steps, 1), 1)
     weights = {outcome: count * usual_ns + excess.get(outcome, 0) for outcome, count in counts.items()}
@@ -155,7 +163,9 @@ def _excess_ns(name: str, cause: str, steps: Steps, process: Process) -> int:
     return steps.lost_ns.get(cause, sum(listed) + unlisted * min(listed, default=0))
 
 
-def _usual_of_format_1(phases: dict[str, int], timed: int, slow: dict[str, int], excess: dict[str, int]) -> _Usual:
+def _usual_of_format_1(
+    phases: dict[str, int], timed: int, slow: dict[str, int], excess: dict[str, int]
+) -> _Usual:
     """It summed slow steps with the others. Their excess is taken out of the phase that their cause names."""
     for cause, time in excess.items():
         phase = cause if cause in phases else max(phases, key=phases.__getitem__, default="")
@@ -192,7 +202,11 @@ def _usual_rows(name: str, usual: _Usual) -> list[Row]:
     first.ops_ns = total([{op: each.self_ns + each.gpu_ns for op, each in usual.ops.items()}])
     first.device_phases_ns, first.input_shape = total([usual.gpu_phases_ns]), usual.input_shape
     first.padding = usual.padding if usual.with_tokens else None
-    first.counts = {"ops": usual.sampled, "padding": usual.with_tokens, "device_phases": usual.timed_on_device}
+    first.counts = {
+        "ops": usual.sampled,
+        "padding": usual.with_tokens,
+        "device_phases": usual.timed_on_device,
+    }
     return rows
 
 
@@ -206,7 +220,9 @@ def _add_facts(steps: Steps, bounds: list[int], facts: StepFacts) -> None:
     facts.first_number = steps.timeline[0][0] if steps.timeline else None
     if not steps.times_ns:
         # Format 1 has only the histogram, whose buckets are at most 20 % wide.
-        middles = [(lower + upper) // 2 for lower, upper in zip([0, *bounds], [*bounds, *bounds[-1:]], strict=False)]
+        middles = [
+            (lower + upper) // 2 for lower, upper in zip([0, *bounds], [*bounds, *bounds[-1:]], strict=False)
+        ]
         facts.times_ns = [(time, count) for time, count in zip(middles, steps.buckets, strict=False) if count]
     usual = steps.usual
     if usual is None or not usual.steps:
