@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import inspect
+import json
 import math
 import subprocess
 import sys
@@ -434,3 +435,30 @@ def test_the_time_of_our_own_python_is_counted(record):
         while time.thread_time() < until:
             pass
     assert run.summary["overhead_ns"] >= 50e6
+
+
+OPTIMIZERS_BETWEEN = """
+class Generator(torch.nn.Sequential):
+    pass
+
+generator = Generator(torch.nn.Linear(4, 4), torch.nn.Tanh())
+critics = [torch.nn.Linear(4, 1) for _ in range({critics})]
+own, *others = (Descent(model.parameters()) for model in (generator, *critics))
+for _ in range(8):
+    made = generator(torch.ones(2, 4))
+    for critic, optimizer in zip(critics, others):
+        critic(made.detach()).sum().backward()
+        optimizer.step()
+    critics[0](made).sum().backward()
+    own.step()
+"""
+
+
+@pytest.mark.parametrize("critics", [1, 3])
+def test_a_backward_op_has_its_forward_ops_module_and_line_though_optimizers_stepped_between(critics, job):
+    job.python(OPTIMIZERS_BETWEEN.format(critics=critics), OTELPROF_LEVEL="deep")
+    sql = "SELECT op, module, site FROM ops WHERE op IN ('aten::tanh', 'aten::tanh_backward')"
+    rows = json.loads(job.run("otelprof", "query", job.out, sql, "--json").stdout)
+    assert sum(row["op"] == "aten::tanh_backward" for row in rows) == 8
+    ((module, site),) = {(row["module"], row["site"]) for row in rows}
+    assert (module, "train.py" in site) == ("Generator.1", True)

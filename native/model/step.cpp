@@ -9,6 +9,12 @@ namespace {
 
 constexpr size_t kMaxFoldedStretches = 256;
 
+// The forward op of a backward node that found none in its own part of the step, or the root.
+NodeIndex earlier_forward_op(const Tree& earlier, const OtelprofOp& op) {
+  const auto found = earlier.forward_ops.find({op.forward_thread, op.sequence});
+  return op.forward_thread != 0 && found != earlier.forward_ops.end() ? found->second : kRoot;
+}
+
 // These bind every member of the tail by name, so a new member does not compile until it is merged here.
 void merge(Tree& tree, Tree& tail) {
   auto& [nodes, details, detail_bytes, only_while_open, forward_ops, only_at_export] = tail;
@@ -21,7 +27,8 @@ void merge(Tree& tree, Tree& tail) {
   }
   for (DetailLink& link : details) {
     if (auto* facts = std::get_if<OpFacts>(&link.detail)) {
-      facts->forward += facts->forward != kRoot ? node_offset : 0;
+      facts->forward =
+          facts->forward != kRoot ? facts->forward + node_offset : earlier_forward_op(tree, facts->op);
     }
     tree.details.push_back({std::move(link.detail), link.older != 0 ? link.older + detail_offset : 0});
   }
