@@ -72,8 +72,7 @@ Keep Planner::keep_for(StepStats& stats, Origin origin, int64_t ordinal, int64_t
   return stats.keep_stride != 0 && number % stats.keep_stride == 0 ? Keep::Periodic : Keep::No;
 }
 
-Level Planner::level_for(const StepStats& stats, Origin origin, Keep keep, int64_t ordinal,
-                         int64_t number) const {
+Level Planner::level_for(StepStats& stats, Origin origin, Keep keep, int64_t ordinal, int64_t number) const {
   if (keep == Keep::Requested) {
     return Level::Deep;
   }
@@ -89,6 +88,10 @@ Level Planner::level_for(const StepStats& stats, Origin origin, Keep keep, int64
   }
   const bool wants_deep = keep == Keep::Periodic ? number % stats.deep_stride == 0 : keep != Keep::No;
   if (keep == Keep::Finding || (wants_deep && balance_ > -static_cast<double>(kMaxDebt))) {
+    return Level::Deep;
+  }
+  const bool can_pay = balance_ >= std::min(stats.deep_cost - static_cast<double>(kMaxDebt), 0.0);
+  if (keep == Keep::No && can_pay && stats.coverage.begin_attempt(number)) {
     return Level::Deep;
   }
   // A hash of the number cannot line up with the job's periodic work, as a stride could. It also makes all
@@ -109,6 +112,15 @@ void Planner::add_step(const StepCost& cost) {
     return;
   }
   StepStats& stats = entry_for(stats_, cost.name).second;
+  if (!options_.level && cost.origin != Origin::Window) {
+    // Every other deep step has a reason to be kept.
+    const bool is_attempt = cost.plan.level == Level::Deep && cost.plan.keep == Keep::No;
+    stats.coverage.add({.shape = cost.shape,
+                        .number = cost.number,
+                        .time = std::max<Nanos>(cost.wall - cost.op_cost, 0),
+                        .is_deep = cost.is_deep,
+                        .is_attempt = is_attempt});
+  }
   smooth(stats.wall, cost.wall);
   smooth(stats.fixed_cost, cost.fixed_cost);
   if (cost.plan.level == Level::Ops || (cost.plan.level == Level::Deep && stats.op_cost == 0)) {

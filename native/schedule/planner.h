@@ -8,6 +8,7 @@
 
 #include "base/maps.h"
 #include "record/events.h"
+#include "schedule/coverage.h"
 
 namespace otelprof {
 
@@ -30,6 +31,10 @@ struct StepCost {
   // The cost at any level.
   Nanos fixed_cost = 0;
   Nanos op_cost = 0;
+  int64_t number = 0;
+  StepShape shape;
+  // All of it was recorded at level `deep`.
+  bool is_deep = false;
 };
 
 // Chooses each step's level, and whether it is exported even if nothing goes wrong in it. The budget is a
@@ -76,11 +81,11 @@ class Planner {
     double share_too_costly = 0;
     bool after_slow = false;
     int evidence_left = 0;
+    DeepCoverage coverage;
   };
 
   Keep keep_for(StepStats& stats, Origin origin, int64_t ordinal, int64_t number);
-  [[nodiscard]] Level level_for(const StepStats& stats, Origin origin, Keep keep, int64_t ordinal,
-                                int64_t number) const;
+  Level level_for(StepStats& stats, Origin origin, Keep keep, int64_t ordinal, int64_t number) const;
   void add_to_balance(double amount);
 
   const ScheduleOptions options_;

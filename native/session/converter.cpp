@@ -114,7 +114,10 @@ void Converter::on_finished(Step& step) {
                       .start = step.root().start,
                       .wall = step.work_time(),
                       .fixed_cost = costs_.fixed_cost(step),
-                      .op_cost = costs_.op_cost(step)};
+                      .op_cost = costs_.op_cost(step),
+                      .number = step.begin.number,
+                      .shape = StepShape::of(step),
+                      .is_deep = step.is_deep() && step.fully_recorded()};
   planner_.add_step(cost);
   // The measured part has been counted as it came, since not every step ends.
   totals_.overhead +=
