@@ -93,6 +93,8 @@ class Assembler {
 
   // Passes on the steps that need wait no longer. No earlier event is still to come.
   void advance(Nanos now);
+  // Passes on every step that has ended, without waiting for what could still be added to it.
+  void release_ended();
   // Ends all open steps. Windows and failed steps are passed on, and the others dropped.
   void finish(Nanos now);
 

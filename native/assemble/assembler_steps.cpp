@@ -297,6 +297,12 @@ PhaseTimes Assembler::after_last_step(Nanos now) const {
   return PhaseClock(automatic_->phases).mark(now).times;
 }
 
+void Assembler::release_ended() {
+  release_held();
+  release_tentative();
+  pending_.release(INT64_MAX, oldest_unheld());
+}
+
 void Assembler::finish(Nanos now) {
   if (automatic_ != nullptr && !automatic_->outcome.failure) {
     after_last_step_ = after_last_step(now);

@@ -50,6 +50,8 @@ class Channel {
     std::atomic<Nanos> stopping_since;
     // The job has written all that it will.
     std::atomic<bool> closed;
+    // The job has done its work, and is leaving by `exec` or `_exit`. It clears this if the call fails.
+    std::atomic<bool> has_finished;
     // Steps that `otelprof capture` has asked for.
     std::atomic<int64_t> capture;
     // A finding lacks a step that shows it.

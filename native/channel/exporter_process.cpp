@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <system_error>
 
@@ -69,6 +70,8 @@ bool ExporterProcess::keep_running(Channel& channel, Nanos now, bool urgent) {
   started_ = now;
   return true;
 }
+
+bool ExporterProcess::is_handing_over() const { return !std::ranges::all_of(handovers_, &Handover::is_over); }
 
 void ExporterProcess::resume(Channel& channel) {
   if (const pid_t pid = channel.control().exporter_pid; pid > 0 && channel.has_peer()) {

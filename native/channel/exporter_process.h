@@ -23,6 +23,7 @@ class ExporterProcess {
   [[nodiscard]] bool is_wanted() const { return !command_.arguments.empty(); }
   // Never waits. False once the exporter has failed too often. If `urgent`, there is no pause before a start.
   bool keep_running(Channel& channel, Nanos now, bool urgent);
+  [[nodiscard]] bool is_handing_over() const;
   // Continues it, in case a signal has stopped it.
   static void resume(Channel& channel);
 

@@ -42,6 +42,8 @@ class Handover {
   [[nodiscard]] std::optional<int> error() const;
   // Only then may this object be destroyed.
   [[nodiscard]] bool has_ended() const { return has_ended_; }
+  // The short-lived process has been reaped, or stays only as the parent of the exporter.
+  [[nodiscard]] bool is_over() const { return has_ended_ || (adopts_orphans_ && error_ == 0); }
   // The job has redirected its output since.
   [[nodiscard]] bool has_other_streams() const { return streams_ != current_streams(); }
 

@@ -28,6 +28,7 @@ py::dict position(Channel& channel) {
   return py::dict("step_name"_a = valid_utf8(at.step_name.data()), "number"_a = at.number,
                   "phase"_a = kPhaseLabels.at(index(at.phase)), "in_step"_a = at.in_step,
                   "trains"_a = at.trains, "waits_for_task"_a = at.waits_for_task,
+                  "has_finished"_a = channel.control().has_finished.load(),
                   "idle_ns"_a = channel.control().last_seen - at.last_edge, "usual_gap_ns"_a = at.usual_gap);
 }
 

@@ -164,9 +164,16 @@ void bind_engine(py::module_& module) {
 
   const py::class_<Snapshot> snapshot_type(module, "Snapshot");
 
+  py::enum_<Departure>(module, "Departure")
+      .value("NONE", Departure::None)
+      .value("FINISHES", Departure::Finishes)
+      .value("DIES", Departure::Dies);
+
   py::class_<Pipeline, Holder<Pipeline>>(module, "Pipeline")
       .def(py::init(&make_pipeline))
       .def("stop", &Pipeline::stop, Unlocked())
+      // The GIL is kept: the job's other threads must not run on, and one of them might never give it back.
+      .def("announce", &Pipeline::announce)
       .def("snapshot", snapshot, Unlocked())
       .def("channel", &Pipeline::channel, Unlocked())
       .def("describe", &Pipeline::describe, Unlocked())

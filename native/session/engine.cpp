@@ -141,6 +141,24 @@ void Engine::work(bool last) {
   }
 }
 
+void Engine::settle(bool finishes) {
+  Gpu::never_wait_on_this_thread();
+  Assembler& assembler = converter_.assembler();
+  publisher_.channel()->control().last_seen = drain();
+  assembler.release_ended();
+  const Step* open = assembler.find(tracker().automatic_step());
+  if (!finishes || open == nullptr) {
+    return;
+  }
+  const bool ends_start_up =
+      open->begin.first && !assembler.trains() && (assembler.infers() || open->ran_a_model());
+  if (ends_start_up || (open->begin.origin == Origin::Window && open->progress.first_work != 0)) {
+    tracker().cut_window(open->begin.id, true);
+    drain();
+    assembler.release_ended();
+  }
+}
+
 Nanos Engine::drain() {
   // Taken first, so that the ops which launched it are all in this pass.
   Gpu::Results results = gpu().take_results();

@@ -60,6 +60,7 @@ class Engine final : public Pipeline {
          const std::shared_ptr<Scheduling>& scheduling);
   void work(bool last) override;
   void catch_up() override { drain(); }
+  void settle(bool finishes) override;
   bool has_stalled_step() override { return watchdog_.has_stalled_step(); }
   HostMemory host_memory() override { return host_.memory(); }
   void give_up() override { scheduling_->tracker.stop(); }

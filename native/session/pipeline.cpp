@@ -1,5 +1,6 @@
 #include "session/pipeline.h"
 
+#include <algorithm>
 #include <thread>
 #include <utility>
 
@@ -15,6 +16,7 @@ constexpr Nanos kShortestPass = 5 * kMillisecond;
 constexpr Nanos kLongestPass = 15 * kMillisecond;
 // A fault that lasts for this many passes, which is 3 s, will not go away.
 constexpr int kMaxFaultsInARow = 300;
+constexpr std::chrono::microseconds kDeparturePoll{200};
 
 }  // namespace
 
@@ -63,6 +65,7 @@ void Pipeline::wake() {
   const std::scoped_lock lock(mutex_);
   if (!thread_ && !stopping_) {
     thread_ = std::make_unique<Thread>("otelprof-drain", [this] { run(); });
+    is_running_ = true;
   }
 }
 
@@ -97,8 +100,13 @@ void Pipeline::run() {
   std::uniform_int_distribution<Nanos> period(kShortestPass, kLongestPass);
   OwnThreadCpu cpu;
   for (bool last = false; !last;) {
-    last = stop_requested_.wait_for(lock, std::chrono::nanoseconds(period(random)),
-                                    [this] { return stopping_; });
+    stop_requested_.wait_for(lock, std::chrono::nanoseconds(period(random)),
+                             [this] { return stopping_ || announced_ != answered_; });
+    if (const uint64_t announcement = announced_; announcement != answered_) {
+      contained([&] { answer(lock, announcement); });
+      answered_ = announcement;
+    }
+    last = stopping_;
     if (!last && termination::is_pending()) {
       contained([&] { flush_and_terminate(); });
     }
@@ -112,13 +120,62 @@ void Pipeline::run() {
     cpu.count();
     faults_in_a_row_ = faults_in_a_row_ == faults ? 0 : faults_in_a_row_;
   }
+  is_running_ = false;
+}
+
+bool Pipeline::announce(Departure departure, Nanos longest) {
+  const Nanos deadline = monotonic_now() + longest;
+  departure_ = departure;
+  const uint64_t announcement = ++announced_;
+  while (is_running_ && answered_ != announcement) {
+    if (monotonic_now() > deadline) {
+      return false;
+    }
+    // Without the lock, the thread can miss any one notification.
+    stop_requested_.notify_one();
+    std::this_thread::sleep_for(kDeparturePoll);
+  }
+  return true;
+}
+
+void Pipeline::answer(std::unique_lock<std::mutex>& lock, uint64_t announcement) {
+  const Departure departure = departure_;
+  if (departure != Departure::None && fatal_fault_.empty()) {
+    settle(departure == Departure::Finishes);
+  }
+  if (!publisher_.is_exporting() && !converter_.has_results() && steps_cut_off() == 0) {
+    return;
+  }
+  publisher_.channel()->control().has_finished = departure == Departure::Finishes;
+  publisher_.begin_flush(monotonic_now());
+  // An exporter on a thread needs the GIL, which the caller holds.
+  const bool waits = departure != Departure::None && publisher_.exports_in_a_process();
+  while (waits && !publisher_.flush(monotonic_now()) && announced_ == announcement && !stopping_) {
+    stop_requested_.wait_for(lock, kDeparturePoll);
+  }
+}
+
+// A step in which the job dies is reported as such, and what follows the last optimizer step is no step.
+uint64_t Pipeline::steps_cut_off() {
+  if (departure_ != Departure::Finishes) {
+    return 0;
+  }
+  return static_cast<uint64_t>(
+      std::ranges::count_if(converter_.assembler().open_steps(), [](const auto& open) {
+        const Step& step = *open.second;
+        return step.begin.origin == Origin::Marked ? !step.only_fetched()
+                                                   : step.begin.first && step.ran_a_model();
+      }));
 }
 
 // If this takes too long, a timer ends the process.
 void Pipeline::flush_and_terminate() {
   work(true);
-  while (!publisher_.flush(monotonic_now())) {
-    std::this_thread::sleep_for(std::chrono::nanoseconds(kShortestPass));
+  if (publisher_.has_anything()) {
+    publisher_.begin_flush(monotonic_now());
+    while (!publisher_.flush(monotonic_now())) {
+      std::this_thread::sleep_for(kDeparturePoll);
+    }
   }
   termination::deliver();
 }
@@ -136,6 +193,8 @@ Snapshot Pipeline::snapshot() {
 Snapshot Pipeline::take_snapshot() {
   const Assembler& assembler = converter_.assembler();
   Snapshot snapshot{converter_.totals(), converter_.losses(), assembler.memory().failed_allocations()};
+  // The converter does not count these, since they go on if the departure fails.
+  snapshot.losses.add("steps", "still_open", steps_cut_off());
   snapshot.work = assembler.work().all();
   for (const auto& [unit, amount] : assembler.work().outside_steps()) {
     snapshot.totals.timed_work[unit] += amount;

@@ -1,8 +1,9 @@
 // A converter, the thread that publishes its results, and the lock that guards both. It takes recorded
 // profiles; an `Engine` adds the live job. Nothing that holds the lock takes the GIL or waits for the
-// exporter.
+// exporter. `announce` takes no lock, and speaks to the thread through atomics.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <memory>
@@ -26,6 +27,9 @@ struct Replay {
   Assembler assembler;
 };
 
+// What the program is about to do without stopping otelprof, as by `exec` or `_exit`.
+enum class Departure : uint8_t { None, Finishes, Dies };
+
 class Pipeline {
  public:
   Pipeline(const ConvertOptions& options, ExporterCommand exporter, std::shared_ptr<Planner> planner,
@@ -45,6 +49,10 @@ class Pipeline {
   // Starts the thread, unless it runs already.
   virtual void wake();
   virtual void stop();
+  // Has the thread publish every step that has ended, and waits until an exporter can read them. False if
+  // that takes over `longest`. Recording goes on, and `None` takes a departure back. One thread at a time
+  // calls.
+  bool announce(Departure departure, Nanos longest);
   Snapshot snapshot();
   // Counts on from where another pipeline stopped.
   void resume(const Snapshot& earlier);
@@ -62,6 +70,8 @@ class Pipeline {
   // These run under the lock. The thread calls `work` every 10 ms, and once more at the stop.
   virtual void work(bool /*last*/) {}
   virtual void catch_up() {}
+  // Converts every step that has ended. If the program `finishes`, so has its window.
+  virtual void settle(bool /*finishes*/) {}
   virtual void give_up() {}
   virtual bool has_stalled_step() { return false; }
   virtual HostMemory host_memory() { return {}; }
@@ -77,6 +87,8 @@ class Pipeline {
  private:
   void run();
   void flush_and_terminate();
+  void answer(std::unique_lock<std::mutex>& lock, uint64_t announcement);
+  uint64_t steps_cut_off();
   template <class Action>
   void contained(Action action);
   Snapshot take_snapshot();
@@ -87,6 +99,11 @@ class Pipeline {
   SortedMap<int64_t> replayed_steps_;
   std::condition_variable stop_requested_;
   bool stopping_ = false;
+  std::atomic<bool> is_running_ = false;
+  std::atomic<Departure> departure_ = Departure::None;
+  // Counts of the calls of `announce`.
+  std::atomic<uint64_t> announced_ = 0;
+  std::atomic<uint64_t> answered_ = 0;
   int faults_in_a_row_ = 0;
   bool has_warned_ = false;
   std::string fatal_fault_;

@@ -15,6 +15,8 @@ constexpr size_t kReserve = Channel::kQueueBytes / 8;
 constexpr size_t kLargestChunk = Channel::kQueueBytes / 2;
 // At a stop, traces that have found no room by then are dropped, so that the exporter has time to finish.
 constexpr Nanos kLongestHandOver = 3 * kSecond;
+// The same for a flush, whose caller waits less.
+constexpr Nanos kLongestFlush = kSecond / 2;
 
 bool fits_channel(const OpRows& rows) {
   return std::ranges::all_of(rows.pieces, [&](const std::string& piece) {
@@ -149,14 +151,30 @@ bool Publisher::has_anything() const {
   return wanted_ || !converter_.totals().steps.empty() || converter_.has_results();
 }
 
-bool Publisher::flush(Nanos now) {
-  if (!has_anything()) {
-    return true;
-  }
+void Publisher::drop_what_has_no_room() {
+  drop_traces("shutdown");
+  drop_op_rows("shutdown");
+  publish_totals();
+}
+
+void Publisher::begin_flush(Nanos now) {
+  flushing_since_ = now;
+  totals_due_ = wanted_ ? now : now + kTotalsPeriod;
   start_exporter();
-  totals_due_ = now;
+}
+
+bool Publisher::flush(Nanos now) {
   const bool has_all = publish(now);
-  return given_up_ || (has_all && channel_->control().exporter != Channel::Stage::Starting);
+  supervise(now, true);
+  if (!has_all) {
+    if (now - flushing_since_ < kLongestFlush) {
+      return false;
+    }
+    drop_what_has_no_room();
+  }
+  // A program that is run by `exec` would inherit the process of an unfinished handover as its child.
+  return given_up_ ||
+         (channel_->control().exporter != Channel::Stage::Starting && !exporter_.is_handing_over());
 }
 
 bool Publisher::close(Nanos now, bool may_leave_early) {
@@ -170,9 +188,7 @@ bool Publisher::close(Nanos now, bool may_leave_early) {
     ExporterProcess::resume(*channel_);
   }
   if (!control.closed && (publish(now) || now - control.stopping_since > kLongestHandOver)) {
-    drop_traces("shutdown");
-    drop_op_rows("shutdown");
-    publish_totals();
+    drop_what_has_no_room();
     control.closed = true;
   }
   supervise(now, true);

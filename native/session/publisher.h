@@ -28,11 +28,16 @@ class Publisher {
   // For each try at stopping. True once the exporter has finished, or there is none to wait for. If
   // `may_leave_early`, it is enough that the exporter has the channel and has not begun to serve it.
   bool close(Nanos now, bool may_leave_early);
-  // For each try, in a process that is about to be ended. True once an exporter can read all there is.
+  // In a process that is about to end without a stop: `begin_flush` once, and then `flush` for each try. True
+  // once an exporter can read all there is.
+  void begin_flush(Nanos now);
   bool flush(Nanos now);
+  // An exporter has been asked for.
+  [[nodiscard]] bool is_exporting() const { return wanted_; }
+  [[nodiscard]] bool has_anything() const;
+  [[nodiscard]] bool exports_in_a_process() const { return exporter_.is_wanted(); }
 
  private:
-  [[nodiscard]] bool has_anything() const;
   bool push_traces();
   bool push_op_rows();
   void publish_totals();
@@ -40,6 +45,7 @@ class Publisher {
   void supervise(Nanos now, bool urgent);
   void drop_traces(std::string_view reason);
   void drop_op_rows(std::string_view reason);
+  void drop_what_has_no_room();
 
   Converter& converter_;
   ExporterProcess exporter_;
@@ -49,6 +55,7 @@ class Publisher {
   bool wanted_ = false;
   bool given_up_ = false;
   Nanos totals_due_ = 0;
+  Nanos flushing_since_ = 0;
   // How many step names keep their tables of ops, kernels and functions. It falls until the totals fit.
   size_t detailed_names_ = SIZE_MAX;
   std::optional<OpRows> op_rows_;

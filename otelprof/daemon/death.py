@@ -69,7 +69,9 @@ class JobProcess:
         return self._status
 
     def death(self, position: Position) -> Incident | None:
-        """`None` if the process has finished: it was stopped while idle, or has run another program."""
+        """`None` if the process has finished: it said so, was stopped while idle, or runs another program."""
+        if position["has_finished"]:
+            return None
         deadline = time.monotonic() + _STATUS_WAIT_SECONDS
         while self._read_status() is None and os.path.exists(f"/proc/{self._pid}"):
             if time.monotonic() > deadline:

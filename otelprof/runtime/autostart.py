@@ -1,6 +1,9 @@
 """Starts otelprof when torch is imported. This runs as Python starts, so it imports little."""
 
 import os
+import time
+
+LOADED_AT_NS = time.monotonic_ns()
 
 
 def switch() -> bool | None:

@@ -112,6 +112,8 @@ class Lifecycle:
             return LiveSession(options, settings, self._run_id(), without_probe=True)
 
     def _stop_at_exit(self) -> None:
+        from otelprof.runtime import departures
+
         def at_exit() -> None:
             self.stop(_unhandled_exception() or sys.exc_info()[1])
 
@@ -120,8 +122,21 @@ class Lifecycle:
         if multiprocessing.parent_process() is not None:
             # A forked child of multiprocessing never runs `atexit`.
             self._process_hooks.callback(multiprocessing.util.Finalize(None, at_exit, exitpriority=0).cancel)
+        departures.install(self._process_hooks, self._announce, lambda: self._is_forked)
 
-    def _start_in_child(self) -> None:
+    def _announce(self, departure: _native.Departure) -> None:
+        with log.contained("the final flush"):
+            if departure == _native.Departure.NONE:
+                self._start_again()
+            # A child that was forked by a library in C still has its parent's session.
+            if (session := self.session) and session.identity.pid == os.getpid():
+                session.announce(departure)
+                if departure == _native.Departure.FINISHES and session.exports_on_a_thread():
+                    self.session = None
+                    session.stop(normally=True)
+
+    def _start_again(self) -> None:
+        """In a child, or after an `exec` that has failed."""
         if self.session is None and self._make_session is not None:
             with log.contained("profiling"):
                 try:
@@ -140,7 +155,7 @@ class Lifecycle:
             with log.contained("profiling"):
                 parents.abandon()
             if not getattr(self._is_starting_loader_worker, "value", False):
-                self._start_in_child()
+                self._start_again()
 
     def _note_start(self, process: BaseProcess) -> "Around":
         """A forked DataLoader worker must know what it is before `_after_fork` runs."""
@@ -159,7 +174,7 @@ class Lifecycle:
         def record_run() -> "Around":
             # The job may pickle this object, and a hook cannot be pickled.
             del process.run
-            self._start_in_child()
+            self._start_again()
             with log.contained("following the pool's tasks"):
                 pools.watch_tasks(process)
             yield from self._stop_afterwards()

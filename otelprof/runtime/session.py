@@ -22,7 +22,7 @@ from otelprof.core.options import Options
 from otelprof.core.settings import Settings
 from otelprof.hooks import cuda, notebook, profiling
 from otelprof.hooks.patch import Target
-from otelprof.runtime import failures, launch, probe, windows
+from otelprof.runtime import autostart, failures, launch, probe, windows
 
 if TYPE_CHECKING:
     from otelprof.daemon.exporter import ExporterThread
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # The manual promises 5 s.
 _LONGEST_WAIT_SECONDS = 4.8
+# The manual promises 2 s. Only the start of a new exporter takes more than a few milliseconds.
+_LONGEST_DEPARTURE_NS = 2 * 10**9
 _POLL_SECONDS = 0.002
 
 
@@ -169,6 +171,14 @@ class Session:
         elif has_children and not root:
             launch.wait_for_children(self.settings, deadline - time.monotonic())
 
+    def announce(self, departure: _native.Departure) -> None:
+        if not self.pipeline.announce(departure, _LONGEST_DEPARTURE_NS):
+            log.say_once("departure", "the exporter did not answer within 2 s, so steps may be lost")
+
+    def exports_on_a_thread(self) -> bool:
+        """Such an exporter ends with the program, so only a stop gets its last steps out."""
+        return self._thread is not None and self.pipeline.channel().stage != _native.Stage.UNWANTED
+
     def began_with_the_process(self) -> None:
         pass
 
@@ -273,7 +283,9 @@ class LiveSession(Session):
 
     def began_with_the_process(self) -> None:
         """Start-up then includes the imports that came before otelprof's."""
-        self._engine.begin_run_earlier(identity.age_of_this_process())
+        # After an exec, the process is older than its program. After a fork, it is younger.
+        age_of_program = time.monotonic_ns() - autostart.LOADED_AT_NS
+        self._engine.begin_run_earlier(min(identity.age_of_this_process(), age_of_program))
 
     def was_started_by(self, caller: FrameType) -> None:
         """A script that starts otelprof in its top level may pause there, as a notebook does."""
