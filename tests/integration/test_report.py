@@ -27,7 +27,7 @@ from otelprof.ingest.stored import summaries
 
 pytestmark = pytest.mark.slow
 
-DATA = Path(__file__).parent / "data/format-1"
+DATA = Path(__file__).parents[1] / "data/format-1"
 SHARED = ROOT.parent / "shared"
 PUBLIC = [
     *sorted(SHARED.glob("traces/*.json.gz")),

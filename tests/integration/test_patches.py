@@ -33,7 +33,7 @@ LIBRARIES = {
 
 
 def test_every_patch_is_read_aliased_restored_mocked_inspected_pickled_and_traced_as_its_original(job):
-    script = Path(__file__).with_name("support") / "patches.py"
+    script = Path(__file__).parents[1] / "support/patches.py"
     # Its made-up arguments make some hooks fail, which must not show either.
     process = job.start(
         "python", script, *LIBRARIES, OTELPROF=None, OTELPROF_STRICT=None, DS_ACCELERATOR="cpu"

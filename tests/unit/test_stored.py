@@ -15,7 +15,7 @@ from otelprof.cli import main
 from otelprof.ingest.stored import folders
 from otelprof.ingest.stored import summaries
 
-DATA = Path(__file__).parent / "data/format-1"
+DATA = Path(__file__).parents[1] / "data/format-1"
 
 
 def summary(folder, *flags):

@@ -15,7 +15,7 @@ from support.spans import steps_in
 import otelprof
 from otelprof.cli import main
 
-DATA = Path(__file__).parent / "data/format-1"
+DATA = Path(__file__).parents[1] / "data/format-1"
 
 
 def export(run, kind, *flags, status=0):
