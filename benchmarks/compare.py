@@ -11,8 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import harness, pairs
-from otelprof.analysis.compare import comparison
-from otelprof.analysis.compare import repeats
+from otelprof.analysis.compare import comparison, repeats
 from otelprof.ingest.stored import folders
 
 _SETS = int(os.environ.get("SETS", "100"))

@@ -6,15 +6,14 @@ import random
 from unittest import mock
 
 import msgspec
+from otelprof.model.samples import add_samples
 
 import otelprof
 from benchmarks import workloads
+from otelprof.ingest.stored import folders, summaries
+from otelprof.ingest.stored import table_files as history
 from otelprof.tables.collectives import Sums
 from otelprof.tables.rollup import Histories
-from otelprof.model.samples import add_samples
-from otelprof.ingest.stored import folders
-from otelprof.ingest.stored import table_files as history
-from otelprof.ingest.stored import summaries
 
 # What a process keeps at most.
 _ROWS_A_FILE, _FILES = 25_000, 5

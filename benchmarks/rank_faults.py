@@ -18,8 +18,8 @@ import torch.distributed as dist
 import otelprof
 from benchmarks import harness
 from otelprof.analysis.summary import of_run as analysis
-from otelprof.tables.collectives import ranks_in
 from otelprof.ingest.stored import folders
+from otelprof.tables.collectives import ranks_in
 
 # Each with the kind of finding that it should give.
 FAULTS = {

@@ -18,8 +18,8 @@ from benchmarks import harness
 from benchmarks.catalogue import faults, healthy  # noqa: F401
 from benchmarks.catalogue.training import CASES
 from otelprof.analysis.summary import of_run as analysis
-from otelprof.tables.run import NoRun, Run
 from otelprof.ingest.stored import folders
+from otelprof.tables.run import NoRun, Run
 
 _CAUSES_OF_THE_HOST = ("cpu", "paused", "memory")
 _PATTERNS = ("memory_growth", "drift", "regression", "periodic")

@@ -6,7 +6,7 @@ import platform
 import threading
 from collections import Counter
 from dataclasses import asdict, astuple, dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -99,7 +99,7 @@ class ExportCounts:
         self._findings = msgspec.convert(findings, list[Finding], dec_hook=encoding.site_from_json)
         self.clocks = msgspec.convert(clocks, Clocks) if clocks else None
         # The number of the job's last request for its tables, and those tables. See `daemon.packing`.
-        self.answer: tuple[int, str] = tuple(answer)
+        self.answer: tuple[int, str] = cast("tuple[int, str]", tuple(answer))
         self.has_changed = False
         # By the group's name.
         self.collective_ns: dict[str, int] = {}

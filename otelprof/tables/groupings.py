@@ -99,7 +99,8 @@ class UsualStep:
         self, table: Callable[[UnplacedTables], dict[str, Unplaced]], self_ns: Callable[[Unplaced], float]
     ) -> dict[str, Unplaced]:
         """Sums that have no place stand in where the profile has no such column. They too fit within the step."""
-        steps, means = sum(tables.steps for tables in self.unplaced), {}
+        steps = sum(tables.steps for tables in self.unplaced)
+        means: dict[str, Unplaced] = {}
         for tables in self.unplaced:
             for name, own in table(tables).items():
                 mean = means.setdefault(name, Unplaced(class_name=own.class_name))

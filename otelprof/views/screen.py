@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from otelprof._native import format_bytes
-from otelprof.analysis.summary.schema import Collectives, Device, Module, Op, Steps, Summary
+from otelprof.analysis.detectors.transfers import Collectives
+from otelprof.analysis.summary.schema import Device, Module, Op, Steps, Summary
 from otelprof.analysis.wording import spans_of
 from otelprof.tables.rows import COMPUTING, total, without_pauses
 from otelprof.views.costs import CostScreen, short_module

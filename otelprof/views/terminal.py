@@ -8,14 +8,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from otelprof.analysis import wording
 from otelprof.core.log import printable
-from otelprof.findings import sums
 
 _WIDTH = 100
 
 
 def duration(nanoseconds: float) -> str:
-    return sums.duration(nanoseconds, exact=True)
+    return wording.duration(nanoseconds, exact=True)
 
 
 def counted(count: int, noun: str) -> str:

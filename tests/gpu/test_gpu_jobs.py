@@ -8,10 +8,10 @@ import pytest
 from support import doubles
 from support.jobs import ROOT, Job, torchrun
 
-from otelprof.analysis.summary import of_run as analysis
 from otelprof.analysis.compare import comparison
-from otelprof.tables.run import Run
+from otelprof.analysis.summary import of_run as analysis
 from otelprof.ingest.stored import folders
+from otelprof.tables.run import Run
 
 pytestmark = pytest.mark.job
 

@@ -13,8 +13,7 @@ from support.jobs import ROOT, eventually, scrape, targets, torchrun
 from otelprof.core import identity
 from otelprof.core.identity import Identity
 from otelprof.core.settings import Settings
-from otelprof.export.otlp import deltas
-from otelprof.export.otlp import transport
+from otelprof.export.otlp import deltas, transport
 
 
 @pytest.mark.parametrize(

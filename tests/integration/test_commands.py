@@ -10,9 +10,10 @@ from support.jobs import ROOT, eventually, free_port, targets
 from support.models import Training
 
 import otelprof
-from otelprof.cli import main
 from otelprof.analysis.summary import of_run as analysis
-from otelprof.tables.run import Process, Run
+from otelprof.cli import main
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
 
 
 def invoke(*arguments):

@@ -16,9 +16,9 @@ from support.models import Training
 from torch.utils.data import DataLoader
 
 import otelprof
+from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli import main
 from otelprof.daemon import table_keeper as history
-from otelprof.analysis.summary import of_run as analysis
 from otelprof.ingest.stored import folders
 
 pytestmark = pytest.mark.usefixtures("no_garbage_collection")

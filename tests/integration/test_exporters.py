@@ -14,10 +14,9 @@ from support.receivers import HttpReceiver, Reply
 from support.spans import attributes_of, processes_in, steps_in
 
 import otelprof
-from otelprof.export.otlp import destination
 from otelprof.daemon import files
-from otelprof.export.otlp import sender
 from otelprof.daemon.findings import FindingSender
+from otelprof.export.otlp import destination, sender
 
 
 def test_otlp_honours_the_standard_variables(job, receiver):

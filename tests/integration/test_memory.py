@@ -11,11 +11,11 @@ from click.testing import CliRunner
 from support import doubles
 from support.jobs import ROOT
 
-from otelprof.cli import main
 from otelprof.analysis.detectors import memory_growth
+from otelprof.cli import main
+from otelprof.ingest import pickles
 from otelprof.tables.rollup import Past
 from otelprof.tables.rows import Row
-from otelprof.ingest import pickles
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 MIB = 2**20

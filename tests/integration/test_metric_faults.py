@@ -3,16 +3,16 @@
 import dataclasses
 
 import pytest
+from otelprof.analysis.finding import Found
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from support.jobs import eventually, scrape, targets, total
 from support.made_up import made_up, slow_step
 from support.models import Training
 
 import otelprof
-from otelprof.export import metrics
 from otelprof.analysis import claims
 from otelprof.analysis import detectors as kinds
-from otelprof.analysis.finding import Found
+from otelprof.export import metrics
 from otelprof.export.report import ExportCounts
 from otelprof.tables.run import Run
 

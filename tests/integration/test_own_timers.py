@@ -10,9 +10,9 @@ import pytest
 from support.jobs import ROOT, torchrun
 
 from otelprof.analysis.summary import of_run as analysis
+from otelprof.ingest.stored import folders
 from otelprof.tables.rows import PAUSES
 from otelprof.tables.run import Run
-from otelprof.ingest.stored import folders
 
 VARIABLES = {"OTELPROF": None, "PYTHONPATH": ROOT / "tests", "HF_HUB_OFFLINE": 1}
 

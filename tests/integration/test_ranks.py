@@ -6,6 +6,7 @@ import pickle
 import random
 
 import pytest
+from otelprof.model.samples import add_samples
 from support import doubles
 from support.jobs import ROOT, eventually, torchrun
 from support.made_up import MS, made_up
@@ -14,8 +15,8 @@ import otelprof
 from otelprof.analysis.summary import of_run as analysis
 from otelprof.tables.collectives import Sums
 from otelprof.tables.rows import Row
-from otelprof.tables.run import NoRun, Run, Tables
-from otelprof.model.samples import add_samples
+from otelprof.tables.run import NoRun, Run
+from otelprof.tables.step_tables import Tables
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 needs_evidence = pytest.mark.skipif(not EVIDENCE.is_dir(), reason="the public files are not here")

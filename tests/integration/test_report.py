@@ -10,20 +10,20 @@ import msgspec
 import pytest
 import torch
 from click.testing import CliRunner
+from otelprof.analysis.finding import Found
+from otelprof.model.samples import add_samples
 from playwright.sync_api import expect, sync_playwright
 from support.jobs import ROOT, eventually, program
 from support.made_up import MS, made_up
 
 import otelprof
 from otelprof.cli import main
+from otelprof.ingest.stored import summaries
+from otelprof.ingest.stored import table_files as history
 from otelprof.tables import SUMMARY_SUFFIX
 from otelprof.tables.collectives import Sums
-from otelprof.analysis.finding import Found
 from otelprof.tables.memory import Holder, Peak, Point
 from otelprof.tables.rows import Row
-from otelprof.model.samples import add_samples
-from otelprof.ingest.stored import table_files as history
-from otelprof.ingest.stored import summaries
 
 pytestmark = pytest.mark.slow
 

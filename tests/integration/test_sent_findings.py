@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
+from otelprof.analysis.finding import Found
 from support.jobs import eventually, scrape, targets
 from support.spans import attributes_of
 
 from otelprof.core.settings import Limits, Settings
 from otelprof.daemon.findings import FindingSender
-from otelprof.analysis.finding import Found
 
 SLOWS_AND_DIES = """
 import signal

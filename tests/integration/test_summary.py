@@ -14,11 +14,12 @@ from support.models import Training
 from torch import nn
 
 import otelprof
-from otelprof.cli import main
-from otelprof.analysis.summary import of_run as analysis
 from otelprof.analysis.remedies import peaks
-from otelprof.tables.run import Process, Run
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.cli import main
 from otelprof.ingest.stored import folders
+from otelprof.tables.process import Process
+from otelprof.tables.run import Run
 
 
 def summary_of(run):

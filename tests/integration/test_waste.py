@@ -10,15 +10,14 @@ from support import doubles
 from support.jobs import ROOT
 from support.made_up import MS, made_up
 
-from otelprof.cli import main
 from otelprof.analysis import claims
-from otelprof.analysis.detectors import loading
-from otelprof.analysis.detectors import device_waits
-from otelprof.analysis.detectors import waste
+from otelprof.analysis.detectors import device_waits, loading, waste
+from otelprof.cli import main
+from otelprof.export.totals import OpTotal, WorkerLine
+from otelprof.ingest.stored import folders
+from otelprof.tables.devices import Device, DeviceMemory, DeviceWaits, HostCost
 from otelprof.tables.rows import OpRow
 from otelprof.tables.run import Run
-from otelprof.export.totals import Device, DeviceMemory, DeviceWaits, HostCost, OpTotal, WorkerLine
-from otelprof.ingest.stored import folders
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 

@@ -13,13 +13,10 @@ import time
 import urllib.request
 from pathlib import Path
 
-import msgspec
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from otelprof.analysis.summary import of_run as analysis
-from otelprof.ingest.stored import folders
-from support.spans import processes_in, steps_in
+from support.spans import processes_in, steps_in, summary_in
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -182,7 +179,7 @@ class Job:
 
     @property
     def summary(self):
-        return msgspec.to_builtins(analysis.analyse(folders.latest(self.out)))
+        return summary_in(self.out)
 
     @property
     def steps(self):

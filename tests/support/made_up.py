@@ -1,7 +1,8 @@
 """Processes whose figures are chosen, and not measured."""
 
-from otelprof.tables.run import Process
-from otelprof.export.totals import Incident, StepTotals, UsualSteps
+from otelprof.export.totals import StepTotals, UsualSteps
+from otelprof.tables.incidents import Incident
+from otelprof.tables.process import Process
 
 MS = 10**6
 

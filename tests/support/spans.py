@@ -9,8 +9,8 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import otelprof
+from otelprof.analysis.summary import of_run, schema
 from otelprof.ingest.stored import folders
-from otelprof.ingest.stored import summaries
 
 
 def value_of(value):
@@ -123,7 +123,13 @@ def steps_in(folder):
 
 def processes_in(folder):
     """The latest run's summaries, as they are stored."""
-    return [json.loads(json.dumps(summaries.as_stored(each))) for each in folders.latest(folder).processes]
+    stored = [json.loads(file.read_bytes()) for file in folders.summary_files(Path(folder))[0]]
+    return sorted(stored, key=lambda each: (each["rank"], each["start_unix_ns"], each["host"], each["pid"]))
+
+
+def summary_in(folder):
+    """What `otelprof summary --json` prints."""
+    return schema.as_json(of_run.analyse(folders.latest(Path(folder))))
 
 
 class Recording:

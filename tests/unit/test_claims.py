@@ -6,13 +6,13 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
+from otelprof.analysis.finding import Found
 from support.made_up import MS, made_up, slow_step
 
 from otelprof.analysis.summary import of_run as analysis
-from otelprof.analysis.finding import Found
+from otelprof.tables.incidents import Incident
 from otelprof.tables.rows import Line
 from otelprof.tables.run import Run
-from otelprof.export.totals import Incident
 
 PLACES = ["data", "gc", "other", "collective", "forward"]
 

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from support.models import Training
 
 from otelprof.cli import main
-from otelprof.tables.rows import Row
 from otelprof.ingest.stored import table_files as history
+from otelprof.tables.rows import Row
 
 DATA = Path(__file__).parents[1] / "data/format-1"
 PHASES = {"data": 0.3e6, "forward": 30e6, "backward": 45e6, "optimizer": 22e6, "other": 2.7e6}

@@ -9,10 +9,10 @@ from support.jobs import eventually
 import otelprof
 from otelprof.daemon import files
 from otelprof.daemon import table_keeper as history
-from otelprof.tables.rollup import Histories
 from otelprof.export.report import ExportCounts
-from otelprof.tables.rows import Line, Row
 from otelprof.runtime import lifecycle
+from otelprof.tables.rollup import Histories
+from otelprof.tables.rows import Line, Row
 
 
 @pytest.fixture

@@ -8,12 +8,13 @@ import msgspec
 import pytest
 from support.jobs import ROOT
 
-from otelprof.analysis.summary import of_run as analysis
 from otelprof.analysis import detectors as kinds
+from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.incidents import Incident, OpenStep
+from otelprof.tables.process import Process
 from otelprof.tables.rollup import Histories
 from otelprof.tables.rows import Line, Row
-from otelprof.tables.run import Process, Run
-from otelprof.export.totals import Incident, OpenStep
+from otelprof.tables.run import Run
 
 MS, MIB = 10**6, 2**20
 

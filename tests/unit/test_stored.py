@@ -12,8 +12,7 @@ from click.testing import CliRunner
 from support.spans import steps_in
 
 from otelprof.cli import main
-from otelprof.ingest.stored import folders
-from otelprof.ingest.stored import summaries
+from otelprof.ingest.stored import folders, summaries
 
 DATA = Path(__file__).parents[1] / "data/format-1"
 

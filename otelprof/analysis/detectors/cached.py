@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
@@ -35,7 +35,7 @@ def stored(process: Process, key: str, kind: type[_Content]) -> _Content | None:
     if process.cache is None or process.cache.version != version() or key not in process.cache.entries:
         return None
     try:
-        content: _Content = encoding.decoder(kind).decode(process.cache.entries[key])
+        content: _Content = encoding.decoder(cast(Any, kind)).decode(process.cache.entries[key])
     except msgspec.DecodeError:
         return None
     return content

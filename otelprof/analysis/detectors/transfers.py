@@ -125,8 +125,8 @@ def find(run: Run) -> Iterator[Candidate]:
         for usual, is_change in ((early, True), (peers, False)):
             limit = max(_SLOWER * usual, usual + _LEAST_SHARE * usual_step)
             # A transfer on the host also takes longer while its threads wait for a core.
-            own = [time - _host_wait(steps, key, at) for at, time in times.items()]
-            if not (spell := longest_stretch_above(own, limit)):
+            without_waits = [time - _host_wait(steps, key, at) for at, time in times.items()]
+            if not (spell := longest_stretch_above(without_waits, limit)):
                 continue
             slow = dict(list(times.items())[spell.start : spell.stop])
             if found := _describe(run, steps, key, size, slow, usual, is_change):

@@ -5,10 +5,11 @@ import math
 import re
 from collections.abc import Iterator
 
-from otelprof.analysis.remedies.calls import Call, Shape, grouped
+from otelprof.analysis.remedies.calls import Call, Shape
 from otelprof.analysis.remedies.remedy import Remedy, Saving, uses_transformers
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.tables.groupings import UsualStep
+from otelprof.tables.rows import grouped
 
 _COPYING = re.compile(r"aten::(contiguous|clone|reshape|flatten|to|type_as|repeat|copy_)$")
 _LEAST_BLOW_UP = 16

@@ -2,7 +2,7 @@
 
 from otelprof.analysis.summary.schema import Steps
 from otelprof.analysis.wording import duration
-from otelprof.tables.rows import without_pauses
+from otelprof.tables.rows import PAUSES, without_pauses
 
 _LEAST_EXCESS_NS = 20_000_000
 
@@ -15,7 +15,7 @@ def without_findings(steps: list[Steps], is_file: bool) -> tuple[str, str]:
             if is_file
             else 'Mark each request or iteration with otelprof.step("name").',
         )
-    timed = (each for each in steps if each.percentiles_ns and without_pauses(each.phase_ns_per_step))
+    timed = (each for each in steps if each.percentiles_ns and each.phase_ns_per_step.keys() - PAUSES)
     main = next((each for each in timed if each.name != "window"), None)
     return (_all_clear(main) if main else "No step has ended yet, after start-up."), ""
 

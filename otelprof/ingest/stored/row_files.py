@@ -71,7 +71,7 @@ def _members(unpacker: bounded.Unpacker, file: Path, is_finished: bool) -> Itera
 
 def decode(text: bytes, kind: type[_Row], file: Path, decode_site: SiteDecoder) -> list[_Row]:
     """The rows of the lines that are sound."""
-    decoder = _decoder(kind, decode_site)
+    decoder = _decoder(typing.cast(Any, kind), decode_site)
     try:
         rows: list[_Row] = decoder.decode_lines(text)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

@@ -188,7 +188,8 @@ def _sort_of(row: Row) -> str:
 
 def _filled(rows: list[Row], ranges: Ranges) -> list[Row]:
     """A coarse row replaces the rows of its steps, unless they are all there."""
-    own_by_sort, filled = grouped(rows, _sort_of), []
+    own_by_sort = grouped(rows, _sort_of)
+    filled: list[Row] = []
     for sort, rolled_up in grouped(ranges.rows, _sort_of).items():
         coarse, own = ranges.evenly(rolled_up), own_by_sort.pop(sort, [])
         firsts = [row.number for row in coarse]

@@ -30,11 +30,11 @@ _MAX_BYTES = 256 * 2**20
 _Content = TypeVar("_Content")
 
 
-def site_from_text(kind: type, text: Any) -> Site:
+def site_from_text(kind: type, value: Any) -> Site:
     """A site was text, as in `/job/model.py:12 in Block.forward`."""
-    if not isinstance(text, str):
+    if not isinstance(value, str):
         raise TypeError("a site is text")
-    return _parsed(text)
+    return _parsed(value)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,12 +149,12 @@ class OldTables(StoredTables):
             histories = self._load("periods", list[_History]) or []
             return [row.as_row() for history in histories for row in (*history.rows, *history.open)]
         try:
-            histories = self._load("periods", list[Any]) or []
+            by_name = self._load("periods", list[Any]) or []
             return [
                 _row_of_period(each["name"], period)
-                for each in histories
+                for each in by_name
                 for period in each["whole"]["periods"]
-            ]  # type: ignore[index]
+            ]
         except (AttributeError, KeyError, TypeError, msgspec.ValidationError):
             row_files.warn(path_of(self._summary, "periods"), "it is damaged")
             return []
