@@ -1,12 +1,11 @@
 """Adds rows of steps up into one coarse row."""
 
 import statistics
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from otelprof.tables.collectives import summed_collectives
 from otelprof.tables.memory import elements_in
-from otelprof.tables.rows import PAUSES, USUAL, Line, Padding, Row, WorkerLine, total
+from otelprof.tables.rows import PAUSES, USUAL, Line, Padding, Row, WorkerLine, grouped, total
 from otelprof.tables.site import Site
 
 # A coarse row keeps the costliest. The time of the other lines stays in their phases.
@@ -17,14 +16,14 @@ def merged(rows: Sequence[Row]) -> Row:
     """The result has an outcome and a kind only if all the rows have the same."""
     latest = max(rows, key=lambda row: row.end_unix_ns)
     is_one_kind = all(row.kind == latest.kind for row in rows)
-    typical = _of_commonest_outcome(rows)
+    typical = _of_commonest_sort(rows)
     return Row(
         number=min(row.number for row in rows),
         last=max(row.last_number for row in rows),
         name=latest.name,
         end_unix_ns=latest.end_unix_ns,
         steps=sum(row.steps for row in rows),
-        outcome=latest.outcome if len(typical) == len(rows) else USUAL,
+        outcome=latest.outcome if all(row.outcome == latest.outcome for row in rows) else USUAL,
         excess_ns=sum(row.excess_ns for row in rows),
         kind=latest.kind if is_one_kind else (),
         model=latest.model if is_one_kind else "",
@@ -61,14 +60,10 @@ def merged(rows: Sequence[Row]) -> Row:
     )
 
 
-def _of_commonest_outcome(rows: Sequence[Row]) -> Sequence[Row]:
-    if all(row.outcome == rows[0].outcome for row in rows):
-        return rows
-    steps: Counter[str] = Counter()
-    for row in rows:
-        steps[row.outcome] += row.steps
-    ((commonest, _),) = steps.most_common(1)
-    return [row for row in rows if row.outcome == commonest]
+def _of_commonest_sort(rows: Sequence[Row]) -> Sequence[Row]:
+    """The rows with the outcome and kind that most steps have. Of two such sorts, the faster is taken."""
+    sorts = grouped(rows, lambda row: (row.outcome, row.kind)).values()
+    return max(sorts, key=lambda own: (sum(row.steps for row in own), -own[0].median_ns))
 
 
 def _median(rows: Sequence[Row], time: Callable[[Row], float]) -> float:

@@ -4,6 +4,8 @@ Clocks give the parts of the run and the phases of its steps. Recorded steps and
 phases, so no row can exceed its phase. Time that nothing divides stays in a row with no place.
 """
 
+import copy
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -109,6 +111,22 @@ class Recording:
             )
         self.ops_ns = total({place.phase: cost.host_ns} for place, cost in self.costs.items() if place.op)
         self.classes = {path: name for step in steps for path, (name, _) in step.modules.items()}
+
+    @functools.cached_property
+    def by_line(self) -> "Recording":
+        """Gives each line the same time on the host from far fewer places, for dividing many rows.
+
+        Every op is called `*`, and one module stands for all of its class. Only host times are kept.
+        """
+        of_class = {name: path for path, name in self.classes.items()}
+        reduced = copy.copy(self)
+        reduced.costs = defaultdict(Cost)
+        for place, cost in self.costs.items():
+            if cost.host_ns:
+                module = "" if place.op else of_class.get(self.classes.get(place.module, ""), "")
+                line = place._replace(module=module, op="*" if place.op else "", caller="")
+                reduced.costs[line].host_ns += cost.host_ns
+        return reduced
 
     def scale(self, row: Row, phase: str) -> float:
         """What turns the host's time in a recorded op into its time in all of the row's steps.

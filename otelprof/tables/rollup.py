@@ -8,7 +8,7 @@ its own. Every rank picks the same one, so that ranks can be compared step by st
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from otelprof.tables.merging import merged
 from otelprof.tables.rows import USUAL, RecordedStep, Row, grouped
@@ -22,6 +22,8 @@ _FEW_NAMES, _MANY_RANGES, _FEW_RANGES = 4, 256, 64
 _ROWS_A_RANGE = 4
 # Early ranges are narrower, so that an early change still shows in a long run. This many span each doubling.
 _RANGES_A_DOUBLING = 8
+# The medians of narrower ranges would differ from those of wide ones wherever steps come in cycles.
+_NARROWEST = 16
 _MAX_KINDS = 16
 _MAX_UNMERGED = 512
 _GOLDEN_RATIO = 0x9E3779B9
@@ -55,7 +57,7 @@ class Ranges(Struct):
     def start_of(self, number: int) -> int:
         """The first number of the range that holds this step."""
         narrow = 1 << max((abs(number - self.origin) // _RANGES_A_DOUBLING).bit_length() - 1, 0)
-        return number - number % min(narrow, self.width)
+        return number - number % min(max(narrow, _NARROWEST), self.width)
 
     def by_range(self, rows: Iterable[Row]) -> list[Row]:
         """These of its rows, as one for each range."""
@@ -183,6 +185,7 @@ class Rollup:
                     self.recent.append(row)
 
     def _replace(self, own: _OfName, row: Row) -> None:
+        row = structs.replace(row, replaces=False)
         own.replace(row)
         self.recent = deque((row if is_same_step(each, row) else each for each in self.recent), RECENT_ROWS)
         for step in self._recorded.get(row.name, ()):

@@ -1,5 +1,6 @@
 """A place in Python code."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -63,6 +64,10 @@ class Site:
 
 
 NO_SITE = Site("", 0, "")
+# An exporter on a thread makes sites while the job forks, and the child must not inherit a held lock.
+os.register_at_fork(
+    before=Site._lock.acquire, after_in_parent=Site._lock.release, after_in_child=Site._lock.release
+)
 
 
 def folders_to_tell_apart(sites: Iterable[Site]) -> dict[Site, int]:

@@ -11,11 +11,8 @@ from click.testing import CliRunner
 from support import doubles
 from support.jobs import ROOT
 
-from otelprof.analysis.detectors import memory_growth
 from otelprof.cli import main
 from otelprof.ingest import pickles
-from otelprof.tables.rollup import Past
-from otelprof.tables.rows import Row
 
 EVIDENCE = ROOT.parent / "shared/evidence"
 MIB = 2**20
@@ -204,38 +201,6 @@ def test_expandable_segments_are_not_advised_to_a_job_that_has_them(job):
     simulate(job, body.format(kept="::5"), status=1, **expandable)
     assert "even with expandable segments, so make the small tensors" in job.summary["advice"]
     simulate(job, body.format(kept=":44"), **expandable)
-
-
-def growing(size_at, children_at=lambda number: 0, **fields):
-    rows = [
-        Row(
-            number,
-            "train",
-            number * 10**9,
-            10**9,
-            resident_bytes=size_at(number),
-            children_bytes=children_at(number),
-        )
-        for number in range(1, 240)
-    ]
-    (found,) = memory_growth.find(Past("train", rows, [], 1, **fields))
-    return found
-
-
-def test_growth_is_dated_to_its_start_and_allows_for_the_hosts_other_ranks():
-    found = growing(
-        lambda number: (500 + 2 * max(number - 130, 0)) * MIB, free_on_host=800 * MIB, ranks_on_host=4
-    )
-    assert "2.0 MiB a step, from 500.0 MiB at step 130 to 718.0 MiB" in found.title
-    assert (found.steps[0], found.ends_run_in_ns) == (130, pytest.approx(100e9))
-
-
-def test_growth_is_put_down_to_workers_or_to_a_profiler():
-    assert "child processes" in growing(lambda _: 500 * MIB, lambda number: number * MIB).title
-    assert (
-        "torch.profiler has been recording since step 0"
-        in growing(lambda number: number * MIB, profiled_since=0).title
-    )
 
 
 def test_childrens_own_pages_count_and_shared_ones_do_not(job):

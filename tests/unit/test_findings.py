@@ -1,27 +1,26 @@
 """Findings, from made-up histories and summaries."""
 
-import json
 import random
 import re
 
-import msgspec
 import pytest
-from support.jobs import ROOT
+from support.made_up import LOG, line, made_up, of_rows, step
 
-from otelprof.analysis import detectors as kinds
+from otelprof.analysis.detectors import change as changes
+from otelprof.analysis.detectors import memory_growth, periodic
 from otelprof.analysis.summary import of_run as analysis
+from otelprof.tables.devices import DeviceMemory
 from otelprof.tables.incidents import Incident, OpenStep
-from otelprof.tables.process import Process
-from otelprof.tables.rollup import Histories
-from otelprof.tables.rows import Line, Row
+from otelprof.tables.rows import Row
 from otelprof.tables.run import Run
+from otelprof.tables.site import Site
 
 MS, MIB = 10**6, 2**20
 
 
 def found_in(steps, change=lambda number: {}, **known):
     """Steps of 50 ms with 3 % of noise. `change` gives a step's extra time by phase, and other fields."""
-    histories, noise, now = Histories(), random.Random(0), 0
+    rows, noise, now = [], random.Random(0), 0
     for number in range(1, steps):
         fields = dict(change(number))
         speed = noise.gauss(1, 0.03) * fields.pop("slowdown", 1)
@@ -30,13 +29,16 @@ def found_in(steps, change=lambda number: {}, **known):
         phases = {phase: round(time * MS * speed) + extra[phase] for phase, time in usual.items()}
         time = sum(phases.values())
         now += time
-        lines = [Line("train.py:9 in log", "", "", "other", False, extra["other"])]
+        lines = [line(LOG, extra["other"] / MS)]
         fields = {"resident_bytes": 500 * MIB, "elements": 100, "cpu_ns": time, **fields}
-        histories.add(
-            [Row(number, fields.pop("name", "train"), now, time, phases_ns=phases, lines=lines, **fields)]
+        rows.append(
+            Row(number, fields.pop("name", "train"), now, time, phases_ns=phases, lines=lines, **fields)
         )
-    pasts = [msgspec.structs.replace(past, **known) for past in histories.pasts()]
-    return [each for past in pasts for find in kinds.OF_HISTORY for each in find(past)]
+    process = of_rows(rows, **known)
+    found = [each for detector in (changes, periodic, memory_growth) for each in detector.find(process)]
+    for each in found:
+        each.share = each.claimed_ns / process.time_ns
+    return found
 
 
 @pytest.mark.parametrize(("steps", "onset"), [(100, 60), (1500, 1003), (40_000, 39_901)])
@@ -66,14 +68,14 @@ def test_a_busy_host_neither_hides_a_drift_nor_is_blamed_for_it():
         own = 50 * MS + number * MS // 2
         return {"slowdown": 3, "backward": 1.5 * number, "waits_ns": {"core": 2 * own}, "cpu_ns": own}
 
-    assert [(each.kind, each.place) for each in found_in(200, crowded) if each.kind != "host"] == [
+    assert [(each.kind, each.subject) for each in found_in(200, crowded) if each.kind != "host"] == [
         ("drift", "backward")
     ]
 
 
 def test_layers_that_are_unfrozen_are_no_slower_core():
     (finding,) = found_in(300, lambda number: {"backward": 15, "optimizer": 8} if number >= 150 else {})
-    assert (finding.steps[0], finding.place) == (150, "backward")
+    assert (finding.steps[0], finding.subject) == (150, "backward")
 
 
 def test_a_ninth_step_name_gets_findings():
@@ -83,15 +85,14 @@ def test_a_ninth_step_name_gets_findings():
     assert finding.title.startswith("n0 steps slowed")
 
 
-def test_the_coarse_rows_of_ranks_begin_at_the_same_steps():
-    starts = []
-    for first, failed in ((1, 77), (3, 901)):
-        histories = Histories()
-        histories.add(
-            Row(number, "train", 1, 1, "failed" * (number == failed)) for number in range(first, 1500)
-        )
-        starts.append([row.number for row in histories.pasts()[0].coarse[1:]])
-    assert starts == [list(range(8, 1500, 8))] * 2
+def test_a_title_gives_the_times_on_the_chart_however_busy_the_host_was():
+    def busy(number):
+        return {"slowdown": 10, "other": 100 * (number >= 100), "waits_ns": {"core": 480 * MS}}
+
+    (finding,) = found_in(200, busy)
+    assert [int(ms) for ms in re.findall(r"(\d+) ms", finding.title)] == pytest.approx(
+        [500, 600, 100], rel=0.02
+    )
 
 
 def test_a_change_that_the_host_explains_is_the_hosts():
@@ -125,10 +126,12 @@ def test_a_leak_has_its_rate_its_line_and_the_time_left(figure):
     def leak(number):
         return {
             figure: (1000 + number) * MIB,
-            "kept_bytes": {"train.py:4 in main": MIB} if number == 2 else {},
+            "kept": (Site("train.py", 4, "main"), MIB) if number == 2 else None,
         }
 
-    (finding,) = found_in(201, leak, free_on_host=400 * MIB, device_capacity=1600 * MIB)
+    (finding,) = found_in(
+        201, leak, free_host_bytes=400 * MIB, device_memory={"cuda:0": DeviceMemory(0, 0, 0, 1600 * MIB)}
+    )
     assert "grows by 1.0 MiB a step" in finding.title
     assert finding.title.endswith("will be full in about 20 s: tensors from train.py:4 in main are kept.")
 
@@ -144,21 +147,56 @@ def test_a_leak_that_sets_in_late_is_found_soon():
     assert "grows by 1.0 MiB a step" in finding.title
 
 
-def test_an_early_change_is_not_forgotten():
-    def change(number):
-        return {"other": 20 * (number >= 200)}
+@pytest.mark.parametrize("onset", [40, 200, 3003])
+def test_an_early_change_is_not_forgotten(onset):
+    (finding,) = found_in(20_000, lambda number: {"other": 20 * (number >= onset)})
+    assert finding.steps == (pytest.approx(onset, abs=3), 19_999)
 
-    (finding,) = found_in(20_000, change, known=found_in(1000, change))
-    assert finding.steps == (200, 19_999)
+
+def test_a_second_change_is_found_after_a_first():
+    found = found_in(600, lambda number: {"data": 20 * (number >= 100), "other": 15 * (number >= 500)})
+    assert [(each.subject, each.steps[0]) for each in found] == [("data", 100), ("train.py in log", 500)]
 
 
 def test_rare_checkpoints_that_take_most_of_the_time():
-    histories = Histories()
-    for number in range(1, 4001):
-        phases = {"forward": 30 * MS} | ({} if number % 1000 else {"checkpoint": 60_000 * MS})
-        histories.add([Row(number, "train", number, 30 * MS, phases_ns=phases)])
-    (finding,) = kinds.periodic.find(*histories.pasts())
+    rows = (
+        step(number, {"forward": 30, "checkpoint": 0 if number % 1000 else 60_000})
+        for number in range(1, 4001)
+    )
+    (finding,) = periodic.find(of_rows(rows))
     assert finding.title == "Checkpoints take 67% of the time: 60 s each, every 1000 steps."
+
+
+def growing(size_at, children_at=lambda number: 0, **fields):
+    rows = [
+        Row(
+            number,
+            "train",
+            number * 10**9,
+            10**9,
+            resident_bytes=size_at(number),
+            children_bytes=children_at(number),
+        )
+        for number in range(1, 240)
+    ]
+    (found,) = memory_growth.find(of_rows(rows, **fields))
+    return found
+
+
+def test_growth_is_dated_to_its_start_and_allows_for_the_hosts_other_ranks():
+    found = growing(
+        lambda number: (500 + 2 * max(number - 130, 0)) * MIB, free_host_bytes=800 * MIB, ranks_on_host=4
+    )
+    assert "2.0 MiB a step, from 500.0 MiB at step 130 to 718.0 MiB" in found.title
+    assert (found.steps[0], found.ends_run_in_ns) == (130, pytest.approx(100e9))
+
+
+def test_growth_is_put_down_to_workers_or_to_a_profiler():
+    assert "child processes" in growing(lambda _: 500 * MIB, lambda number: number * MIB).title
+    assert (
+        "torch.profiler has been recording since step 0"
+        in growing(lambda number: number * MIB, profiled_since=0).title
+    )
 
 
 def at_random(chance, fields):
@@ -191,8 +229,6 @@ def test_healthy_histories_have_no_finding(change):
 
 
 def rank(number, *incidents, last=29, finished=True, open_step=None):
-    content = json.loads(min((ROOT / "tests/data/format-1/two-ranks").glob("*.summary.json")).read_text())
-    content["steps"]["train"]["counters"] = {}
     fields = {
         "rank": number,
         "world_size": 3,
@@ -201,7 +237,7 @@ def rank(number, *incidents, last=29, finished=True, open_step=None):
         "finished": finished,
         "last_step_unix_ns": 10**9,
     }
-    return msgspec.structs.replace(msgspec.convert(content, Process), **fields, open_step=open_step)
+    return made_up({"forward": 10}, steps=30, **fields, open_step=open_step)
 
 
 def incident(kind, second, explanation, **fields):
@@ -222,7 +258,7 @@ TERMINATED = incident(
 )
 KILLED = incident("died", 7, "died in step 30, in the forward phase: it was killed by SIGKILL")
 HANDLING = OpenStep(
-    "train", 30, "train.py:20 in main", "ValueError: bad, raised at train.py:8 in parse", False
+    "train", 30, Site("train.py", 20, "main"), "ValueError: bad, raised at train.py:8 in parse", False
 )
 
 
@@ -230,7 +266,7 @@ HANDLING = OpenStep(
     ("culprit", "others", "kind", "words"),
     [
         (
-            rank(1, incident("error", 9, "ValueError: bad", site="a.py:8 in parse")),
+            rank(1, incident("error", 9, "ValueError: bad", site=Site("a.py", 8, "parse"))),
             [LOST_PEER],
             "failed",
             "ValueError: bad, raised at a.py:8",

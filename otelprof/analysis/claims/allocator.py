@@ -61,13 +61,17 @@ def _wanted_by_both(one: Claim, other: Claim, measure: _Measure) -> float:
 
 
 def _wanted_within(common: Selection, claim: Claim, measure: _Measure) -> float:
-    """A claim is taken to be spread over its rows as their time is."""
+    """A claim is spread over its steps as their time is. Within a step it may all lie in the common rows."""
     rows = claim.rows
-    # A function that no sample has found has no measure, as in a trace file.
-    if common.function and not measure(structs.replace(rows, function=common.function), claim.rank):
-        rows, common = (structs.replace(each, function=NO_SITE) for each in (rows, common))
-    whole = measure(rows, claim.rank)
-    return claim.time_ns * min(measure(common, claim.rank) / whole, 1) if whole else claim.time_ns
+    in_common_steps = structs.replace(rows, name=common.name, steps=common.steps, outcome=common.outcome)
+    # Stack samples miss a function in a trace file, and the forward lines of a backward pass.
+    if not measure(rows, claim.rank):
+        rows, in_common_steps = (structs.replace(each, function=NO_SITE) for each in (rows, in_common_steps))
+    if not (whole := measure(rows, claim.rank)):
+        return claim.time_ns
+    wanted = claim.time_ns * measure(in_common_steps, claim.rank) / whole
+    room = measure(common, claim.rank) or measure(structs.replace(common, function=NO_SITE), claim.rank)
+    return min(wanted, room)
 
 
 def _urgency(candidate: Candidate) -> tuple[float, float]:

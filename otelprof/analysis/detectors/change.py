@@ -11,7 +11,7 @@ from msgspec import structs
 from otelprof.analysis import wording
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection, host_wait
 from otelprof.analysis.detectors import segmentation
-from otelprof.analysis.detectors.growth import Growth, largest_rise, own_phases
+from otelprof.analysis.detectors.growth import Growth, largest_rise, own_phases, own_rises
 from otelprof.analysis.wording import duration
 from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
@@ -41,6 +41,8 @@ class _Change(NamedTuple):
     is_gradual: bool
     # Beyond what the steps would have taken without it.
     lost_ns: float
+    # The last step that it lasts to.
+    last: int
 
 
 def find(process: Process) -> Iterator[Candidate]:
@@ -61,11 +63,18 @@ def _series(tables: Tables, name: str) -> list[Row]:
 
 
 def _changes_of_the_job(rows: list[Row], recent: list[Row]) -> Iterator[_Change]:
-    """The largest, and one that has come since."""
-    if first := _change_in(rows):
+    """The largest, and one that came before it or has come since."""
+    first = _change_in(rows)
+    if first and first.is_gradual:
         yield first
-        if first.is_gradual:
-            return
+        return
+    if first and (earlier := _change_in(first.before)) and not earlier.is_gradual:
+        since = [*earlier.after, *first.after]
+        lasting = sum(row.steps for row in since) / sum(row.steps for row in earlier.after)
+        yield earlier._replace(lost_ns=lasting * earlier.lost_ns, last=first.last)
+        first = _change_in(since)
+    if first:
+        yield first
         if later := _change_in(first.after):
             yield later
             return
@@ -100,13 +109,14 @@ def _change_in(rows: Sequence[Row]) -> _Change | None:
 
 def _multiplied(before: Sequence[Row], after: Sequence[Row]) -> str:
     """The phase that has grown most, of those that have grown more than a slower core can explain."""
-    old, new = (own_phases(_without_spikes(each)) for each in (before, after))
-    least = _LEAST_CHANGE * _typical(before)
+    earlier, later = _without_spikes(before), _without_spikes(after)
+    old, least = own_phases(earlier), _LEAST_CHANGE * _typical(before)
     grown = {
-        key: ns for key, ns in new.items() if ns - old.get(key, 0) > max(_UNEVENNESS * old.get(key, 0), least)
+        phase: rise
+        for phase, rise in own_rises(earlier, later).items()
+        if phase != "collective" and rise > max(_UNEVENNESS * old.get(phase, 0), least)
     }
-    grown.pop("collective", None)
-    return largest_rise(old, grown)[0]
+    return largest_rise({}, grown)[0]
 
 
 def _lasting_rise(rows: Sequence[Row], times: list[float], least: float = _LEAST_GROWTH_NS) -> _Change | None:
@@ -140,7 +150,7 @@ def _lasting_rise(rows: Sequence[Row], times: list[float], least: float = _LEAST
         lost = sum(row.steps * max(level - old, 0) for row, level in zip(rows, levels, strict=True))
     else:
         lost = sum(row.steps for row in after) * (new - old)
-    return _Change(before, after, is_gradual, lost)
+    return _Change(before, after, is_gradual, lost, rows[-1].last_number)
 
 
 def _is_gradual(times: list[float], split: int) -> bool:
@@ -244,7 +254,7 @@ def _slowed(change: _Change, steps: tuple[int, int]) -> str:
 
 def _steps_of(change: _Change, recent: list[Row], time: Callable[[Row], float]) -> tuple[int, int]:
     """A sudden change lies in one of two rows. Single steps show where, or else the mean of those rows does."""
-    last = change.after[-1].last_number
+    last = change.last
     if change.is_gradual:
         return change.before[0].number, last
     edge = merged([change.before[-1], change.after[0]])

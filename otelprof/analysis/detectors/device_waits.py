@@ -179,7 +179,7 @@ def _sum(costs: Sequence[HostCost]) -> int:
 
 def _phases_of(cost: HostCost) -> tuple[str, ...]:
     """Only a phase that is itself the cause is known. Ops, and Python among them, can be in any other."""
-    return (cost.name,) if cost.kind == "phase" else (*COMPUTING, "other")
+    return (cost.name,) if cost.kind == "phase" else (*COMPUTING, "other", "collective")
 
 
 def _doing(cost: HostCost, with_call: bool = True) -> str:

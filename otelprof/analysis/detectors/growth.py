@@ -33,6 +33,16 @@ def largest_rise(before: Mapping[str, float], after: Mapping[str, float]) -> tup
     return max(_rises(before, after).items(), key=lambda item: item[1], default=("", 0))
 
 
+def own_rises(before: Row, after: Row) -> dict[str, float]:
+    """By phase, for one step. What waits for the host have grown by is taken out evenly."""
+    more_waiting = after.waited_ns / max(after.steps, 1) - before.waited_ns / max(before.steps, 1)
+    rises = _rises(*(without_pauses(row.means(row.phases_ns)) for row in (before, after)))
+    return {
+        phase: rise - more_waiting * after.phases_ns[phase] / max(after.time_ns, 1)
+        for phase, rise in rises.items()
+    }
+
+
 def _sites(row: Row) -> dict[Site, float]:
     lines = (line for line in row.lines if not line.thread and line.phase != "collective")
     return row.means(total({line.site: line.time_ns} for line in lines))
@@ -74,23 +84,22 @@ class Growth:
     @classmethod
     def between(cls, before: Row, after: Row, only: str = "") -> "Growth":
         """With `only`, it is about that phase, though others may have grown more."""
-        old, new = own_phases(before), own_phases(after)
-        new = {only: new[only]} if only else new
-        phase, rise = largest_rise(old, new)
+        rises = {phase: rise for phase, rise in own_rises(before, after).items() if only in ("", phase)}
+        phase, rise = largest_rise({}, rises)
         # With `only`, the other phases' lines have grown with them, so only lines that are new count.
         site, in_function = _grown_line(before, after, only_new=bool(only))
         op, in_op = largest_rise(_ops(before), _ops(after)) if before.ops_ns and not only else ("", 0)
         inputs = (
             after.size / before.size if before.size and phase in ("forward", "backward", "no_grad") else 0
         )
-        shown = _rises(before.means(before.phases_ns), after.means(after.phases_ns)).get(phase, 0)
+        shown = _rises(before.means(before.phases_ns), after.means(after.phases_ns))
         return cls(
             phase=phase,
-            time=shown if shown > 0 else rise,
+            time=shown[phase] if shown.get(phase, 0) > 0 else rise,
             site=site if in_function > _MOSTLY * rise and phase not in ("gc", "collective") else NO_SITE,
             op=op if in_op > _MOSTLY * rise else "",
             inputs=inputs if inputs > 1.1 else 0,
-            rises=_rises(old, new),
+            rises=rises,
         )
 
     @property

@@ -1,6 +1,7 @@
 """`memory_growth`: the host's or a device's memory grows, and shows no sign of levelling off."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ _LEAST_BYTES = 48 * 2**20
 _MANY_SIZES, _WITH_MANY_SIZES = 16, 4
 _LEAST_STEPS = 40
 _LEAST_LEVELS = 4
+# Memory rests at a level that lasts this many times as long as most.
+_LONG_LEVEL = 3
 # A growth must span this part of the series. Less would be a part of any fluctuation.
 _LEAST_SPAN = 1 / 8
 _RECENT_STRIDE = 8
@@ -73,7 +76,14 @@ def _steady_growth(points: list[_Point], whole_run: list[_Point], least: int) ->
         levels.pop()
     middles = [points[(each.start + each.stop - 1) // 2]._replace(bytes=each.median) for each in levels]
     for first in range(len(levels) - _LEAST_LEVELS + 1):
-        onset, end, climb = points[levels[first].start], points[levels[-1].stop - 1], middles[first:]
+        lengths = [level.stop - level.start for level in levels[first:]]
+        # A long level comes before the growth, which then begins within its last points.
+        if lengths[0] > _LONG_LEVEL * statistics.median(lengths):
+            continue
+        start = levels[first].start
+        while first and start > levels[first].start - lengths[0] > 0 and sizes[start - 1] < sizes[start]:
+            start -= 1
+        onset, end, climb = points[start], points[levels[-1].stop - 1], middles[first:]
         span = end.number - onset.number
         if span < max(_LEAST_STEPS, _LEAST_SPAN * (points[-1].number - points[0].number)):
             return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from otelprof.analysis import wording
-from otelprof.analysis.claims.candidate import WAITING, Candidate, Claim, Selection, host_wait
+from otelprof.analysis.claims.candidate import DEVICE_IDLE, WAITING, Candidate, Claim, Selection, host_wait
 from otelprof.analysis.detectors import kernels
 from otelprof.analysis.detectors.growth import Growth
 from otelprof.analysis.detectors.joined import Joined, joined
@@ -139,15 +139,22 @@ def _late_ranks(steps: Joined, own: list[list[int]], spells: dict[int, range]) -
         site=growth.site or None,
         step_name=steps.name,
         claims=claims,
-        mirrors=[_waits_of_the_others(saved, steps.name, numbers, steps.processes[others[0]].rank)],
+        mirrors=_waits_of_the_others(saved, steps.name, numbers, steps.processes[others[0]].rank),
         stated_ns=saved,
     )
 
 
-def _waits_of_the_others(time_ns: float, name: str, numbers: tuple[int, int] | None, rank: int) -> Claim:
+def _waits_of_the_others(
+    time_ns: float, name: str, numbers: tuple[int, int] | None, rank: int
+) -> list[Claim]:
+    """Their devices either wait in a collective's kernel, or are idle while their hosts wait."""
     # A rank that is ahead waits in its next step.
     steps = numbers and (numbers[0], numbers[1] + 1)
-    return Claim(Selection(name=name, steps=steps, phases=("collective",), part=WAITING), time_ns, rank)
+    rows = (
+        Selection(name=name, steps=steps, phases=("collective",), part=part)
+        for part in (WAITING, DEVICE_IDLE)
+    )
+    return [Claim(own, time_ns, rank) for own in rows]
 
 
 def _is_stage(late: list[Process], processes: list[Process]) -> bool:
@@ -240,6 +247,6 @@ def _imbalance(steps: Joined, ranks: Sequence[int], least: float) -> Candidate |
         subject=reason,
         step_name=steps.name,
         claims=[Claim(rows, saved, late_ranks[0])],
-        mirrors=[_waits_of_the_others(saved, steps.name, numbers, late_ranks[0])],
+        mirrors=_waits_of_the_others(saved, steps.name, numbers, late_ranks[0]),
         stated_ns=saved,
     )

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otelprof.analysis import wording
-from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Candidate, Selection, spread
+from otelprof.analysis.claims.candidate import DEVICE_IDLE, OWN, Candidate, Claim, Selection
 from otelprof.analysis.remedies import REMEDIES, step_cost
 from otelprof.analysis.remedies.calls import Call
 from otelprof.analysis.remedies.remedy import Remedy, at
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.tables.process import Process
 from otelprof.tables.rows import USUAL, total
+from otelprof.tables.site import NO_SITE
 
 # A smaller gain is within the error of its estimate.
 LEAST_SHARE, _LEAST_NS = 0.05, 1_000_000
@@ -55,12 +56,24 @@ def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
     saved = {call: call.work * part + call.launch * launch for call, part, launch in remedy.savings}
     lines = total({call.line: time} for call, time in saved.items())
     blamed = remedy.blamed or max(saved, key=lambda call: (lines.get(call.line, 0), not call.is_backward))
-    phases = total([remedy.more_ns, *({call.row.phase: time} for call, time in saved.items())])
+    places = total(
+        [
+            {(phase, NO_SITE): time for phase, time in remedy.more_ns.items()},
+            *({(call.row.phase, call.row.site.whole_function): time} for call, time in saved.items()),
+        ]
+    ) or {(blamed.row.phase, NO_SITE): 1}
     # Remedies have been set against each other call by call, so each has a part of its own.
     is_idle_time = step.is_on_device and step.is_host_bound
     part = remedy.part or (*(DEVICE_IDLE if is_idle_time else (*OWN, "ops")), remedy.subject)
     usual = step.usual
-    rows = Selection(name=usual.name, outcome=USUAL, part=part)
+    claims = [
+        Claim(
+            Selection(name=usual.name, outcome=USUAL, phases=(phase,), function=function, part=part),
+            gain * usual.steps * usual.own_share * time / sum(places.values()),
+            step.process.rank,
+        )
+        for (phase, function), time in places.items()
+    ]
     return Candidate(
         kind="waste",
         title=f"{wording.steps_called(usual.name, usual=True)} {remedy.does.replace('{at}', at(blamed))}.",
@@ -69,6 +82,6 @@ def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
         site=blamed.row.site or blamed.row.library_site or None,
         step_name=usual.name,
         blamed=blamed.row.caller,
-        claims=spread(gain * usual.steps * usual.own_share, rows, phases, step.process.rank),
+        claims=claims,
         gain_of=(usual.steps, step.step_ns),
     )
