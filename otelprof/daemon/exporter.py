@@ -36,6 +36,8 @@ _FLUSH_SECONDS = 4
 _LEAST_FLUSH_SECONDS = 2
 _FINDINGS_SECONDS = 10
 _URGENT_FINDINGS_SECONDS = 1
+# Findings that are costly to make are made less often, unless there is news.
+_FINDINGS_CPU_SHARE, _LONGEST_FINDINGS_SECONDS = 0.001, 60
 _CPU_TIME_SECONDS = 1
 _ANSWER_SECONDS = 10
 _LOG_BURST = 10
@@ -80,7 +82,7 @@ class Exporter:
         if not self._needs_port():
             settings = dataclasses.replace(settings, prometheus=None)
         self.tables = TableKeeper(self._counts, self._is_live, rollup)
-        self._answer_expires = math.inf
+        self._answer_expires = time.monotonic() + _ANSWER_SECONDS
         self.outputs = Outputs(
             self.job, settings, self._counts, self._identity, self.report, self.tables, retry_seconds
         )
@@ -156,19 +158,22 @@ class Exporter:
         self._save_counts()
 
     def _update_findings(self, is_last: bool) -> None:
-        self._findings_due = math.inf
+        self._findings_due, began = math.inf, time.thread_time()
         with log.contained("sending findings"):
             report = self.report()
             process = self.tables.process(report, self._identity.service, report.ended_normally)
+            # Detectors run on the thread for files, so that this one keeps reading the channel.
+            process.cache = self.tables.detectors.latest_cache()
             found = findings.of_run(Run([process], is_whole=False))
             self._counts.set_findings([candidate.published() for candidate in found])
             if self._is_live:
                 self._findings.send(found, is_last)
                 self._ending = ending_of(report, found) if is_last else None
-            self._findings_due = time.monotonic() + _FINDINGS_SECONDS
+            wait = min((time.thread_time() - began) / _FINDINGS_CPU_SHARE, _LONGEST_FINDINGS_SECONDS)
+            self._findings_due = time.monotonic() + max(wait, _FINDINGS_SECONDS)
 
     def _answer_the_job(self) -> None:
-        """`otelprof.summary()` asks for the tables. They are taken back soon, since the counts are saved often."""
+        """`otelprof.summary()` asks for the tables. The counts are saved often, so an answer expires."""
         answered, _ = self._counts.answer
         if self.job["table_requests"] != answered:
             self._pack_tables()
@@ -180,7 +185,7 @@ class Exporter:
     def _pack_tables(self) -> None:
         packed = ""
         with log.contained("packing the tables"):
-            packed = packing.pack(*self.tables.tables())
+            packed = packing.pack(*self.tables.tables(), self.tables.free_host_bytes)
         self._counts.set_answer(self.job["table_requests"], packed)
 
     def _save_counts(self) -> None:
@@ -269,10 +274,12 @@ class Exporter:
         self.poll()
         if self._listener:
             self._listener.close()
-        self.outputs.begin_close(finished=self._death is None)
-        self._update_findings(is_last=True)
+        # The job may stop waiting before the rest is done.
         if self._is_live and self._death is None:
             self._pack_tables()
+            self._save_counts()
+        self.outputs.begin_close(deadline, finished=self._death is None)
+        self._update_findings(is_last=True)
         self.outputs.close(deadline, finished=self._death is None, persist=persist)
         self._closed.set()
         self._save_counts()

@@ -62,8 +62,8 @@ class RunFolder:
                 except IsADirectoryError:
                     draft.unlink()
 
-    def summary_file(self, report: Report) -> Path:
-        self._summary = self._summary or self._own_summary(report.identity.start_unix_ns)
+    def summary_file(self, report: Callable[[], Report]) -> Path:
+        self._summary = self._summary or self._own_summary(report().identity.start_unix_ns)
         return self._summary
 
     def write_summary(
@@ -71,9 +71,8 @@ class RunFolder:
     ) -> None:
         """On a full disk, the process's other files make room for an urgent one: it may be the last."""
         while True:
-            current = report()
-            file = self.summary_file(current)
-            error = self._replace(file, encode(current))
+            file = self.summary_file(report)
+            error = self._replace(file, encode(report()))
             is_full = error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT)
             if not (is_full and is_urgent and self._delete_least_needed(file)):
                 return
@@ -184,7 +183,7 @@ class SummaryWriter:
         self._tables = tables
         self._report = report
         self._envelope = envelope
-        self._finished = False
+        self._finished = self._is_ending = False
         self._closing = self._is_urgent = False
         self._asked = threading.Event()
         self._listed = threading.Event()
@@ -207,10 +206,12 @@ class SummaryWriter:
         self._asked.set()
 
     def flush(self, finished: bool, seconds: float) -> None:
-        """After the last step. Waits so long for the last findings, and for the files to be whole."""
+        """After the last step. Waits so long for the files to be whole, and for the last findings."""
         self._finished = finished
+        # In this order, so that the update which takes the flush does not then yield to it.
+        self._is_urgent = True
         self._flushes.append(done := threading.Event())
-        self.write_soon()
+        self._asked.set()
         done.wait(seconds)
 
     def close(self, deadline: float) -> None:
@@ -218,12 +219,47 @@ class SummaryWriter:
         self._asked.set()
         self._thread.join(deadline - time.monotonic())
 
-    def _update_tables(self, last: bool) -> None:
-        report = self._report()
-        try:
-            self._tables.update(self._folder.summary_file(report), report, last)
-        except OSError as error:
-            self._folder.warn(error)
+    def _write_tables(self, is_last: bool) -> None:
+        with log.contained("this write of the tables"):
+            try:
+                self._tables.write(self._folder.summary_file(self._report), is_last)
+            except OSError as error:
+                self._folder.warn(error)
+
+    def _write_summary(self, finished: bool, is_urgent: bool) -> None:
+        with log.contained("this write of the summary"):
+            encode = functools.partial(
+                self._tables.summary, service=self._envelope.service, finished=finished
+            )
+            self._folder.write_summary(self._report, encode, is_urgent)
+
+    def _must_yield(self) -> bool:
+        """The analysis stops between two detectors if someone waits for the files."""
+        return self._is_urgent or self._closing
+
+    def _update(self, is_closing: bool) -> None:
+        flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
+        is_urgent, self._is_urgent = self._is_urgent or is_closing or bool(flushes), False
+        self._is_ending |= is_closing or bool(flushes)
+        finished = self._finished and self._is_ending
+        self._write_tables(self._is_ending)
+        # The process may end before a slow analysis does, so all else is left in order first.
+        if self._is_ending:
+            self._folder.hold_reserve(False)
+        with log.contained("unlisting the scrape target"):
+            if finished and self._report().ended_normally:
+                self._folder.unlist_target()
+        if is_urgent or not self._listed.is_set():
+            self._write_summary(finished, is_urgent)
+        if not (self._listed.is_set() or self._is_ending):
+            self._folder.hold_reserve(True)
+        self._listed.set()
+        if not is_closing:
+            with log.contained("looking for findings"):
+                self._tables.analyse(self._report, self._is_ending, self._must_yield)
+            self._write_summary(finished, is_urgent)
+        for done in flushes:
+            done.set()
 
     def _run(self, address: str | None) -> None:
         if address:
@@ -236,17 +272,8 @@ class SummaryWriter:
                 self._folder.list_target(address, service)
             if listed is None:
                 self._folder.link_scheduler_id()
-            last, is_urgent, self._is_urgent = self._closing, self._is_urgent, False
-            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
-            with log.contained("this write of the tables"):
-                self._update_tables(last or bool(flushes))
-            with log.contained("this write of the summary"):
-                encode = functools.partial(self._tables.summary, service=service, finished=self._finished)
-                self._folder.write_summary(self._report, encode, is_urgent or last)
-            if last or listed is None:
-                self._folder.hold_reserve(not last)
-            for done in (self._listed, *flushes):
-                done.set()
+            last = self._closing
+            self._update(last)
             if last:
                 break
             self._asked.wait(_SUMMARY_SECONDS)

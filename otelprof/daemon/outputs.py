@@ -24,6 +24,8 @@ from otelprof.export.report import ExportCounts, Report
 # The last push counts the last spans, so it comes after them and needs time of its own.
 _LAST_PUSH_SHARE = 0.25
 _SUMMARY_SECONDS = 0.7
+# The part of the time for closing that the last analysis may take. The rest is for sending what it finds.
+_ANALYSIS_SHARE = 0.5
 
 
 class Outputs:
@@ -138,12 +140,12 @@ class Outputs:
         if self._uploader:
             self._uploader.hurry()
 
-    def begin_close(self, finished: bool) -> None:
-        """After this, the findings cover the last step."""
+    def begin_close(self, deadline: float, finished: bool) -> None:
+        """After this, the findings cover the last step, unless their analysis is too slow."""
         # The job may be started again at once, and want the same port.
         if self._server:
             self._server.close()
-        self._summary.flush(finished, _SUMMARY_SECONDS)
+        self._summary.flush(finished, max(_ANALYSIS_SHARE * (deadline - time.monotonic()), _SUMMARY_SECONDS))
         if self._uploader:
             self._uploader.hurry()
 

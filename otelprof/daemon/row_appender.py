@@ -42,6 +42,7 @@ class RowAppender:
 
     def add(self, piece: Piece) -> None:
         if not self._is_live or self.waiting_bytes < _MAX_WAITING_BYTES:
+            self._counts.add_pending_rows(_LOSSES[self._kind], piece.rows)
             self._waiting.append(piece)
         else:
             self._counts.add_dropped(_LOSSES[self._kind], "queue_full", piece.rows)
@@ -60,10 +61,12 @@ class RowAppender:
         )
         try:
             summary.parent.mkdir(parents=True, exist_ok=True)
-            append_whole(path, content if pieces[0].is_packed else gzip.compress(content, compresslevel=4))
+            append_whole(path, content if pieces[0].is_packed else gzip.compress(content, compresslevel=1))
         except OSError:
             self._counts.add_dropped(_LOSSES[self._kind], "unwritable", rows)
             raise
+        finally:
+            self._counts.add_pending_rows(_LOSSES[self._kind], -rows)
         self._rows_in_file += rows
         if path.stat().st_size >= _FILE_BYTES or self._rows_in_file >= _ROWS_A_FILE:
             self._file, self._rows_in_file = self._file + 1, 0

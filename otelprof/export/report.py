@@ -5,7 +5,7 @@ import json
 import platform
 import threading
 from collections import Counter
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple, cast
 
 import msgspec
@@ -25,8 +25,7 @@ _SLOW_EXEMPLAR_NS = 120 * 10**9
 _CALLS_OF_A_HEALTHY_RUN = 16
 
 
-@dataclass(frozen=True)
-class Exemplar:
+class Exemplar(NamedTuple):
     trace_id: int
     # The value in its histogram.
     duration_ns: int
@@ -59,7 +58,7 @@ class Report:
     trail: Trail = field(default_factory=Trail)
 
     def as_stored(self, service: str, finished: bool, **more: object) -> bytes:
-        """The summary file, with `more` fields of a `Process`. It also has the last values of the counters."""
+        """The summary file: the last values of the counters, and `more` fields of a `Process`."""
         identity = asdict(self.identity)
         del identity["application_service"]
         has_trouble = any(incident.kind != "slow" for incident in self.totals.incidents)
@@ -86,17 +85,19 @@ class ExportCounts:
     """What the exporter counts. Any thread may use it."""
 
     def __init__(self, saved: bytes = b"") -> None:
-        exported, pending, dropped, exemplars, findings, clocks, cpu_ns, answer = (
-            json.loads(saved) if saved else (0, 0, [], [], [], None, 0, (0, ""))
+        exported, pending, pending_rows, dropped, exemplars, findings, clocks, cpu_ns, answer = (
+            json.loads(saved) if saved else (0, 0, {}, [], [], [], None, 0, (0, ""))
         )
         self.is_resumed = bool(saved)
         self._lock = threading.Lock()
         self._exported_spans: int = exported
         self._pending_spans: int = pending
+        # By the name of their loss, the rows that are not on disk yet.
+        self._pending_rows: Counter[str] = Counter(pending_rows)
         self._cpu_ns: int = cpu_ns
         self._dropped = Counter({(what, reason): count for what, reason, count in dropped})
         self._exemplars = {(name, label, bucket): Exemplar(*each) for name, label, bucket, each in exemplars}
-        self._findings = msgspec.convert(findings, list[Finding], dec_hook=encoding.site_from_json)
+        self.findings = msgspec.convert(findings, list[Finding], dec_hook=encoding.site_from_json)
         self.clocks = msgspec.convert(clocks, Clocks) if clocks else None
         # The number of the job's last request for its tables, and those tables. See `daemon.packing`.
         self.answer: tuple[int, str] = cast("tuple[int, str]", tuple(answer))
@@ -109,14 +110,15 @@ class ExportCounts:
         with self._lock:
             self.has_changed = False
             dropped = [(*key, count) for key, count in self._dropped.items()]
-            exemplars = [(*key, astuple(each)) for key, each in self._exemplars.items()]
+            exemplars = [(*key, each) for key, each in self._exemplars.items()]
             return json.dumps(
                 [
                     self._exported_spans,
                     self._pending_spans,
+                    self._pending_rows,
                     dropped,
                     exemplars,
-                    msgspec.to_builtins(self._findings, enc_hook=encoding.site_to_json),
+                    msgspec.to_builtins(self.findings, enc_hook=encoding.site_to_json),
                     msgspec.to_builtins(self.clocks),
                     self._cpu_ns,
                     self.answer,
@@ -125,7 +127,7 @@ class ExportCounts:
 
     def set_findings(self, findings: list[Finding]) -> None:
         with self._lock:
-            self._findings = findings
+            self.findings = findings
             self.has_changed = True
 
     def set_answer(self, request: int, packed: str) -> None:
@@ -155,8 +157,16 @@ class ExportCounts:
             self._dropped["spans", reason] += lost
             self.has_changed = True
 
+    def add_pending_rows(self, what: str, rows: int) -> None:
+        with self._lock:
+            self._pending_rows[what] += rows
+            self.has_changed = True
+
     def drop_pending(self) -> None:
         self.finish(0, self._pending_spans, "exporter_died")
+        for what, rows in list(self._pending_rows.items()):
+            self.add_pending_rows(what, -rows)
+            self.add_dropped(what, "exporter_died", rows)
 
     def add_dropped(self, what: str, reason: str, count: int = 1) -> None:
         with self._lock:
@@ -183,6 +193,6 @@ class ExportCounts:
                 dict(dropped),
                 dict(self._exemplars),
                 ended_normally,
-                self._findings,
+                self.findings,
                 collective_ns=self.collective_ns,
             )

@@ -38,14 +38,23 @@ def summary() -> Figures | None:
     from otelprof.tables import encoding
     from otelprof.tables.process import Process
     from otelprof.tables.run import Run
+    from otelprof.tables.step_tables import Tables
     from otelprof.views import screen
 
-    tables, overall = packing.unpack(ExportCounts(recorded.export_counts).answer[1])
-    stored = recorded.report().as_stored(recorded.identity.service, finished=session is None, overall=overall)
+    packed = packing.unpack(ExportCounts(recorded.export_counts).answer[1])
+    stored = recorded.report().as_stored(
+        recorded.identity.service,
+        finished=session is None,
+        overall=packed.overall,
+        free_host_bytes=packed.free_host_bytes,
+        ranks_on_host=recorded.identity.ranks_on_host(),
+    )
     process = encoding.decoder(Process).decode(stored)
-    process.tables = tables
-    if process.steps and not overall:
+    process.tables = Tables(packed.ranges, packed.recent, packed.recorded)
+    if process.steps and not packed.overall:
         log.say("the exporter has not answered, so this summary has only the counts and times of whole steps")
+    elif packed.left_out:
+        log.say(f"the tables are large, so this summary leaves out {packed.left_out}. Run `otelprof summary`")
     found = of_run.analyse(Run([process], is_whole=False))
     screen.show(found)
     return Figures(schema.as_json(found))

@@ -99,7 +99,8 @@ def test_loader_workers_stay_silent(job, method):
     assert len(job.said) == 1
     (process,) = job.processes
     assert process["steps"]["train"]["steps"] == 4
-    assert len(list(job.out.rglob("*.*"))) == 5
+    kinds = sorted(file.suffix for file in job.out.rglob("*.*"))
+    assert kinds == [".json", ".jsonl", ".ops", ".recorded", ".rollup", ".rows"]
 
 
 def test_each_rank_under_torchrun_has_its_own_port(job):

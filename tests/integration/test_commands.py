@@ -3,7 +3,6 @@ import os
 import signal
 import socket
 
-import msgspec
 import pytest
 from click.testing import CliRunner
 from support.jobs import ROOT, eventually, free_port, targets
@@ -12,6 +11,7 @@ from support.models import Training
 import otelprof
 from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli import main
+from otelprof.tables import encoding
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
 
@@ -185,5 +185,6 @@ def test_capture_of_a_process_that_is_not_recording_fails(job):
 def test_the_verdict_says_that_recording_ended_early(record):
     with record() as run:
         Training().run(2)
-    verdict = analysis.analyse(Run([msgspec.convert({**run.summary, "fault": "odd"}, Process)])).verdict
+    process = encoding.decoder(Process).decode(json.dumps({**run.summary, "fault": "odd"}))
+    verdict = analysis.analyse(Run([process])).verdict
     assert verdict.startswith("Recording ended early, after an internal error (odd).")

@@ -2,6 +2,7 @@ import ctypes
 import errno
 import fcntl
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -167,6 +168,8 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_job(error, mon
         signal.raise_signal(signal.SIGUSR1)
 
     training = Training()
+    # A model's call runs Python of ours only if it may have a parent span, which takes this module.
+    importlib.import_module("opentelemetry.trace")
     monkeypatch.setattr("otelprof.core.context.marked_step", signal_comes)
     before = signal.signal(signal.SIGUSR1, handler)
     try:

@@ -135,7 +135,7 @@ def test_an_exporter_that_is_slow_to_start_is_never_joined_by_a_second(job):
     assert ((job.folder / "starts").read_text(), job.summary["finished"]) == ("\n", True)
 
 
-def test_totals_that_outgrow_the_channel_lose_their_tables_and_say_so(record):
+def test_names_that_would_outgrow_the_channels_totals_cost_no_steps(record):
     import torch
 
     import otelprof
@@ -150,8 +150,11 @@ def test_totals_that_outgrow_the_channel_lose_their_tables_and_say_so(record):
                             pass
                 next(drain())
     assert [each["steps"] for each in run.summary["steps"].values()] == [3] * 32
-    assert run.dropped["totals", "too_large"] > 0
-    assert {bool(each["usual"]["ranges"]) for each in run.summary["steps"].values()} == {True, False}
+    assert ("totals", "too_large") not in run.dropped
+    # Ranges travel in the steps' rows, and a row that finds no room is counted.
+    lost = sum(count for (what, _), count in run.dropped.items() if what == "history_rows")
+    assert sum(row.get("steps", 1) for row in run.summary["overall"]) + lost == 3 * 32
+    assert any(row.get("ranges") for row in run.summary["overall"])
 
 
 @pytest.mark.parametrize("filled_by", ["its own traces", "the job"])

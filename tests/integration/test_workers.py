@@ -8,7 +8,7 @@ from support.jobs import eventually, exporters
 from support.receivers import HttpReceiver
 
 from otelprof.daemon.merging import merged
-from otelprof.export.totals import Totals
+from otelprof.runtime.lifecycle import THIS_PROCESS
 
 TASKS = """
 import multiprocessing
@@ -43,7 +43,8 @@ if __name__ == "__main__":
     (shared,) = job.processes
     assert (shared["processes"], count(job, "infer"), shared["finished"]) == (tasks, tasks, True)
     assert sum(step.name == "infer" for step in job.steps) == tasks
-    assert len([file for file in job.out.glob("*/*") if file.is_file()]) == 4
+    kinds = sorted(file.suffix for file in job.out.glob("*/*") if file.is_file())
+    assert kinds == [".json", ".jsonl", ".recorded", ".rollup", ".rows"]
     eventually(lambda: not exporters(job.folder), 10)
 
 
@@ -152,9 +153,9 @@ children = [multiprocessing.get_context("fork").Process(target=work, args=[name]
 def test_merged_totals_add_up_and_stay_bounded(record):
     from support.models import Training
 
-    with record(level="deep") as run:
+    with record(level="deep"):
         Training().run(4)
-    one = msgspec.convert(run.summary, Totals)
+    one = THIS_PROCESS.last_recorded.report().totals
     before, all = copy.deepcopy(one), one
     for number in range(299):
         all = merged(
@@ -169,5 +170,5 @@ def test_merged_totals_add_up_and_stay_bounded(record):
     train = all.steps["train"]
     assert (sum(train.buckets), sum(count for _, count in train.times_ns)) == (900, 900)
     assert train.ops["aten::addmm"].calls == 300 * one.steps["train"].ops["aten::addmm"].calls
-    assert (train.memory, len(train.timeline) <= 256) == (one.steps["train"].memory, True)
+    assert (train.memory, len(train.peaks) <= 128) == (one.steps["train"].memory, True)
     assert sum(each.has_label for each in all.steps.values()) == 7

@@ -2,17 +2,17 @@
 
 import tracemalloc
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 from support.jobs import eventually
 
 import otelprof
-from otelprof.daemon import files
-from otelprof.daemon import table_keeper as history
+from otelprof.daemon import files, table_keeper
 from otelprof.export.report import ExportCounts
-from otelprof.runtime import lifecycle
-from otelprof.tables.rollup import Histories
+from otelprof.tables import encoding
+from otelprof.tables.rollup import Rollup
 from otelprof.tables.rows import Line, Row
+from otelprof.tables.site import NO_SITE, Site
 
 
 @pytest.fixture
@@ -24,40 +24,40 @@ def traced():
 def rows(numbers):
     """Each has a line and an op that no other has."""
     for number in numbers:
-        lines = [Line(f"train.py:{number} in main", "", "", "other", False, 1000)]
+        lines = [Line(Site("train.py", number, "main"), NO_SITE, "", "other", False, 1000)]
         yield Row(
             number, "train", 1, 1000, phases_ns={"other": 1000}, lines=lines, ops_ns={f"op {number}": 1}
         )
 
 
-def test_a_history_stops_growing():
-    histories, sizes = Histories(), []
+def test_a_rollup_stops_growing():
+    rollup, sizes = Rollup(), []
     # By the first of these, every coarse row has as many lines and ops as it can hold.
-    for numbers in (range(2**13), range(2**13, 2**15)):
-        histories.add(rows(numbers))
-        kept = [*histories.by_name["train"].coarse(), *histories.recent("train")]
+    for numbers in (range(2**14), range(2**14, 2**16)):
+        rollup.add(rows(numbers))
+        kept = [*rollup.ranges()[0].rows, *rollup.overall(), *rollup.recent]
         sizes.append(sum(1 + len(row.lines) + len(row.ops_ns) for row in kept))
-    assert sizes[1] <= sizes[0]
+    # The narrow early ranges are the exception: each doubling of the run adds a few.
+    assert sizes[1] <= 1.05 * sizes[0]
 
 
-def test_a_backlog_of_rows_is_not_decoded_at_once(record, tmp_path, traced, monkeypatch):
-    with record():
-        report = lifecycle.THIS_PROCESS.session.recorded().report()
-    monkeypatch.setattr("otelprof.findings.kinds.OF_HISTORY", ())
-    monkeypatch.setattr("otelprof.tables.rollup._MUCH_ROOM", (16, 100))
-    keeper = history.HistoryKeeper(ExportCounts(), is_live=True)
+def test_a_backlog_of_rows_is_not_decoded_at_once(tmp_path, traced):
+    keeper = table_keeper.TableKeeper(ExportCounts(), is_live=True)
+    text_bytes = 0
     for first in range(0, 10_000, 100):
-        keeper.steps.add(msgspec.json.Encoder().encode_lines(rows(range(first, first + 100))))
-    text_bytes = keeper.steps.waiting_bytes
+        # The same rows each time, so that the rollup itself stays small.
+        text = encoding.ENCODER.encode_lines([replace(row, number=first) for row in rows(range(100))])
+        keeper.add_rows(text)
+        text_bytes += len(text)
     traced.start()
-    keeper.update(tmp_path / "rank0.summary.json", report, last=False)
+    keeper.write(tmp_path / "rank0.summary.json", is_last=False)
     # One copy of the text is made for the file. All the decoded rows would take several times as much.
     assert traced.get_traced_memory()[1] < 2 * text_bytes
 
 
 def test_a_full_batch_of_rows_is_written_before_the_summary_is_due(record, monkeypatch):
     monkeypatch.setattr(files, "_SUMMARY_SECONDS", 3600)
-    monkeypatch.setattr(history, "_BATCH_BYTES", 2000)
+    monkeypatch.setattr(table_keeper, "_BATCH_BYTES", 2000)
     # A slow step or a stall could cause a write of its own.
     with record(max_spans=1, slow_factor=1e6, stall_after="1h") as run:
         for _ in range(20):
