@@ -26,7 +26,7 @@ def _otelprof(base, new):
 
 def _traceml_summary(run):
     """The means that its summary of a run holds, from the same steps that otelprof compares."""
-    steps = list(run.files[0].points())[4:]
+    steps = list(run.first.tables.steps())[4:]
     phases = {
         f"{'input_wait' if phase == 'data' else phase}_ms": statistics.fmean(
             each.phases_ns.get(phase, 0) for each in steps

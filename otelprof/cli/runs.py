@@ -1,6 +1,7 @@
 """What the commands that take a `RUN` share."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,9 +26,26 @@ def refuse_to_overwrite(output: Path | None, names: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def impossible_values() -> Iterator[None]:
+    """Reading checks each value's type and size, but not that it makes sense, as a negative time does not."""
     try:
         yield
+    except (OptionError, OSError):
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+        raise NoRun(
+            f"the run cannot be analysed ({cause}). One of its files holds a value that no job writes, "
+            "or else this is a fault in otelprof, which you could report"
+        ) from error
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        with impossible_values():
+            yield
     except BrokenPipeError:
         raise
     except (NoRun, OptionError, OSError) as error:

@@ -9,6 +9,7 @@ import msgspec
 
 from otelprof.analysis.summary import of_run as analysis
 from otelprof.analysis.summary import one_step, schema
+from otelprof.cli import runs
 from otelprof.core import log
 from otelprof.core.errors import OptionError
 from otelprof.ingest.stored import folders
@@ -37,7 +38,7 @@ def summary(paths: tuple[str, ...], as_json: bool, step: int | None, watch: bool
     if watch and step is not None:
         raise click.UsageError("--watch follows a whole run, so it cannot be given with --step")
     try:
-        with opening.Source(paths) as source:
+        with runs.impossible_values(), opening.Source(paths) as source:
             _summarise(source, as_json, step, watch)
     except OptionError as error:
         raise click.UsageError(log.printable(str(error))) from None
@@ -65,11 +66,11 @@ def _summarise(source: opening.Source, as_json: bool, step: int | None, watch: b
 
 
 def _list_other_runs(folder: Path) -> None:
-    if runs := [files[0].parent for files in folders.summary_files(folder)[1:] if files[0].exists()]:
-        others = [run.name for run in runs]
+    if other_runs := [files[0].parent for files in folders.summary_files(folder)[1:] if files[0].exists()]:
+        others = [run.name for run in other_runs]
         more = f" and {len(others) - _LISTED_RUNS:,} more" if len(others) > _LISTED_RUNS else ""
         log.say(
-            f"this is the run that wrote last. {runs[0].parent} also holds "
+            f"this is the run that wrote last. {other_runs[0].parent} also holds "
             f"{', '.join(others[:_LISTED_RUNS])}{more}. Give one's folder to see it"
         )
 

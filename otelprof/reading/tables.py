@@ -2,15 +2,19 @@
 
 import functools
 import itertools
+import shutil
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import duckdb
 import msgspec
 
 from otelprof.analysis.summary import findings
 from otelprof.ingest.stored import traces
+from otelprof.ingest.stored.table_files import StoredTables
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
 from otelprof.tables.site import Site
@@ -24,6 +28,8 @@ def _site_as_json(site: Site) -> dict[str, object]:
 _ENCODER = msgspec.json.Encoder(enc_hook=_site_as_json)
 _SITE = "STRUCT(file VARCHAR, line BIGINT, function VARCHAR, shown VARCHAR)"
 _ROWS_A_WRITE = 10_000
+_THREADS = 2
+_Owner = tuple[Run, Process]
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,11 @@ def _types(**keys: str) -> dict[str, str]:
         for kind, own in keys.items()
         for key in own.split()
     }
+
+
+def _stored(process: Process) -> StoredTables:
+    """Trace files are imported first, so every run that is queried is a stored one."""
+    return cast(StoredTables, process.tables)
 
 
 def _spans(run: Run, process: Process) -> Iterator[object]:
@@ -160,7 +171,15 @@ def _or(default: str, columns: str) -> str:
 
 
 _EMPTY = "''"
-_OWNER = "STRUCT(filename VARCHAR, run_id VARCHAR, attempt BIGINT, rank BIGINT, owner_pid BIGINT)"
+# A row without an end was made from a summary, which has only its time.
+_ZERO_IF_STORED = "CASE WHEN source.end_unix_ns <> 0 THEN 0 END"
+_OWNER = (
+    "STRUCT(filename VARCHAR, run_id VARCHAR, attempt BIGINT, rank BIGINT, owner_pid BIGINT, "
+    "has_device_time BOOLEAN)"
+)
+_FAIL_ON_A_LOST_KEY = """WHERE CASE
+  WHEN number IS NULL OR name IS NULL OR end_unix_ns IS NULL OR time_ns IS NULL
+  THEN error('a line lacks a key') ELSE true END"""
 # The shortest time of any rank for a call is its transfer, and the rest is waiting.
 _COLLECTIVES = """
   name, number, process_group, kind, calls, bytes, time_ns - transfer_ns AS wait_ns, transfer_ns, time_ns
@@ -184,10 +203,12 @@ TABLES = {
         "steps",
         "name, number, coalesce(steps, 1) AS steps, nullif(end_unix_ns, 0) AS end_unix_ns, time_ns, "
         "coalesce(outcome, '') AS outcome, coalesce(longest_ns, time_ns) AS longest_ns, "
-        f"{_or('0', 'cpu_ns device_ns')}, "
+        f"{_or(_ZERO_IF_STORED, 'cpu_ns')}, "
+        f"CASE WHEN has_device_time THEN coalesce(device_ns, {_ZERO_IF_STORED}) END AS device_ns, "
         "try_cast(coalesce(list_sum(map_values(waits_ns)), 0) AS BIGINT) AS host_wait_ns, "
-        f"{_or('0', 'resident_bytes device_bytes')}, coalesce(elements, 0) AS input_elements, "
-        f"{_or('0', 'input_tokens output_tokens')}, pid FROM source",
+        f"{_or(_ZERO_IF_STORED, 'resident_bytes device_bytes')}, "
+        f"coalesce(elements, {_ZERO_IF_STORED}) AS input_elements, "
+        f"{_or(_ZERO_IF_STORED, 'input_tokens output_tokens')}, pid FROM source",
     ),
     "phases": Table(
         "The time of a row of steps in one phase",
@@ -212,8 +233,8 @@ TABLES = {
         "The self time of some steps at one place. A process's rows add up to its life",
         "profile",
         "pid, part, name, number, steps, outcome, phase, source.site.shown AS site, "
-        "library_site.shown AS library_site, module, op, kernel, host_ns, device_ns, source.site.file AS file, "
-        "source.site.line AS line, source.site.function AS function FROM source",
+        "library_site.shown AS library_site, module, op, kernel, host_ns, device_ns, "
+        "source.site.file AS file, source.site.line AS line, source.site.function AS function FROM source",
     ),
     "collectives": Table(
         "The collectives of one kind and group in a row of steps",
@@ -231,7 +252,8 @@ TABLES = {
     "findings": Table(
         "A finding, as in the summary. The most important come first",
         "findings",
-        "kind, title, advice, share, steps, ranks, trace_id, subject, site.shown AS site, interval_unix_ns FROM source",
+        "kind, title, advice, share, steps, ranks, trace_id, subject, site.shown AS site, "
+        "interval_unix_ns FROM source",
         has_rank=False,
     ),
     "processes": Table(
@@ -244,28 +266,55 @@ class Loader:
     def __init__(self, runs: list[Run], scratch: Path) -> None:
         self._owners = [(run, process) for run in runs for process in run.processes]
         self._scratch = scratch
+        self._has_damaged_steps = False
 
     def load(self, connection: duckdb.DuckDBPyConnection, name: str, with_rows: bool) -> None:
+        """The lines of steps are checked only once DuckDB has failed on some, because checking is slow."""
+        if with_rows and TABLES[name].source == "steps" and not self._has_damaged_steps:
+            try:
+                self._create(connection, name, self._owners, is_checked=False)
+                return
+            except (duckdb.InvalidInputException, duckdb.DataError):
+                self._has_damaged_steps = True
+                shutil.rmtree(self._scratch / "steps")
+        self._create(connection, name, self._owners if with_rows else [], is_checked=True)
+
+    def _write(self, folder: Path, source: _Source, owners: list[_Owner], is_checked: bool) -> None:
+        def write(index: int) -> None:
+            run, process = owners[index]
+            rows: Iterable[object]
+            if is_checked:
+                rows, texts = source.rows(run, process), list[bytes]()
+            else:
+                rows, texts = _stored(process).steps_as_json()
+            with open(folder / str(index), "wb") as out:
+                rows = iter(rows)
+                while batch := list(itertools.islice(rows, _ROWS_A_WRITE)):
+                    out.write(_ENCODER.encode_lines(batch))
+                out.writelines(texts)
+
+        folder.mkdir()
+        (folder / "none").touch()
+        # zlib and the disk do not need the GIL.
+        with ThreadPoolExecutor(1 if is_checked else _THREADS) as threads:
+            list(threads.map(write, range(len(owners))))
+
+    def _create(
+        self, connection: duckdb.DuckDBPyConnection, name: str, owners: list[_Owner], is_checked: bool
+    ) -> None:
         table, source = TABLES[name], _SOURCES[TABLES[name].source]
-        owners = self._owners if with_rows else []
-        folder = self._scratch / (table.source if with_rows else "empty")
+        folder = self._scratch / (table.source if owners else "empty")
         if not folder.exists():
-            folder.mkdir()
-            (folder / "none").touch()
-            for index, (run, process) in enumerate(owners):
-                rows = iter(source.rows(run, process))
-                with open(folder / str(index), "wb") as out:
-                    while batch := list(itertools.islice(rows, _ROWS_A_WRITE)):
-                        out.write(_ENCODER.encode_lines(batch))
-        # A sum in a crafted file can exceed a column's range. DuckDB then leaves that value out.
+            self._write(folder, source, owners, is_checked)
+        # A sum in a crafted file can exceed a column's range. With `ignore_errors`, that value is left out.
         connection.execute(
             f"""CREATE TABLE {name} AS WITH
             owners AS (SELECT unnest($owners::{_OWNER}[], recursive := true)),
             source AS (
               SELECT *{"" if "pid" in source.types else ", owner_pid AS pid"}
               FROM read_json($files, format = 'newline_delimited', filename = true, columns = {source.types},
-                ignore_errors = true)
-              JOIN owners USING (filename))
+                ignore_errors = {is_checked})
+              JOIN owners USING (filename) {"" if is_checked else _FAIL_ON_A_LOST_KEY})
             SELECT run_id, {"attempt, rank, " if table.has_rank else ""}{table.columns}""",
             {
                 "files": [str(folder / str(at)) for at in ("none", *range(len(owners)))],
@@ -276,6 +325,7 @@ class Loader:
                         "attempt": each.attempt,
                         "rank": each.rank,
                         "owner_pid": each.pid,
+                        "has_device_time": _stored(each).has_device_time,
                     }
                     for at, (_, each) in enumerate(owners)
                 ],

@@ -1,19 +1,17 @@
 """`otelprof compare`, on made-up runs whose noise is known."""
 
-import gzip
 import json
 import math
 import random
 from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 from click.testing import CliRunner
 from support.models import Training
+from support.stored_runs import store
 
 from otelprof.cli import main
-from otelprof.ingest.stored import table_files as history
 from otelprof.tables.rows import Row
 
 DATA = Path(__file__).parents[1] / "data/format-1"
@@ -23,7 +21,6 @@ PHASES = {"data": 0.3e6, "forward": 30e6, "backward": 45e6, "optimizer": 22e6, "
 @pytest.fixture
 def made_up(tmp_path):
     """Each run's speed drifts, so that neighbouring steps are alike. Its first step is a long start-up."""
-    template = json.loads(next((DATA / "two-ranks").glob("rank0*.summary.json")).read_text())
     chooser = random.Random(0)
 
     def make(speed=1, waits=0, every=0, drift=0.002, torch_version="2.13.0", steps=300, **factors):
@@ -46,20 +43,13 @@ def made_up(tmp_path):
                     number + 1,
                     sum(phases.values()),
                     outcome,
-                    (),
-                    phases,
-                    cpu,
-                    {"core": round(waits)},
+                    phases_ns=phases,
+                    cpu_ns=cpu,
+                    waits_ns={"core": round(waits)},
                 )
             )
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
-        folder.mkdir()
-        summary = folder / "rank0-node-1.summary.json"
-        template["steps"]["train"]["steps"] = steps
-        summary.write_text(json.dumps({**template, "world_size": 1, "torch_version": torch_version}))
-        history.path_of(summary, "rows", 0).write_bytes(
-            gzip.compress(msgspec.json.Encoder().encode_lines(rows))
-        )
+        store(folder, rows, torch_version=torch_version)
         return folder
 
     return make

@@ -60,9 +60,9 @@ def test_csv_holds_nothing_that_a_terminal_obeys(record):
 def test_csv_of_format_1_leaves_empty_what_that_lacks(tmp_path):
     export(DATA / "two-ranks", "csv", "-o", tmp_path / "steps.csv")
     table = pandas.read_csv(tmp_path / "steps.csv")
-    assert table.groupby("rank").time_ns.count().to_dict() == {0: 29, 1: 29}
+    assert table.groupby("rank").time_ns.count().to_dict() == {0: 30, 1: 30}
     assert table.phase_forward_ns.isna().all()
-    assert list(table[table.outcome.notna()].step) == [21, 20]
+    assert list(table[table.outcome.notna()].step) == [0, 21, 0, 20]
 
 
 @pytest.mark.parametrize("run", ["gpu", "two-ranks"])

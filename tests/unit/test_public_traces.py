@@ -11,6 +11,8 @@ from support.jobs import ROOT
 from support.receivers import HttpReceiver
 from support.traces import summary_of
 
+import otelprof
+
 FOLDER = Path(os.environ.get("PUBLIC_TRACES") or ROOT.parent / "shared/traces")
 EVIDENCE = FOLDER.with_name("evidence")
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the public traces are not here")
@@ -94,6 +96,14 @@ def test_breakdown_and_verdict(name, verdict):
     expected = json.loads((FOLDER / "breakdown.json").read_text()).get(f"{name}.json.gz")
     assert [each["breakdown"] for each in summary["devices"]] == ([expected] if expected else [])
     assert verdict in summary["verdict"]
+
+
+@pytest.mark.parametrize("name", ["alexnet-no-steps.json.gz", "rocm.json.gz", "two-ranks-0.json.gz"])
+def test_the_profile_has_all_the_time_of_the_kernels(name):
+    kernels = otelprof.load(FOLDER / name).sql(
+        "SELECT sum(device_ns) FROM profile WHERE kernel NOT ILIKE 'mem%'"
+    )
+    assert kernels.fetchall() == [(pytest.approx(EXPECTED[name]["kernel_ns"], rel=1e-3),)]
 
 
 @pytest.mark.parametrize("name", ["alexnet-no-steps", "ddp-nccl", "triton", "two-ranks-0"])

@@ -66,6 +66,45 @@ def test_queries_give_the_figures_of_the_summary(runs, name):
     ]
 
 
+@pytest.mark.parametrize("name", ["deep", "two-ranks"])
+def test_the_profile_adds_up_to_the_run_and_to_each_phase(runs, name):
+    run = otelprof.load(runs / name)
+    parts = run.sql("SELECT part, sum(host_ns) / count(DISTINCT rank) FROM profile GROUP BY part").fetchall()
+    expected = {part: time for part, time in run.summary["run_ns"].items() if time}
+    assert dict(parts) == pytest.approx(expected, rel=1e-3, abs=1000)
+    by_phase = "SELECT phase, sum({}) FROM {} WHERE outcome = '' GROUP BY phase"
+    assert dict(run.sql(by_phase.format("host_ns", "profile")).fetchall()) == pytest.approx(
+        dict(run.sql(by_phase.format("time_ns", "phases")).fetchall()), abs=200
+    )
+    assert run.sql("SELECT min(host_ns) >= 0 AND min(device_ns) >= 0 FROM profile").fetchall() == [(True,)]
+
+
+def test_the_profile_has_places_and_null_where_they_are_unknown(runs):
+    rows = query(runs / "deep", "FROM profile", "--limit", 100_000)
+    assert " ".join(rows[0]) == (
+        "run_id attempt rank pid part name number steps outcome phase site library_site module op kernel "
+        "host_ns device_ns file line function"
+    )
+    assert not any(value == "" for row in rows for key, value in row.items() if key != "outcome")
+    outside_steps = next(row for row in rows if row["part"] == "after_last_step")
+    assert [outside_steps[key] for key in ("name", "number", "steps", "outcome", "site")] == [None] * 5
+    products = [row for row in rows if (row["op"], row["outcome"]) == ("aten::addmm", "")]
+    assert {(row["phase"], row["function"], row["kernel"]) for row in products} == {
+        ("forward", "Training.loss", None)
+    }
+    assert all(row["module"] and row["file"].endswith("/support/models.py") for row in products)
+    assert all(row["site"] == f"models.py:{row['line']} in Training.loss" for row in products)
+
+
+def test_the_profile_has_the_device_time_of_the_summary():
+    run = otelprof.load(DATA / "format-3/gpu")
+    on_device = run.sql(
+        "SELECT sum(device_ns) / any_value(steps) FROM profile WHERE outcome = '' AND op IS NOT NULL"
+    )
+    ops = run.summary["steps"][0]["ops"]
+    assert on_device.fetchall() == [(pytest.approx(sum(op["gpu_ns_per_step"] for op in ops), rel=0.01),)]
+
+
 def test_ops_have_their_shapes_modules_and_forward_lines(runs):
     rows = query(runs / "deep", "SELECT * FROM ops WHERE number = 5 AND op IN ('aten::addmm', 'aten::mm')")
     forward = {(each["module"], each["site"]) for each in rows if each["phase"] == "forward"}
@@ -141,7 +180,7 @@ def test_nothing_changes_a_loaded_run():
 
 def test_a_query_has_a_limit_on_memory(monkeypatch):
     monkeypatch.setattr("otelprof.reading.query._QUERY_BYTES", 2**25)
-    run = otelprof.load(DATA / "format-2")
+    run = otelprof.load(DATA / "format-2/two-ranks")
     with pytest.raises(duckdb.OutOfMemoryException):
         run.sql("SELECT median(range) FROM range(100000000)").fetchall()
     assert run.sql("SELECT count(*) FROM steps").fetchall() == [(180,)]
@@ -166,9 +205,10 @@ def test_parquet_has_the_same_tables_and_load_needs_no_torch(tmp_path):
     assert counts == {
         name: query(DATA / "format-1/two-ranks", f"SELECT count(*) n FROM {name}")[0]["n"] for name in counts
     }
-    assert len(counts) == 8
+    assert len(counts) == 9
+    run = str(DATA / "format-2/two-ranks")
     code = (
-        f"import gc, sys, otelprof; found = otelprof.load({str(DATA / 'format-2')!r}).sql('FROM steps'); "
+        f"import gc, sys, otelprof; found = otelprof.load({run!r}).sql('FROM steps'); "
         "gc.collect(); assert len(found.fetchall()) == 180 and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -47,6 +47,8 @@ def read_from(open_stream: Callable[[], IO[bytes]], file: Path, is_finished: boo
 
 
 def _members(unpacker: bounded.Unpacker, file: Path, is_finished: bool) -> Iterator[bytes]:
+    if is_finished and not unpacker.has_member():
+        warn(file, "it is empty")
     damaged = 0
     while damaged < _MAX_DAMAGED_MEMBERS and unpacker.has_member():
         text = io.BytesIO()
@@ -63,8 +65,9 @@ def _members(unpacker: bounded.Unpacker, file: Path, is_finished: bool) -> Itera
             if is_finished:
                 warn(file, "it is cut short")
             text.truncate(text.getvalue().rfind(b"\n") + 1)
-        yield text.getvalue()
-        if text.getvalue()[-1:] not in (b"", b"\n"):
+        lines = text.getvalue()
+        yield lines
+        if lines[-1:] not in (b"", b"\n"):
             # Otherwise a damaged last line would take the next member's first line with it.
             yield b"\n"
 

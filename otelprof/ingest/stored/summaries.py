@@ -42,13 +42,21 @@ def read(file: Path, member_count: MemberCount, fetch: Fetch = no_fetch) -> Proc
         process = _decode(bounded.read_whole(file, MAX_BYTES), file, fetch)
         if len(process.steps) > MAX_STEP_NAMES:
             raise ValueError(f"it has over {MAX_STEP_NAMES} names of steps")
+        _check_integers(process)
         member_count.add(process.trail)
         return process
     except (AttributeError, KeyError, TypeError, RecursionError):
         log.say(f"{file} is left out: it is not an otelprof summary")
+    except OverflowError:
+        log.say(f"{file} is left out: it has a number of over 64 bits")
     except (OSError, ValueError, msgspec.DecodeError) as error:
         log.say(f"{file} is left out: {getattr(error, 'strerror', None) or error}")
     return None
+
+
+def _check_integers(process: Process) -> None:
+    """Raises `OverflowError` for one of over 64 bits, which JSON can hold, but MessagePack cannot."""
+    msgspec.msgpack.encode(process, enc_hook=lambda site: None)
 
 
 def _decode(text: bytes, file: Path, fetch: Fetch) -> Process:

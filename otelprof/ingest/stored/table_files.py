@@ -8,11 +8,15 @@ import bisect
 import functools
 import glob
 import io
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec import structs
 
 from otelprof.ingest.stored import row_files
 from otelprof.tables import SUMMARY_SUFFIX, encoding
@@ -55,6 +59,9 @@ def all_of(summary: Path) -> list[Path]:
 
 
 class StoredTables(Tables):
+    # Whether rows have `device_ns`. Otherwise its 0 means that it is unknown.
+    has_device_time = True
+
     def __init__(self, summary: Path, process: Process, fetch: Fetch = no_fetch) -> None:
         self._summary, self._fetch = summary, fetch
         self._overall, self._is_finished = process.overall, process.finished
@@ -77,16 +84,50 @@ class StoredTables(Tables):
         return (row for file in self._files("ops") for row in self._read(file, OpRow) if row.op)
 
     def steps(self) -> Iterator[Row]:
-        rows = self._own_rows()
-        if (lacking := _count(self._overall) - _count(rows)) <= 0:
+        decoded: list[Row] = []
+        lines = 0
+        for file, text in self._row_texts():
+            decoded += self._decode_rows(text, file)
+            lines += text.count(b"\n")
+        rows = _with_final_outcomes(decoded)
+        # A damaged line counts as a step, so that no coarse row replaces the sound rows around it.
+        lacking = _count(self._overall) - _count(rows) - (lines - len(decoded))
+        if lacking <= 0:
             return iter(rows)
-        # The oldest files are deleted to make room, and that is no loss.
-        if self._is_finished and min(numbered(self._summary, "rows"), default=0) == 0:
+        if self._is_finished and not self._has_deleted_files():
             self._warn_of_lost_rows(lacking)
-        by_name = grouped(rows, lambda row: row.name)
-        for name, ranges in self.all_ranges().items():
-            by_name[name] = _filled(by_name[name], ranges)
-        return iter(sorted((row for own in by_name.values() for row in own), key=lambda row: row.end_unix_ns))
+        return iter(self._with_coarse_rows(rows))
+
+    def steps_as_json(self) -> tuple[list[Row], list[bytes]]:
+        """`steps`, split into the first rows, and the rest as the lines of JSON that were stored.
+
+        The lines are not checked, and their sites may be in any form. Decoding them would take several times
+        as long as a query does.
+        """
+        files, texts = [], []
+        for file, text in self._row_texts():
+            files.append(file)
+            texts.append(text)
+        ends = [self._end_of_rows_judged_again(text) for text in texts]
+        has_deleted_files = self._has_deleted_files()
+        if has_deleted_files:
+            # The first rows that are left share a coarse row with some that are gone.
+            width = max((ranges.width for ranges in self.all_ranges().values()), default=1)
+            ends[0] = max(ends[0], _end_of_lines(texts[0], 2 * width))
+        rows: list[Row] = []
+        for at, file in enumerate(files):
+            end = len(texts[at]) if any(ends[at + 1 :]) else ends[at]
+            if end:
+                rows += self._decode_rows(texts[at][:end], file)
+                texts[at] = texts[at][end:]
+        rows = _with_final_outcomes(rows)
+        if has_deleted_files and rows:
+            rows = self._with_coarse_rows(rows, until_unix_ns=rows[-1].end_unix_ns)
+        # A continuation row is no step.
+        in_texts = sum(text.count(b"\n") - text.count(b'"steps":0') for text in texts)
+        if _count(rows) + in_texts < _count(self._overall):
+            return list(self.steps()), []
+        return rows, texts
 
     def trace_files(self) -> list[Path]:
         """Every start of otelprof in one process writes to the same ones."""
@@ -100,7 +141,8 @@ class StoredTables(Tables):
         rollup, rolled_up = Rollup(stored), [row for ranges in stored for row in ranges.rows]
         if _count(rolled_up) < _count(self._overall) or not self._is_finished:
             until = max((row.end_unix_ns for row in rolled_up), default=-1)
-            rollup.add(row for row in self._own_rows(after_unix_ns=until) if row.end_unix_ns > until)
+            rows = self._stored_rows(after_unix_ns=until)
+            rollup.add(row for row in rows if row.end_unix_ns > until or row.replaces)
         # Where every file of a name's rows is lost, the sums in the summary are all that is left.
         names = {ranges.name for ranges in rollup.ranges()}
         rollup.add(row for row in self._overall if row.name not in names)
@@ -109,12 +151,14 @@ class StoredTables(Tables):
     @functools.cached_property
     def _rolled_up(self) -> dict[str, Ranges]:
         stored = self._stored_ranges()
-        is_whole = _count([row for ranges in stored for row in ranges.rows]) == _count(self._overall)
+        steps = _count([row for ranges in stored for row in ranges.rows])
+        is_whole = self._is_finished and steps == _count(self._overall)
         return {ranges.name: ranges for ranges in (stored if is_whole else self.rollup().ranges())}
 
     @functools.cached_property
     def _latest_rows(self) -> list[Row]:
-        return self._own_rows(most=RECENT_ROWS)
+        # Twice as many make up for those that replace others.
+        return _with_final_outcomes(self._stored_rows(most=2 * RECENT_ROWS))[-RECENT_ROWS:]
 
     @functools.cached_property
     def _recorded_steps(self) -> list[RecordedStep]:
@@ -133,30 +177,45 @@ class StoredTables(Tables):
             row_files.warn(file, "it is empty")
         return ranges
 
-    def _own_rows(self, most: int | None = None, after_unix_ns: int = -1) -> list[Row]:
+    def _stored_rows(self, most: int | None = None, after_unix_ns: int = -1) -> list[Row]:
         """The last so many, or all. Files whose rows all ended by that time may be left out."""
         rows: list[Row] = []
         for file in reversed(self._files("rows")):
-            # A few more make up for those that replace others.
-            rows = self._read_rows(file, most and 2 * most) + rows
-            if (most and len(rows) >= 2 * most) or (rows and 0 <= rows[0].end_unix_ns <= after_unix_ns):
+            rows = self._decode_rows(self._text(file, most), file) + rows
+            if (most and len(rows) >= most) or (rows and 0 <= rows[0].end_unix_ns <= after_unix_ns):
                 break
-        judged_again = {_step_of(row): row for row in rows if row.replaces}
-        if judged_again:
-            rows = [judged_again.get(_step_of(row), row) for row in rows if not row.replaces]
-            for row in judged_again.values():
-                row.replaces = False
-        return rows[-most:] if most else rows
+        return rows
 
-    def _read_rows(self, file: Path, most: int | None) -> list[Row]:
-        return self._read(file, Row, most)
+    def _with_coarse_rows(self, rows: list[Row], until_unix_ns: float = math.inf) -> list[Row]:
+        by_name = grouped(rows, lambda row: row.name)
+        for name, ranges in self.all_ranges().items():
+            by_name[name] = _filled(by_name[name], ranges, until_unix_ns)
+        return sorted((row for own in by_name.values() for row in own), key=lambda row: row.end_unix_ns)
+
+    def _has_deleted_files(self) -> bool:
+        """The oldest files are deleted to make room, and that is no loss."""
+        return min(numbered(self._summary, "rows"), default=0) > 0
+
+    def _end_of_rows_judged_again(self, text: bytes) -> int:
+        """The lines after this offset need no change."""
+        last = text.rfind(b'"replaces"')
+        return text.find(b"\n", last) + 1 if last >= 0 else 0
+
+    def _row_texts(self) -> Iterator[tuple[Path, bytes]]:
+        return ((file, self._text(file)) for file in self._files("rows"))
+
+    def _decode_rows(self, text: bytes, file: Path) -> list[Row]:
+        return row_files.decode(text, Row, file, self._decode_site)
 
     def _read(self, file: Path, kind: type[_Row], most: int | None = None) -> list[_Row]:
+        return row_files.decode(self._text(file, most), kind, file, self._decode_site)
+
+    def _text(self, file: Path, most: int | None = None) -> bytes:
         """The last so many lines, or all."""
         text = row_files.read(file, self._is_finished)
         if most:
-            text = b"\n".join(text.rsplit(b"\n", most + 1)[-most - 1 :])
-        return row_files.decode(text, kind, file, self._decode_site)
+            return b"\n".join(text.rsplit(b"\n", most + 1)[-most - 1 :])
+        return text
 
     _decode_site = staticmethod(encoding.site_from_json)
 
@@ -181,13 +240,26 @@ def _step_of(row: Row) -> tuple[str, int, int]:
     return row.name, row.number, row.end_unix_ns
 
 
+def _with_final_outcomes(rows: list[Row]) -> list[Row]:
+    """The row of a step that was judged again takes the place of its earlier one."""
+    final = {_step_of(row): structs.replace(row, replaces=False) for row in rows if row.replaces}
+    if not final:
+        return rows
+    return [final.get(_step_of(row), row) for row in rows if not row.replaces]
+
+
+def _end_of_lines(text: bytes, count: int) -> int:
+    """The offset after the first so many lines."""
+    return sum(map(len, itertools.islice(io.BytesIO(text), min(count, len(text)))))
+
+
 def _sort_of(row: Row) -> str:
     """Timed steps share a coarse row whatever their outcomes. The others keep theirs."""
     return USUAL if row.is_timed else row.outcome
 
 
-def _filled(rows: list[Row], ranges: Ranges) -> list[Row]:
-    """A coarse row replaces the rows of its steps, unless they are all there."""
+def _filled(rows: list[Row], ranges: Ranges, until_unix_ns: float) -> list[Row]:
+    """A coarse row that ended by that time replaces the rows of its steps, unless they are all there."""
     own_by_sort = grouped(rows, _sort_of)
     filled: list[Row] = []
     for sort, rolled_up in grouped(ranges.rows, _sort_of).items():
@@ -197,7 +269,11 @@ def _filled(rows: list[Row], ranges: Ranges) -> list[Row]:
         counts: Counter[int] = Counter()
         for place, row in zip(places, own, strict=True):
             counts[place] += row.steps
-        lacking = {place: row for place, row in enumerate(coarse) if counts[place] < row.steps}
+        lacking = {
+            place: row
+            for place, row in enumerate(coarse)
+            if counts[place] < row.steps and row.end_unix_ns <= until_unix_ns
+        }
         filled += lacking.values()
         filled += (row for place, row in zip(places, own, strict=True) if place not in lacking)
     return filled + [row for own in own_by_sort.values() for row in own]

@@ -6,7 +6,9 @@ single steps from all over the run.
 
 import functools
 import gzip
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,13 +21,15 @@ from otelprof.ingest.stored.migrations import totals
 from otelprof.ingest.stored.table_files import Fetch, StoredTables, path_of
 from otelprof.tables import encoding
 from otelprof.tables.collectives import Sums
-from otelprof.tables.process import Process
+from otelprof.tables.process import Process, UnplacedTables
 from otelprof.tables.rollup import Ranges, Rollup
-from otelprof.tables.rows import USUAL, OpRow, RecordedStep, Row, grouped, without_pauses
+from otelprof.tables.rows import USUAL, OpRow, RecordedStep, Row, grouped, total, without_pauses
 from otelprof.tables.site import NO_SITE, Site
 
 # A longer run's rollup is made from its coarse rows, because reading all its rows would take seconds.
 _MOST_ROWS_TO_ROLL_UP = 20_000
+# Each costs a search of the rows. A process judged only its first few steps again.
+_MOST_JUDGED_AGAIN = 256
 _MAX_BYTES = 256 * 2**20
 _Content = TypeVar("_Content")
 
@@ -93,6 +97,7 @@ class OldTables(StoredTables):
     ) -> None:
         super().__init__(summary, process, fetch)
         self._format, self._totals, self._facts = format, old.steps, process.steps
+        self.has_device_time = format >= 3
         self._outcomes = {
             (name, number): outcome for name, steps in old.steps.items() for number, outcome in steps.rejudged
         }
@@ -104,8 +109,16 @@ class OldTables(StoredTables):
         sampled = self._load("sampled", dict[str, _Sampled]) or {}
         return [_row_of_sample(name, sample) for sample in sampled.get(name, _Sampled()).samples] or rows
 
-    def _read_rows(self, file: Path, most: int | None) -> list[Row]:
-        rows = [row.as_row() for row in self._read(file, _Row, most)]
+    def _end_of_rows_judged_again(self, text: bytes) -> int:
+        """The summary has their outcomes."""
+        end = 0
+        for name, number in itertools.islice(self._outcomes, _MOST_JUDGED_AGAIN):
+            if (start := text.find(b'{"number":%d,"name":%s,' % (number, msgspec.json.encode(name)))) >= 0:
+                end = max(end, text.find(b"\n", start) + 1)
+        return end
+
+    def _decode_rows(self, text: bytes, file: Path) -> list[Row]:
+        rows = [row.as_row() for row in row_files.decode(text, _Row, file, site_from_text)]
         for row in rows:
             row.outcome = self._outcomes.get((row.name, row.number), row.outcome)
         return rows
@@ -122,7 +135,7 @@ class OldTables(StoredTables):
 
     @functools.cached_property
     def _first_rows(self) -> list[Row]:
-        return self._own_rows()
+        return self._stored_rows()
 
     def rollup(self) -> Rollup:
         rollup = Rollup()
@@ -165,10 +178,13 @@ class OldTables(StoredTables):
             return msgspec.json.decode(
                 bounded.read_whole(file, _MAX_BYTES), type=shape, dec_hook=site_from_text
             )
-        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
-            if self._is_finished:
-                row_files.warn(file, getattr(error, "strerror", None) or error)
-            return None
+        except (OSError, bounded.TooLarge) as error:
+            cause = getattr(error, "strerror", None) or error
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            cause = "it is damaged"
+        if self._is_finished:
+            row_files.warn(file, cause)
+        return None
 
     @functools.cached_property
     def _recorded_steps(self) -> list[RecordedStep]:
@@ -201,8 +217,22 @@ class OldTables(StoredTables):
             modules={
                 path: (each.class_name, each.activation_bytes) for path, each in unplaced.modules.items()
             },
-            pieces=[gzip.compress(encoding.ENCODER.encode_lines(ops), compresslevel=1)],
+            pieces=[
+                gzip.compress(
+                    encoding.ENCODER.encode_lines([*ops, *_outside_ops(ops, unplaced)]), compresslevel=1
+                )
+            ],
         )
+
+
+def _outside_ops(ops: list[_OpRow], unplaced: UnplacedTables) -> Iterator[OpRow]:
+    """Each module's time outside its ops. Only the summary has it, as a part of the module's self time."""
+    in_ops = total({op.module: op.host_ns} for op in ops)
+    phases = total({op.phase: op.host_ns} for op in ops if op.module and op.phase != "backward")
+    for path, module in unplaced.modules.items():
+        if (time := round(module.host_ns) - in_ops.get(path, 0)) > 0:
+            phase = next(iter(phases), "forward")
+            yield OpRow(ops[0].name, ops[0].number, module=path, phase=phase, host_ns=time)
 
 
 def _row_of_period(name: str, period: dict[str, Any]) -> Row:
