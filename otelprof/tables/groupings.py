@@ -1,4 +1,4 @@
-"""A usual step's time by line, function, module, op and kernel. Each is a grouping of the same rows of the profile."""
+"""A usual step's time by line, function, module, op and kernel. Each is a grouping of the profile."""
 
 import functools
 from collections import defaultdict
@@ -98,7 +98,7 @@ class UsualStep:
     def _fitted(
         self, table: Callable[[UnplacedTables], dict[str, Unplaced]], self_ns: Callable[[Unplaced], float]
     ) -> dict[str, Unplaced]:
-        """Sums that have no place stand in where the profile has no such column. They too fit within the step."""
+        """Sums with no place stand in where the profile lacks that column. They too fit within the step."""
         steps = sum(tables.steps for tables in self.unplaced)
         means: dict[str, Unplaced] = {}
         for tables in self.unplaced:

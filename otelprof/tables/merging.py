@@ -1,12 +1,13 @@
 """Adds rows of steps up into one coarse row."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from otelprof.tables.collectives import summed_collectives
 from otelprof.tables.memory import elements_in
 from otelprof.tables.rows import PAUSES, USUAL, Line, Padding, Row, WorkerLine, grouped, total
-from otelprof.tables.site import Site
+from otelprof.tables.site import NO_SITE, Site
 
 # A coarse row keeps the costliest. The time of the other lines stays in their phases.
 _MAX_LINES, _MAX_NAMES = 48, 32
@@ -85,14 +86,16 @@ def _counts(rows: Sequence[Row]) -> dict[str, int]:
 
 
 def _lines(rows: Sequence[Row]) -> list[Line]:
-    sums: dict[tuple[Site, str, str, bool], Line] = {}
+    """A sum keeps a library's line only if over half of its time was there."""
+    by_inner: dict[tuple[Site, str, str, bool], dict[Site, int]] = defaultdict(lambda: defaultdict(int))
     for row in rows:
         for line in row.lines:
-            key = line.site, line.thread, line.phase, line.in_model
-            if key not in sums:
-                sums[key] = Line(line.site, line.inner, line.thread, line.phase, line.in_model, 0)
-            sums[key].time_ns += line.time_ns
-    return sorted(sums.values(), key=lambda line: -line.time_ns)[:_MAX_LINES]
+            by_inner[line.site, line.thread, line.phase, line.in_model][line.inner] += line.time_ns
+    lines = []
+    for (site, thread, phase, in_model), times in by_inner.items():
+        inner, time = max(times, key=times.__getitem__), sum(times.values())
+        lines.append(Line(site, inner if 2 * times[inner] > time else NO_SITE, thread, phase, in_model, time))
+    return sorted(lines, key=lambda line: -line.time_ns)[:_MAX_LINES]
 
 
 def _worker_lines(rows: Sequence[Row]) -> list[WorkerLine]:

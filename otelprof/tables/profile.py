@@ -1,14 +1,15 @@
 """The one account of a process's time. Every table of lines, modules, ops or kernels is a grouping of it.
 
-Clocks give the parts of the run and the phases of its steps. Recorded steps and stack samples only divide those
-phases, so no row can exceed its phase. Time that nothing divides stays in a row with no place.
+Clocks give the parts of the run and the phases of its steps. Recorded steps and stack samples only divide
+those phases, so no row can exceed its phase. Time that nothing divides stays in a row with no place.
 """
 
 import copy
 import functools
 import statistics
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -73,13 +74,13 @@ def like_steps(row: Row, recorded: Sequence[RecordedStep]) -> list[RecordedStep]
     return []
 
 
-def _costs_by_place(ops: Iterable[OpRow]) -> dict[Place, Cost]:
+def _costs_by_place(ops: Iterable[OpRow], known: dict[Place, Place]) -> dict[Place, Cost]:
+    """Steps share the places in `known`, and places their names: a step may have tens of thousands."""
     costs: dict[Place, Cost] = defaultdict(Cost)
     for op in ops:
-        place = Place(
-            op.phase, op.site, op.library_site, op.module, op.op, "", op.called_by, bool(op.backward_node)
-        )
-        cost = costs[place]
+        phase, module, name, caller = map(sys.intern, (op.phase, op.module, op.op, op.called_by))
+        place = Place(phase, op.site, op.library_site, module, name, "", caller, bool(op.backward_node))
+        cost = costs[known.setdefault(place, place)]
         cost.calls += op.calls
         cost.host_ns += max(op.host_ns, 0)
         cost.device_ns += op.device_ns
@@ -96,18 +97,24 @@ class Recording:
 
     def __init__(self, steps: Sequence[RecordedStep], tables: Tables) -> None:
         self.steps = steps
-        each_step = [_costs_by_place(tables.ops_of(step)) for step in steps]
+        known: dict[Place, Place] = {}
+        each_step = [_costs_by_place(tables.ops_of(step), known) for step in steps]
         # A capture gives only some steps their kernels, and the others would dilute those times.
         with_kernels = [costs for costs in each_step if any(cost.device_ns for cost in costs.values())]
         nothing = Cost()
+        median: Callable[[Iterable[float]], float] = statistics.median
+        median_low: Callable[[Iterable[float]], float] = statistics.median_low
+        if steps and steps[0].row.name == "window":
+            # Windows cut a program anywhere, so an op may be in only one of them.
+            median = median_low = statistics.fmean
         self.costs: dict[Place, Cost] = {}
         for place in dict.fromkeys(place for costs in each_step for place in costs):
             on_host = [costs.get(place, nothing) for costs in each_step]
             on_device = [costs.get(place, nothing) for costs in with_kernels] or [nothing]
             self.costs[place] = Cost(
-                statistics.median(cost.calls for cost in (on_device if place.kernel else on_host)),
-                statistics.median_low(cost.host_ns for cost in on_host),
-                statistics.median(cost.device_ns for cost in on_device),
+                median(cost.calls for cost in (on_device if place.kernel else on_host)),
+                median_low(cost.host_ns for cost in on_host),
+                median(cost.device_ns for cost in on_device),
             )
         self.ops_ns = total({place.phase: cost.host_ns} for place, cost in self.costs.items() if place.op)
         self.classes = {path: name for step in steps for path, (name, _) in step.modules.items()}
@@ -202,11 +209,11 @@ def _of_phase(
 def _sampled_outside_ops(
     phase: str, lines: list[Line], ops: dict[Place, Cost], left: float
 ) -> dict[Place, float]:
-    """Samples also fall within ops, whose time has been given out already. `left` is the rest of the phase."""
+    """Samples also fall within ops, whose time is given out already. `left` is the rest of the phase."""
     times: dict[Site, float] = total({line.site: float(line.time_ns)} for line in lines)
     in_ops = total({place.site: cost.host_ns} for place, cost in ops.items() if not place.is_backward)
     times = {site: max(time - in_ops.get(site, 0), 0) for site, time in times.items()}
-    # Backward ops have their forward ops' lines, but ran at the line that was sampled most: that of `backward()`.
+    # Backward ops have their forward ops' lines, but ran at the line of `backward()`, which has most samples.
     elsewhere = sum(cost.host_ns for place, cost in ops.items() if place.is_backward)
     if times:
         most = max(times, key=times.__getitem__)

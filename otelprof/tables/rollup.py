@@ -1,8 +1,8 @@
 """All the steps of a process in a fixed space. The exporter and the readers of stored runs use the same code.
 
-Rows merge by name, outcome, kind and range of steps. Ranges begin at multiples of their width, so that those of
-different ranks join, and the width doubles whenever there are too many. One step of each range stays a row of
-its own. Every rank picks the same one, so that ranks can be compared step by step.
+Rows merge by name, outcome, kind and range of steps. Ranges begin at multiples of their width, so that those
+of different ranks join, and the width doubles whenever there are too many. One step of each range stays a row
+of its own. Every rank picks the same one, so that ranks can be compared step by step.
 """
 
 from collections import deque

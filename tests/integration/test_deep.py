@@ -22,6 +22,7 @@ from torch.nn import functional as F
 
 import otelprof
 from otelprof.core import log
+from otelprof.ingest.stored import folders
 from otelprof.runtime import probe
 
 
@@ -404,7 +405,7 @@ def test_concurrent_requests_have_only_the_models_own_paths(record):
         list(pool.map(serve, (0, 0.003, 0.005)))
     paths = {f"Sequential.{path}".rstrip(".") for path, _ in model.named_modules()}
     # The module that is made in `forward` is in no model.
-    assert run.summary["steps"]["infer"]["usual"]["modules"].keys() == paths | {"ReLU"}
+    assert {path for step in folders.latest(run.folder).first.tables.recorded("infer") for path in step.modules} == paths | {"ReLU"}
 
 
 def test_where_pythons_layout_is_not_as_expected_only_lines_are_missing(record, monkeypatch, capfd):

@@ -190,7 +190,7 @@ def test_an_exception_is_kept_though_its_teardown_blocks(job):
 
 @pytest.mark.slow
 def test_any_step_can_be_told_of_and_old_rows_give_way(tmp_path, monkeypatch, exporter_on_a_thread):
-    monkeypatch.setattr(history, "_ROWS_A_FILE", 100)
+    monkeypatch.setattr("otelprof.daemon.row_appender._ROWS_A_FILE", 100)
     monkeypatch.setattr("otelprof.daemon.files._SUMMARY_SECONDS", 0.02)
     with otelprof.profile():
         for number in range(1200):

@@ -18,7 +18,8 @@ from otelprof.analysis.remedies import peaks
 from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli import main
 from otelprof.ingest.stored import folders
-from otelprof.tables.process import Process
+from otelprof.tables.groupings import UsualStep
+from support.spans import processes_in
 from otelprof.tables.run import Run
 
 
@@ -38,7 +39,7 @@ def test_percentiles_are_those_of_the_steps(record, steps, tolerance):
             with otelprof.step():
                 time.sleep(random.random() / 1e3)
     times = [step.duration for step in run.steps]
-    found = analysis.analyse(Run([msgspec.convert(run.summary, Process)])).steps[0].percentiles_ns
+    found = summary_of(run.folder).steps[0].percentiles_ns
     expected = numpy.percentile(times, [50, 90, 99, 100]).tolist()
     # The summary rounds to whole nanoseconds.
     assert list(found.values()) == pytest.approx(expected, rel=tolerance, abs=1)
@@ -52,8 +53,9 @@ def test_start_up_and_slow_steps_stay_out_of_top_ops(out):
         time.sleep(1)
         training.run(5)
     (steps,) = summary_of(out).steps
-    (totals,) = folders.latest(out).processes[0].steps.values()
-    assert {"aten::uniform_", "aten::cumsum"} <= totals.ops.keys() - totals.usual.ops.keys()
+    (process,) = processes_in(out)
+    usual = UsualStep("train", folders.latest(out).processes).ops()
+    assert {"aten::uniform_", "aten::cumsum"} <= process["steps"]["train"]["ops"].keys() - usual.keys()
     assert sum(op.self_ns_per_step for op in steps.ops) < sum(steps.phase_ns_per_step.values())
 
 

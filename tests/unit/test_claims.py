@@ -121,7 +121,7 @@ def test_a_busy_host_takes_its_part_of_a_launch_bound_job_and_does_not_hide_the_
     idle = {"timed_device": "cuda:0", "paced_steps": 1, "device_idle_ns": {"forward": 100 * MS}}
     found = findings(made_up({"forward": 100}, of_each_step=idle | {"waits_ns": {"core": 60 * MS}}))
     assert {each.kind: each.share for each in found} == pytest.approx({"host": 0.6, "gpu_idle": 0.4})
-    assert found[1].title.endswith("Mending that alone would save 40% of the run.")
+    assert found[1].title.endswith("With the other findings mended, this one would save 40% of the run.")
 
 
 def test_what_would_end_the_run_is_ranked_by_how_soon_and_gets_no_share():

@@ -33,7 +33,7 @@ def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
         claims = [_less_what_is_taken(claim, kept, measure) for claim in candidate.claims]
         left = structs.replace(candidate, claims=claims)
         saved_ns = min(left.claimed_ns, free_ns)
-        if saved_ns >= min(candidate.claimed_ns, run.time_ns) / 2:
+        if saved_ns >= max(min(candidate.claimed_ns, run.time_ns) / 2, candidate.least_ns):
             free_ns -= saved_ns
             left = left.scaled(saved_ns / left.claimed_ns) if left.claimed_ns else left
             kept.append(structs.replace(left, share=saved_ns / run.time_ns))
@@ -41,7 +41,7 @@ def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
 
 
 def _precedence(candidate: Candidate) -> tuple[object, ...]:
-    """Of two that are as narrow, the one that explains more comes first. The rest only makes ties repeatable."""
+    """Of two that are as narrow, the one that explains more comes first. Names settle a tie."""
     narrowest = max((narrowness(claim.rows) for claim in candidate.claims), default=())
     return narrowest, candidate.claimed_ns, candidate.step_name, candidate.subject
 

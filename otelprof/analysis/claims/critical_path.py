@@ -51,7 +51,7 @@ def _as_one(group: list[tuple[Process, Candidate]], run: Run) -> Candidate | Non
 
 
 def _saved_by_all(by_rank: dict[int, float], worst: Candidate, run: Run) -> float:
-    """Steps shorten by no more than any rank can spare: what it saves itself, and what it now waits for others."""
+    """Steps shorten by no more than any rank can spare: what it saves, and what it waits for others."""
     most = max(by_rank.values())
     if len(run.by_rank) == 1:
         return most

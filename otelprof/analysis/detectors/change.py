@@ -199,7 +199,7 @@ def _of_the_job(change: _Change, recent: list[Row], rank: int) -> Candidate | No
 
 
 def _from_a_slower_core(before: Row, after: Row) -> float:
-    """The most that a slower core could have added. It slows all work, so the least slowed phase limits it."""
+    """The most that a slower core could add. A core slows all work, so the least slowed phase is a limit."""
     old, new = own_phases(before), own_phases(after)
     ratios = [new.get(key, 0) / ns for key, ns in old.items() if key in COMPUTING and ns > before.own_ns / 50]
     if 2 * after.device_ns > after.time_ns or not before.cpu_ns:
@@ -253,7 +253,7 @@ def _slowed(change: _Change, steps: tuple[int, int]) -> str:
 
 
 def _steps_of(change: _Change, recent: list[Row], time: Callable[[Row], float]) -> tuple[int, int]:
-    """A sudden change lies in one of two rows. Single steps show where, or else the mean of those rows does."""
+    """A sudden change lies in one of two rows. Single steps show where, or else the rows' mean does."""
     last = change.last
     if change.is_gradual:
         return change.before[0].number, last

@@ -33,3 +33,24 @@ def of_run(run: Run) -> list[RankedIncident]:
             merged[-1].advice = incident.advice or wording.on_slow_step(incident, process)
     severity = {"died": -1, "error": 0, "stalled": 1, "slow": 2}
     return sorted(merged, key=lambda each: (severity.get(each.kind, 2), each.usual_ns - each.duration_ns))
+
+
+def waited_for(incidents: list[RankedIncident]) -> dict[int, RankedIncident]:
+    """By the `id` of each slow step that only waited, the slow step of another rank that held it up.
+
+    Work after a step's last collective delays the other ranks' next step, so their numbers differ by one.
+    """
+    slow = {(each.step_name, each.number): each for each in incidents if each.kind == "slow"}
+    found = {}
+    for (name, number), incident in slow.items():
+        late = slow.get((name, number - 1))
+        if (
+            incident.cause == "collective"
+            and late
+            and late.cause != "collective"
+            and late.rank != incident.rank
+        ):
+            began_unix_ns = incident.end_unix_ns - incident.duration_ns
+            if late.end_unix_ns - began_unix_ns > incident.collective_ns / 2:
+                found[id(incident)] = late
+    return found

@@ -16,7 +16,9 @@ _HOST_WAITS = {"cpu": "core", "memory": "paging", "paused": "paused", "gil": "gi
 
 
 def find(run: Run) -> Iterator[Candidate]:
-    slow = (incident for incident in incidents.of_run(run) if incident.kind == "slow")
+    every = incidents.of_run(run)
+    held_up = incidents.waited_for(every)
+    slow = (incident for incident in every if incident.kind == "slow" and id(incident) not in held_up)
     for (name, cause), group in grouped(slow, lambda incident: (incident.step_name, incident.cause)).items():
         worst, ranks = group[0], sorted({incident.rank for incident in group})
         # Each rank's steps that are no longer listed may be the others' too.

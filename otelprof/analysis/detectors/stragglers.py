@@ -195,8 +195,8 @@ def _own_work(processes: list[Process], name: str, numbers: tuple[int, int] | No
     rows = [
         row
         for process in (processes if numbers else ())
-        for row in process.tables.timeline(name)
-        if numbers and row.phases_ns and numbers[0] <= row.last_number <= numbers[1]
+        for row in process.tables.ranges(name).rows
+        if numbers and row.is_timed and row.phases_ns and numbers[0] <= row.last_number <= numbers[1]
     ]
     whole = merged(rows or [process.usual[name] for process in processes])
     ops = {op: time for op, time in whole.ops_ns.items() if not kernels.communicates(op)}

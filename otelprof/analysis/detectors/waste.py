@@ -36,7 +36,7 @@ def in_step(step: StepCost) -> Iterator[Candidate]:
             remedy = max(remedies, key=lambda each: _gain(step, each, left))
             remedies.remove(remedy)
             gain = _gain(step, remedy, left)
-            if gain < max(max(LEAST_SHARE, remedy.least_share) * step.step_ns, _LEAST_NS):
+            if gain < _least_gain(step, remedy):
                 continue
             for call, part, launch in remedy.savings:
                 left[call] = left[call][0] * (1 - part), left[call][1] * (1 - launch)
@@ -44,6 +44,10 @@ def in_step(step: StepCost) -> Iterator[Candidate]:
             if remedy.subject not in named:
                 named.add(remedy.subject)
                 yield _describe(step, remedy, gain)
+
+
+def _least_gain(step: StepCost, remedy: Remedy) -> float:
+    return max(max(LEAST_SHARE, remedy.least_share) * step.step_ns, _LEAST_NS)
 
 
 def _gain(step: StepCost, remedy: Remedy, left: _Left) -> float:
@@ -83,5 +87,6 @@ def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
         step_name=usual.name,
         blamed=blamed.row.caller,
         claims=claims,
+        least_ns=_least_gain(step, remedy) * usual.steps * usual.own_share,
         gain_of=(usual.steps, step.step_ns),
     )

@@ -1,10 +1,12 @@
 """What the ops of a usual step cost, and what a step would gain if they took less."""
 
+from collections.abc import Iterator
+
 from otelprof.analysis.remedies import calls, peaks
 from otelprof.analysis.remedies.calls import Call
 from otelprof.tables.process import Process
 from otelprof.tables.profile import like_steps
-from otelprof.tables.rows import COMPUTING, Row, grouped, without_pauses
+from otelprof.tables.rows import COMPUTING, OpRow, Row, grouped, without_pauses
 
 # On the host: what dispatching an op takes, and what Python takes around a call.
 _DISPATCH_NS = 1000
@@ -38,7 +40,6 @@ class StepCost:
         self.usual, self.process = usual, process
         self.recording = process.profile.recording_for(usual)
         self.calls = calls.of_steps(process.tables.ops_of(step) for step in self.recording.steps)
-        self.latest_ops = [op for op in process.tables.ops_of(self.recording.steps[-1]) if op.op]
         self._by_phase = grouped(self.calls, lambda call: call.row.phase)
         # By phase. It is unknown unless the steps follow one stream.
         self.idle = usual.idle_ns_per_step if usual.is_paced else None
@@ -56,6 +57,11 @@ class StepCost:
         self.launch_ns = sum(call.launch for call in self.calls)
 
     @property
+    def latest_ops(self) -> Iterator[OpRow]:
+        """Decoded anew each time, since a large step's rows would double the exporter's memory."""
+        return (op for op in self.process.tables.ops_of(self.recording.steps[-1]) if op.op)
+
+    @property
     def recent(self) -> list[Row]:
         return self.process.tables.recent(self.usual.name)
 
@@ -64,7 +70,7 @@ class StepCost:
         return not self.is_on_device or self.gain(0, self.launch_ns) > self.work_ns
 
     def _time_host(self) -> None:
-        """Splits each call's time into its work and its launch. The rest of a phase is Python's, between ops."""
+        """Splits each call's time into its work and its launch. The rest of a phase is Python's."""
         for phase, own in self._by_phase.items():
             scale = self.recording.scale(self.usual, phase) / max(self.usual.steps, 1)
             for call in own:

@@ -21,10 +21,12 @@ def of_run(run: Run) -> list[Candidate]:
     candidates = critical_path.joined(of_processes, run)
     for detector_of_run in detectors.OF_RUN:
         candidates += cached.run_contained(detector_of_run, run)
-    return [_with_its_gain(candidate) for candidate in allocator.allocate(candidates, run)]
+    found = allocator.allocate(candidates, run)
+    are_several = sum(candidate.share is not None for candidate in found) > 1
+    return [_with_its_gain(candidate, are_several) for candidate in found]
 
 
-def _with_its_gain(candidate: Candidate) -> Candidate:
+def _with_its_gain(candidate: Candidate, is_one_of_several: bool) -> Candidate:
     """A title says what a fault costs. Where mending it would save clearly less, it says that too."""
     gain = ""
     if candidate.gain_of:
@@ -36,5 +38,6 @@ def _with_its_gain(candidate: Candidate) -> Candidate:
         and candidate.share is not None
         and candidate.claimed_ns < 0.9 * candidate.stated_ns
     ):
-        gain = f" Mending that alone would save {candidate.share:.0%} of the run."
+        what = "With the other findings mended, this one" if is_one_of_several else "Mending that"
+        gain = f" {what} would save {candidate.share:.0%} of the run."
     return structs.replace(candidate, title=candidate.title + gain)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from otelprof.analysis.claims.candidate import Finding
 from otelprof.analysis.detectors import incidents, memory, restarts, transfers
-from otelprof.analysis.detectors.incidents import RankedIncident
+from otelprof.analysis.detectors.incidents import RankedIncident, waited_for
 from otelprof.analysis.summary import findings, own_cost, ranks, steps
 from otelprof.analysis.summary.schema import Device, Rank, Steps, Summary
 from otelprof.analysis.summary.verdict import without_findings
@@ -119,7 +119,8 @@ def _late_rank(findings: list[Finding], by_rank: list[Rank], incidents: list[Ran
             (each for each in by_rank if each.rank in late), key=lambda each: each.own_ns_per_step
         ).rank
     takes_turns = any(each.kind == "imbalance" for each in findings)
-    return next((each.rank for each in incidents if each.waiting_ranks and not takes_turns), None)
+    holding_up = [*(each for each in incidents if each.waiting_ranks), *waited_for(incidents).values()]
+    return holding_up[0].rank if holding_up and not takes_turns else None
 
 
 def _wall_time_and_rates(run: Run) -> tuple[dict[str, int], dict[str, float]]:

@@ -84,7 +84,7 @@ class Costs(Struct):
 
     # The recorded steps on which this rests.
     steps: int
-    # Of the floors' ops: `host`, `kernels`, or `shapes` where a GPU's time in a phase was divided by the floors.
+    # Of the floors' ops: `host`, `kernels`, or `shapes` where the floors divide a GPU's phases.
     timed_by: str
     # `host`, or `kernels` where those set the pace.
     lines_timed_by: str
