@@ -28,42 +28,6 @@ Step* Assembler::find(StepId id) {
   return found != open_.end() ? found->second.get() : nullptr;
 }
 
-Step* Assembler::step_of(ThreadId thread) {
-  const std::optional<Step*> marked = marked_.of(thread);
-  if (!marked) {
-    return automatic_ != nullptr ? automatic_ : only_possible_step();
-  }
-  if (*marked != nullptr || automatic_ == nullptr) {
-    return *marked;
-  }
-  // What a server's thread does between its requests is no part of another thread's training.
-  return !trains_ || automatic_->root().thread == thread ? automatic_ : nullptr;
-}
-
-// A thread that marks no steps belongs to the only open step, or to the only one in a backward pass.
-Step* Assembler::only_possible_step() {
-  Step* owner = nullptr;
-  for (const auto& [id, step] : open_) {
-    if (open_.size() == 1 || step->phases.inside(Phase::Backward)) {
-      if (owner != nullptr) {
-        return nullptr;
-      }
-      owner = step.get();
-    }
-  }
-  return owner;
-}
-
-// The op may be the work of any of the open steps, so none of them is sure to be whole.
-void Assembler::note_stray_op(ThreadId thread) {
-  if (open_.size() > 1 && !marked_.of(thread)) {
-    losses_.add("events", "no_step");
-    for (const auto& [id, step] : open_) {
-      step->recording.has_gaps = step->recording.has_gaps || step->recording.records_ops;
-    }
-  }
-}
-
 Ranges::Place Assembler::place_of(const Stamp& stamp, uint64_t token) {
   Step* step = step_of(stamp.thread);
   const Ranges::Place place = ranges_.innermost(stamp.thread, token);
@@ -94,17 +58,23 @@ void Assembler::note_activity(Step* step, Nanos time) {
 }
 
 void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
-  Step* step = step_of(stamp.thread);
   const Phase phase =
       range.kind == Kind::Phase ? names_.intern_phase(stamp.text, stamp.time).labels : Phase::Other;
+  if (phase == Phase::Backward) {
+    drop_tentative_calls();
+    end_pause(stamp.thread, true);
+  }
+  Step* step = step_of(stamp.thread);
   if (phase == Phase::Gc) {
     collecting_garbage_ = range.token;
     pause_marked_steps(stamp, range.token, true);
   } else {
     note_activity(step, stamp.time);
   }
-  if (phase == Phase::Backward) {
-    drop_tentative_calls();
+  // Among several loops, a pass on a thread that has none is nested in another, or is about to begin a loop.
+  if (phase == Phase::Backward && step != nullptr && step->begin.origin == Origin::Train &&
+      step != automatic_of(stamp.thread)) {
+    return;
   }
   count_collective(stamp, range);
   if (step == nullptr && range.kind == Kind::Op) {
@@ -136,8 +106,9 @@ void Assembler::on(const Stamp& stamp, const RangeBegin& range) {
 
 void Assembler::note_phase(Step& step, Phase phase, ThreadId thread) {
   if (phase == Phase::Backward) {
-    if (!step.begin.provisional && !step.begin.may_be_extended) {
-      release_held();
+    const auto loop = loops_.find(step.begin.loop);
+    if (loop != loops_.end() && !step.begin.provisional && !step.begin.may_be_extended) {
+      release_held(loop->second);
     }
     if (!step.phases.saw_backward()) {
       step.memory.activations = step.memory.live;
@@ -280,15 +251,17 @@ void Assembler::on(const Stamp& stamp, const CollectiveEnd& end) {
   for (const auto& [id, step] : open_) {
     end_in(*step);
   }
-  if (held_) {
-    end_in(*held_);
+  for (const auto& [number, loop] : loops_) {
+    if (loop.held) {
+      end_in(*loop.held);
+    }
   }
 }
 
 void Assembler::on(const Stamp& stamp, const WentIdle& /*idle*/) {
-  if (automatic_ != nullptr && automatic_->begin.origin == Origin::Train &&
-      automatic_->root().thread == stamp.thread) {
-    automatic_->phases.go_idle();
+  Step* step = automatic_of(stamp.thread);
+  if (step != nullptr && step->begin.origin == Origin::Train && step->root().thread == stamp.thread) {
+    step->phases.go_idle();
   }
 }
 
@@ -312,12 +285,6 @@ void Assembler::on(const Stamp& stamp, const Gap& /*gap*/) {
   for (const auto& [id, step] : open_) {
     step->recording.has_gaps = true;
   }
-}
-
-void Assembler::on(const Stamp& stamp, const ThreadExit& /*exit*/) {
-  ranges_.thread_exited(stamp);
-  details_.forget(stamp.thread);
-  marked_.thread_exited(stamp.thread);
 }
 
 void Assembler::on(const Stamp& stamp, const DeviceMemory& reading) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -104,6 +105,8 @@ class Assembler {
   [[nodiscard]] Step copy_of_stuck(const Step& step, Nanos now) const;
   // The job has shown that it trains.
   [[nodiscard]] bool trains() const { return trains_; }
+  // Several threads train at once.
+  [[nodiscard]] bool has_several_loops() const { return loops_.size() > 1; }
   // otelprof has found an inference step.
   [[nodiscard]] bool infers() const { return infers_; }
   [[nodiscard]] const Memory& memory() const { return memory_; }
@@ -118,12 +121,27 @@ class Assembler {
   [[nodiscard]] Nanos last_activity() const { return last_activity_; }
 
  private:
+  // Automatic steps that follow each other with no gap. See `StepBegin::loop`.
+  struct Loop {
+    Step* open = nullptr;
+    ThreadId thread = 0;
+    // The last training step, for as long as another optimizer could extend it.
+    std::unique_ptr<Step> held;
+    Nanos held_until = 0;
+  };
+  // A thread's calls since it last trained. See `StepBegin::follows_training`.
+  struct Pause {
+    std::deque<std::unique_ptr<Step>> calls;
+    bool is_serving = false;
+  };
+
   template <class T>
   void pass_to_forward_passes(const Stamp& stamp, const T& event) {
     Step* own = step_of(stamp.thread);
+    Step* automatic = automatic_of(stamp.thread);
     // A training step's phases are the same, whether or not a marked step runs within it.
     for (Step* step :
-         {own, own != automatic_ && (trains_ || (own && own->begin.tentative)) ? automatic_ : nullptr}) {
+         {own, own != automatic && (trains_ || (own && own->begin.tentative)) ? automatic : nullptr}) {
       if (step != nullptr && step->begin.origin != Origin::Window && step->root().thread == stamp.thread) {
         note_activity(step, stamp.time);
         forward_passes_.on(*step, stamp.time, event);
@@ -131,24 +149,36 @@ class Assembler {
     }
   }
 
+  // A window takes no work while another step is open.
+  [[nodiscard]] bool window_is_suspended() const {
+    return automatic_ != nullptr && automatic_->begin.origin == Origin::Window && open_.size() > 1;
+  }
+  Step* automatic_of(ThreadId thread);
   Step* step_of(ThreadId thread);
   Ranges::Place place_of(const Stamp& stamp, uint64_t token = 0);
   Step* only_possible_step();
   void note_stray_op(ThreadId thread);
-  void note_marked_step(const Stamp& stamp, const StepBegin& begin);
+  void note_other_step(const Stamp& stamp, const Step& other);
   void note_phase(Step& step, Phase phase, ThreadId thread);
   void count_collective(const Stamp& stamp, const RangeBegin& range);
   void note_activity(Step* step, Nanos time);
   void pause_marked_steps(const Stamp& stamp, uint64_t token, bool paused);
+  Step& add_step(const Stamp& stamp, const StepBegin& begin);
+  void split_window(Nanos time);
+  void run_beside_other_loops(Step& next, const Step* last);
   void switch_automatic(Step& next);
   std::unique_ptr<Step> close(Step& step, Step* next, Nanos time);
-  void release_held();
+  void release_held(Loop& loop);
   void hold_tentative(std::unique_ptr<Step> step);
   // The job has shown that it trains. Gives what there was of its first step.
   std::unique_ptr<Step> merge_tentative(std::unique_ptr<Step> last);
   void drop_tentative_calls();
-  void give_to_start_up(Step& call);
+  void give_to_training(Step& call);
   void release_tentative();
+  void hold_after_training(std::unique_ptr<Step> call);
+  void release_as_serving(Pause& pause);
+  void end_pause(ThreadId thread, bool resumes_training);
+  void release_overdue_tentative(Nanos now);
   void pass_on(std::unique_ptr<Step> step);
   [[nodiscard]] Nanos oldest_unheld() const;
   void forget_names(Nanos now);
@@ -161,10 +191,11 @@ class Assembler {
   DetailCollector details_;
   PendingSteps pending_;
   OpenSteps open_;
+  std::map<uint32_t, Loop> loops_;
+  // The open step of the only loop, or of one of several.
   Step* automatic_ = nullptr;
-  // The last training step, for as long as another optimizer could extend it.
-  std::unique_ptr<Step> held_;
-  Nanos held_until_ = 0;
+  int64_t last_window_ = -1;
+  std::map<ThreadId, Pause> pauses_;
   // See `StepBegin::tentative`. They are held until the job trains, or has gone on for long enough without.
   std::vector<std::unique_ptr<Step>> tentative_;
   bool trusts_tentative_ = false;

@@ -1,6 +1,6 @@
 // The part of the assembler that opens, closes, merges and passes on steps.
 #include <algorithm>
-#include <span>
+#include <ranges>
 #include <utility>
 
 #include "assemble/assembler.h"
@@ -11,14 +11,6 @@ namespace {
 // How long a training step is held back, in case another optimizer extends it.
 constexpr Nanos kHold = 150 * kMillisecond;
 constexpr Nanos kProvisionalHold = 10 * kSecond;
-
-// A job that has an optimizer may evaluate for long before it trains. One that has none most likely serves.
-struct Patience {
-  size_t steps;
-  Nanos time;
-};
-constexpr Patience kWithOptimizer{512, 60 * kSecond};
-constexpr Patience kWithoutOptimizer{32, 3 * kSecond};
 
 // Which phase has the time between a step's last marked phase and its end.
 Phase rest_of(const Step& step) {
@@ -36,6 +28,10 @@ void end_at(Step& step, Nanos time) {
   step.phases.finish(step.root().end, rest_of(step));
 }
 
+Nanos planned_at(const Step& window) {
+  return window.progress.planned_at != 0 ? window.progress.planned_at : window.root().start;
+}
+
 // A process that never trained has no `train` steps, so its start-up is reported as window 0.
 void become_window(Step& step) {
   step.begin.origin = Origin::Window;
@@ -44,7 +40,7 @@ void become_window(Step& step) {
 
 }  // namespace
 
-void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
+Step& Assembler::add_step(const Stamp& stamp, const StepBegin& begin) {
   Step& step = *(open_[begin.id] = std::make_unique<Step>(stamp, begin));
   if (begin.plan.level == Level::Deep) {
     step.recording.detail_limit = detail_limit_;
@@ -53,9 +49,18 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   step.recording.follows_deep_step = std::exchange(last_was_deep_, step.is_deep() && !begin.first);
   step.gpu.capture = capturing_ ? Capture::Whole : Capture::None;
   memory_.lifetimes().begin(step);
+  return step;
+}
+
+void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
+  if (begin.origin == Origin::Marked) {
+    split_window(stamp.time);
+  }
+  const Nanos start = begin.began_at != 0 ? std::min(begin.began_at, stamp.time) : stamp.time;
+  Step& step = add_step({start, stamp.thread, stamp.text}, begin);
   if (begin.origin == Origin::Marked) {
     marked_.begin(step);
-    note_marked_step(stamp, begin);
+    note_other_step(stamp, step);
     infers_ = infers_ || (begin.found && (!begin.tentative || trusts_tentative_));
     note_activity(&step, stamp.time);
   } else {
@@ -66,32 +71,87 @@ void Assembler::on(const Stamp& stamp, const StepBegin& begin) {
   }
 }
 
-void Assembler::note_marked_step(const Stamp& stamp, const StepBegin& begin) {
-  if (automatic_ != nullptr && trains_) {
-    automatic_->progress.last_marked_step = stamp.time;
-    // The marked step takes the ops of its thread.
-    Recording& recording = automatic_->recording;
-    recording.has_gaps = recording.has_gaps || (recording.records_ops && !begin.tentative &&
-                                                automatic_->root().thread == stamp.thread);
+// A window never overlaps another step. What the window holds so far is passed on, and the rest waits until
+// no other step is open.
+void Assembler::split_window(Nanos time) {
+  if (automatic_ == nullptr || automatic_->begin.origin != Origin::Window ||
+      (automatic_->progress.first_work == 0 && automatic_->tree.nodes.size() == 1)) {
+    return;
   }
+  std::unique_ptr<Step> part = close(*automatic_, nullptr, time);
+  StepBegin begin = part->begin;
+  begin.plan.keep = Keep::No;
+  automatic_ = loops_[begin.loop].open = &add_step({time, part->root().thread, part->name.text}, begin);
+  automatic_->progress.planned_at = planned_at(*part);
+  automatic_->progress.was_split = true;
+  pass_on(std::move(part));
+}
+
+// `other` is a marked step that begins or ends, or a training step that begins.
+void Assembler::note_other_step(const Stamp& stamp, const Step& other) {
+  for (const auto& [number, loop] : loops_) {
+    Step& step = *loop.open;
+    if (step.begin.origin == Origin::Window) {
+      // The window has no work while another step is open.
+      step.progress.planned_at = planned_at(step);
+      step.root().start = stamp.time;
+      step.phases = PhaseClock(stamp.time);
+    } else if (&step != &other) {
+      Progress& progress = step.progress;
+      progress.first_other_step =
+          progress.first_other_step != 0 ? progress.first_other_step : other.root().start;
+      progress.last_other_step = trains_ ? stamp.time : 0;
+      // A marked step takes the ops of its thread.
+      const bool takes_ops = trains_ && other.begin.origin == Origin::Marked && !other.begin.tentative &&
+                             step.root().thread == stamp.thread;
+      step.recording.has_gaps = step.recording.has_gaps || (step.recording.records_ops && takes_ops);
+    }
+  }
+}
+
+// Each of several loops keeps its thread, and their steps share the device.
+void Assembler::run_beside_other_loops(Step& next, const Step* last) {
+  if (last != nullptr) {
+    next.begin.python_thread = last->begin.python_thread;
+  }
+  for (const auto& [number, loop] : loops_) {
+    Step& step = *loop.open;
+    step.root().thread = loop.thread;
+    step.concurrency.most = std::max(step.concurrency.most, static_cast<int>(loops_.size()));
+    // Until the second loop began, the first was given the work of both threads.
+    step.recording.perturbed =
+        step.recording.perturbed || (last == nullptr && loops_.size() == 2 && &step != &next);
+  }
+  note_other_step({next.root().start, next.root().thread, {}}, next);
 }
 
 void Assembler::switch_automatic(Step& next) {
   const Nanos time = next.root().start;
   if (next.begin.follows_optimizer != 0) {
     drop_tentative_calls();
+    end_pause(next.root().thread, true);
   }
-  Step* last = std::exchange(automatic_, &next);
+  Loop& loop = loops_[next.begin.loop];
+  Step* last = std::exchange(loop.open, automatic_ = &next);
+  if (last == nullptr || loops_.size() == 1) {
+    loop.thread = next.root().thread;
+  }
+  if (loops_.size() > 1) {
+    run_beside_other_loops(next, last);
+  }
   if (last == nullptr) {
     return;
   }
   if (next.begin.origin == Origin::Window) {
     become_window(*last);
   }
-  std::unique_ptr<Step> ended = close(*last, &next, time);
+  // Beside other steps, a range that went on into the next window would make that window overlap them.
+  const bool cuts_ranges = next.begin.origin == Origin::Window && (infers_ || open_.size() > 2);
+  std::unique_ptr<Step> ended = close(*last, cuts_ranges ? nullptr : &next, time);
   if (next.begin.origin == Origin::Train) {
     trains_ = true;
     forward_passes_.job_trains();
+    next.phases.follow(ended->phases);
     ended->counts.optimizers = next.begin.follows_optimizer;
     note_activity(&next, time);
   }
@@ -103,20 +163,20 @@ void Assembler::switch_automatic(Step& next) {
     ended = merge_tentative(std::move(ended));
   }
   if (!next.begin.extends_previous) {
-    release_held();
-    held_ = std::move(ended);
-  } else if (held_) {
-    held_->append(*ended);
+    release_held(loop);
+    loop.held = std::move(ended);
+  } else if (loop.held) {
+    loop.held->append(*ended);
   } else {
     // The step that this belongs to has been passed on already. Marking it `first` keeps it out of the
     // histogram and the baseline.
     ended->begin.first = ended->begin.remainder = true;
     --ended->begin.number;
-    held_ = std::move(ended);
+    loop.held = std::move(ended);
   }
-  held_until_ = time + (next.begin.provisional || next.begin.may_be_extended ? kProvisionalHold : kHold);
-  if (held_->begin.origin == Origin::Window) {
-    release_held();
+  loop.held_until = time + (next.begin.provisional || next.begin.may_be_extended ? kProvisionalHold : kHold);
+  if (loop.held->begin.origin == Origin::Window) {
+    release_held(loop);
   }
 }
 
@@ -124,6 +184,12 @@ std::unique_ptr<Step> Assembler::close(Step& step, Step* next, Nanos time) {
   ranges_.cut(step, next, time);
   if (step.begin.origin == Origin::Window && step.progress.first_work != 0 && !step.outcome.failure) {
     time = std::ranges::max(step.tree.nodes, {}, &Node::end).end;
+  }
+  // Start-up stays open during other steps for as long as it may become a training step.
+  if (const Nanos other = step.progress.first_other_step;
+      step.begin.origin == Origin::Window && other != 0 && other < time) {
+    time = other;
+    step.phases = PhaseClock(step.root().start);
   }
   if (step.begin.origin == Origin::Marked) {
     marked_.end(step, time);
@@ -146,16 +212,19 @@ void Assembler::on(const Stamp& stamp, const StepEnd& end) {
     return;
   }
   std::unique_ptr<Step> ended = close(*step, nullptr, stamp.time);
-  if (step == automatic_) {
-    // The user marks steps from here on, so this automatic step is dropped.
-    automatic_ = nullptr;
-    release_held();
+  if (step->begin.origin != Origin::Marked) {
+    // The user marks steps from here on, or the thread has stopped training, so the step is dropped.
+    auto loop = loops_.extract(step->begin.loop);
+    automatic_ = loops_.empty() ? nullptr : loops_.begin()->second.open;
+    release_held(loop.mapped());
     ranges_.release_nodes(*ended);
   } else {
     note_activity(nullptr, stamp.time);
-    note_marked_step(stamp, step->begin);
-    if (end.is_dropped || (step->begin.tentative && has_run_backward_ && !trusts_tentative_)) {
-      give_to_start_up(*ended);
+    note_other_step(stamp, *step);
+    if (step->begin.follows_training) {
+      hold_after_training(std::move(ended));
+    } else if (end.is_dropped || (step->begin.tentative && has_run_backward_ && !trusts_tentative_)) {
+      give_to_training(*ended);
     } else if (step->begin.tentative) {
       hold_tentative(std::move(ended));
     } else {
@@ -164,73 +233,18 @@ void Assembler::on(const Stamp& stamp, const StepEnd& end) {
   }
 }
 
-void Assembler::hold_tentative(std::unique_ptr<Step> step) {
-  const bool has_failed = step->outcome.failure.has_value();
-  tentative_.push_back(std::move(step));
-  if (trusts_tentative_ || has_failed ||
-      tentative_.size() >= (trains_ ? kWithOptimizer : kWithoutOptimizer).steps) {
-    release_tentative();
-  }
-}
-
-void Assembler::release_tentative() {
-  for (std::unique_ptr<Step>& step : std::exchange(tentative_, {})) {
-    trusts_tentative_ = true;
-    infers_ = infers_ || step->begin.found;
-    pass_on(std::move(step));
-  }
-}
-
-void Assembler::drop_tentative_calls() {
-  if (!std::exchange(has_run_backward_, true)) {
-    for (const std::unique_ptr<Step>& step : std::exchange(tentative_, {})) {
-      give_to_start_up(*step);
-    }
-  }
-}
-
-void Assembler::give_to_start_up(Step& call) {
-  if (automatic_ == nullptr || !call.begin.tentative || !automatic_->recording.records_ops) {
-    ranges_.release_nodes(call);
-    return;
-  }
-  // Start-up has counted these itself.
-  call.counts.no_grad_passes = call.counts.graphs = 0;
-  automatic_->memory.live += call.memory.live;
-  std::vector<Node>& nodes = automatic_->tree.nodes;
-  const auto own = static_cast<NodeIndex>(nodes.size());
-  NodeIndex around = own - 1;
-  const auto holds_call = [&](const Node& node) {
-    return node.thread == call.root().thread && !node.async && node.start <= call.root().start &&
-           (node.end == 0 || node.end >= call.root().end);
-  };
-  while (around != kRoot && !holds_call(nodes[around])) {
-    --around;
-  }
-  automatic_->adopt(call);
-  for (Node& node : std::span(nodes).subspan(own)) {
-    node.parent = node.parent != kRoot ? node.parent : around;
-  }
-}
-
-std::unique_ptr<Step> Assembler::merge_tentative(std::unique_ptr<Step> last) {
-  tentative_.push_back(std::move(last));
-  std::unique_ptr<Step> first = std::move(tentative_.front());
-  for (size_t at = 1; at < tentative_.size(); ++at) {
-    first->append(*tentative_[at]);
-  }
-  tentative_.clear();
-  return first;
-}
-
-void Assembler::release_held() {
-  if (held_) {
-    pass_on(std::move(held_));
+void Assembler::release_held(Loop& loop) {
+  if (loop.held) {
+    pass_on(std::move(loop.held));
   }
 }
 
 void Assembler::pass_on(std::unique_ptr<Step> step) {
   const Nanos now = step->root().end;
+  // The parts of a window that was split need a number each.
+  if (step->begin.origin == Origin::Window && step->progress.first_work != 0) {
+    last_window_ = step->begin.number = std::max(step->begin.number, last_window_ + 1);
+  }
   pending_.hold(std::move(step));
   pending_.release(now, oldest_unheld());
 }
@@ -255,16 +269,16 @@ void Assembler::replay(const RecordedStep& recorded) {
 }
 
 void Assembler::advance(Nanos now) {
-  // An optimizer that is under way may yet extend the last step.
-  const bool stepping = automatic_ != nullptr && !automatic_->phases.saw_backward() &&
-                        now < held_until_ + kProvisionalHold && automatic_->phases.inside(Phase::Optimizer);
-  if (now >= held_until_ && !stepping) {
-    release_held();
+  for (auto& [number, loop] : loops_) {
+    // An optimizer that is under way may yet extend the last step.
+    const PhaseClock& phases = loop.open->phases;
+    const bool stepping =
+        !phases.saw_backward() && now < loop.held_until + kProvisionalHold && phases.inside(Phase::Optimizer);
+    if (now >= loop.held_until && !stepping) {
+      release_held(loop);
+    }
   }
-  if (!tentative_.empty() &&
-      now - tentative_.front()->root().end >= (trains_ ? kWithOptimizer : kWithoutOptimizer).time) {
-    release_tentative();
-  }
+  release_overdue_tentative(now);
   pending_.release(now, oldest_unheld());
   if (names_.crowded()) {
     forget_names(now);
@@ -272,7 +286,16 @@ void Assembler::advance(Nanos now) {
 }
 
 Nanos Assembler::oldest_unheld() const {
-  Nanos oldest = held_ ? held_->root().start : INT64_MAX;
+  Nanos oldest = INT64_MAX;
+  for (const auto& [number, loop] : loops_) {
+    oldest = loop.held ? std::min(oldest, loop.held->root().start) : oldest;
+  }
+  for (const auto& [thread, pause] : pauses_) {
+    // The first is null while it is being passed on.
+    for (const std::unique_ptr<Step>& call : pause.calls | std::views::take(2)) {
+      oldest = call ? std::min(oldest, call->root().start) : oldest;
+    }
+  }
   for (const std::unique_ptr<Step>& step : tentative_) {
     oldest = std::min(oldest, step->root().start);
   }
@@ -307,11 +330,16 @@ void Assembler::finish(Nanos now) {
   if (automatic_ != nullptr && !automatic_->outcome.failure) {
     after_last_step_ = after_last_step(now);
   }
-  release_held();
+  for (auto& [number, loop] : loops_) {
+    release_held(loop);
+  }
   release_tentative();
+  while (!pauses_.empty()) {
+    end_pause(pauses_.begin()->first, false);
+  }
   // A job may build an optimizer, run its model in some way that shows no steps, and never train.
   if (automatic_ != nullptr && automatic_->begin.first && !automatic_->outcome.failure &&
-      (!trains_ || (!infers_ && automatic_->ran_a_model()))) {
+      automatic_->begin.loop == 0 && (!trains_ || (!infers_ && automatic_->ran_a_model()))) {
     become_window(*automatic_);
   }
   while (!open_.empty()) {
@@ -324,6 +352,7 @@ void Assembler::finish(Nanos now) {
     }
   }
   automatic_ = nullptr;
+  loops_.clear();
   pending_.release(INT64_MAX, INT64_MAX);
 }
 

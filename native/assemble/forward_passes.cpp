@@ -31,11 +31,11 @@ void extend_evaluation(Step& step, Nanos time) {
 
 }  // namespace
 
-ForwardPasses::Model& ForwardPasses::model_of(const ModelCall& call) {
+ForwardPasses::Model& ForwardPasses::model_of(const Step& step, const ModelCall& call) {
   if (models_.size() >= kMaxModels) {
     models_.clear();
   }
-  return models_[call.module];
+  return models_[{step.begin.loop, call.module}];
 }
 
 void ForwardPasses::on(Step& step, Nanos time, const ModelCall& call) {
@@ -53,7 +53,7 @@ void ForwardPasses::on(Step& step, Nanos time, const ModelCall& call) {
     return;
   }
   step.evidence.input.add(call);
-  Model& model = model_of(call);
+  Model& model = model_of(step, call);
   model.trained = model.trained || call.training;
   if (call.training || !model.trained) {
     state.switched.reset();
@@ -82,9 +82,10 @@ void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
   state.run_fetched = std::exchange(state.fetches_since_call, 0) > 0 || state.fetched_for_run;
   state.fetched_for_run = false;
 
-  Model& model = model_of(call);
-  if (model.last_step != step.begin.number) {
-    model.in_each_step = std::exchange(model.last_step, step.begin.number) == step.begin.number - 1;
+  Model& model = model_of(step, call);
+  const int64_t place = step.begin.number - step.begin.numbers_of_others;
+  if (model.last_step != place && !step.begin.found) {
+    model.in_each_step = std::exchange(model.last_step, place) == place - 1;
   }
   // A teacher or a policy is called in each step. An evaluation in each step has batches of its own.
   const bool was_switched = state.switched && state.switched_module == call.module;

@@ -2,7 +2,8 @@
 // which are seen at every level.
 #pragma once
 
-#include <unordered_map>
+#include <map>
+#include <utility>
 
 #include "model/step.h"
 
@@ -29,12 +30,13 @@ class ForwardPasses {
     bool in_each_step = false;
   };
 
-  Model& model_of(const ModelCall& call);
+  Model& model_of(const Step& step, const ModelCall& call);
   void on_no_grad(Step& step, Nanos time, const ModelCall& call);
   [[nodiscard]] bool may_evaluate(const Step& step) const { return trains_ && !step.begin.first; }
 
   bool trains_ = false;
-  std::unordered_map<uint64_t, Model> models_;
+  // By loop and module.
+  std::map<std::pair<uint32_t, uint64_t>, Model> models_;
 };
 
 }  // namespace otelprof

@@ -17,6 +17,8 @@ class MarkedSteps {
   // The thread is about to run a model for the step.
   static void infer_on(Step& step, ThreadId thread);
   void end(Step& step, Nanos time);
+  // The thread's calls have turned out to be parts of training, so the thread is no server.
+  void disown(ThreadId thread) { owners_.erase(thread); }
   void thread_exited(ThreadId thread);
 
   // The innermost step that the thread runs. It is null between its steps, and empty if it has had none.

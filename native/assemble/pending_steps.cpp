@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kMaxWaiting = 4096;
 
 bool is_idle_window(const Step& step) {
-  return step.begin.origin == Origin::Window && step.progress.first_work == 0;
+  return step.begin.origin == Origin::Window && step.progress.first_work == 0 && !step.outcome.failure;
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ namespace {
 
 constexpr size_t kMaxOpen = 64;
 constexpr size_t kMaxInferred = 4096;
+constexpr Nanos kMostOwed = 250 * kMillisecond;
 
 // An inferred phase takes the time that was undecided, and evaluation takes all. Both lists are in order.
 std::vector<InferredPhase> overlaid(const std::vector<InferredPhase>& marked,
@@ -44,7 +45,21 @@ void PhaseClock::advance(Nanos time) {
   (current() == Phase::Collective ? wait_ : open_.back().undecided) += elapsed;
 }
 
-void PhaseClock::decide(Open& open, Phase phase) { times_[index(phase)] += std::exchange(open.undecided, 0); }
+void PhaseClock::decide(Open& open, Phase phase) {
+  if (&open == open_.data()) {
+    for (MethodTime& method : method_times_) {
+      // A sample can stand for more time than is undecided, so the rest is taken later.
+      const Nanos sampled = std::exchange(method.sampled, 0);
+      if (phase == Phase::Other) {
+        const Nanos moved = std::min(method.owed + sampled, open.undecided);
+        method.owed = std::min(method.owed + sampled - moved, kMostOwed);
+        times_[index(method.phase)] += moved;
+        open.undecided -= moved;
+      }
+    }
+  }
+  times_[index(phase)] += std::exchange(open.undecided, 0);
+}
 
 void PhaseClock::end_wait(bool was_waiting) {
   (was_waiting ? times_[index(Phase::Collective)] : open_.back().undecided) += std::exchange(wait_, 0);

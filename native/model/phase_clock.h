@@ -46,6 +46,13 @@ class PhaseClock {
 
   // Assigns the undecided time to this phase, unless it was spent in another.
   void claim(Nanos time, Phase phase);
+  // A stack sample that stands for this long has found the thread in a model's method, outside its layers. So
+  // much of the undecided time goes to `phase`, which is `Forward` or `NoGrad`, rather than to `Other`.
+  void sampled_in_model(Phase phase, Nanos time) {
+    method_times_[phase == Phase::Forward ? 0 : 1].sampled += time;
+  }
+  // Takes over the sampled time for which the step before had no room.
+  void follow(const PhaseClock& before) { method_times_ = before.method_times_; }
   Mark mark(Nanos time);
   // All the time since the mark was evaluation, whatever phases it seemed to have.
   void evaluated_since(const Mark& mark, Nanos time);
@@ -91,6 +98,13 @@ class PhaseClock {
     }
   };
 
+  // See `sampled_in_model`.
+  struct MethodTime {
+    Phase phase;
+    Nanos sampled = 0;
+    Nanos owed = 0;
+  };
+
   void advance(Nanos time);
   void decide(Open& open, Phase phase);
   void end_wait(bool was_waiting);
@@ -101,6 +115,7 @@ class PhaseClock {
   Nanos forward_from_;
   PhaseTimes times_{};
   std::vector<Open> open_;
+  std::array<MethodTime, 2> method_times_{{{Phase::Forward}, {Phase::NoGrad}}};
   std::vector<InferredPhase> inferred_;
   // The innermost open phase over time. It stops growing when it is full.
   std::vector<InferredPhase> marked_;

@@ -17,7 +17,7 @@ const PythonFrame* innermost_of_user(const ThreadStack& stack) {
 }
 
 Site site_of(const PythonFrame& frame) {
-  const auto& [function, line] = frame;
+  const auto& [function, line, method] = frame;
   return {function->file, line, function->qualified_name.empty() ? function->name : function->qualified_name};
 }
 
@@ -53,7 +53,7 @@ Site site_in_traceback(std::string_view text) {
 
 std::string format_stack(const ThreadStack& stack) {
   std::string text;
-  for (const auto& [function, line] : stack.frames | std::views::take(kMaxFrames)) {
+  for (const auto& [function, line, method] : stack.frames | std::views::take(kMaxFrames)) {
     text +=
         "  File \"" + function->file + "\", line " + std::to_string(line) + ", in " + function->name + "\n";
   }

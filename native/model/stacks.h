@@ -22,9 +22,13 @@ struct PythonFunction {
   std::string qualified_name;
 };
 
+// A module's method that has called a layer, and whether gradients were on when it last did.
+enum class ModelMethod : uint8_t { None, WithGrad, NoGrad };
+
 struct PythonFrame {
   std::shared_ptr<const PythonFunction> function;
   int line = 0;
+  ModelMethod method = ModelMethod::None;
 };
 
 struct ThreadStack {

@@ -96,8 +96,15 @@ struct Progress {
   std::string handling;
   // Its `DataLoader` has run out, and no model has been called since.
   bool out_of_batches = false;
-  // When a marked step last began or ended, while this training step was open.
-  Nanos last_marked_step = 0;
+  // While this training step was open: when a marked step or another loop's step first began, and when one
+  // last began or ended.
+  Nanos first_other_step = 0;
+  Nanos last_other_step = 0;
+  bool thread_has_exited = false;
+  // Of a window that other steps have interrupted: when it first began, and whether a part of it was passed
+  // on.
+  Nanos planned_at = 0;
+  bool was_split = false;
 };
 
 // The ops that found no room in the tree, over a stretch of one phase.

@@ -48,15 +48,6 @@ CallStep enter_step(PyObject* place, PyObject* module, const ModelCall& call) no
   return step;
 }
 
-// A backward pass may run a model again, on a thread of autograd's.
-bool is_in_graph_task() {
-  PyObject* task = PyObject_CallNoArgs(shared.graph_task);
-  const bool is_in_one = task == nullptr || PyLong_AsLong(task) != -1;
-  Py_XDECREF(task);
-  PyErr_Clear();
-  return is_in_one;
-}
-
 }  // namespace
 
 void find_with(const py::object& helper) {
@@ -68,13 +59,25 @@ void find_with(const py::object& helper) {
   Py_XSETREF(shared.steps_helper, helper.is_none() ? nullptr : helper.inc_ref().ptr());
 }
 
-bool is_outside_steps() {
+bool is_in_graph_task() {
+  if (shared.graph_task == nullptr) {
+    return true;
+  }
+  PyObject* task = PyObject_CallNoArgs(shared.graph_task);
+  const bool is_in_one = task == nullptr || PyLong_AsLong(task) != -1;
+  Py_XDECREF(task);
+  PyErr_Clear();
+  return is_in_one;
+}
+
+bool may_begin(const ModelCall& call, uint32_t calls) {
   const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
-  return tracker && tracker->is_outside_steps();
+  return tracker && tracker->may_begin_step(call, calls);
 }
 
 CallStep enter(PyObject* module, const ModelCall& call) {
   static PyObject* const find_place = PyUnicode_InternFromString("place");
+  // A backward pass may run a model again, on a thread of autograd's.
   if (shared.steps_helper == nullptr || callbacks::is_compiling() || is_in_graph_task() ||
       model_facts::any_true(shared.is_no_request)) {
     return {};

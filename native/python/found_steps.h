@@ -19,8 +19,10 @@ struct CallStep {
 
 // Takes an `otelprof.hooks.model_steps.ModelSteps`, or None.
 void find_with(const pybind11::object& helper);
-// The calling thread neither trains nor runs a step.
-bool is_outside_steps();
+// The calling thread is running a node of a backward pass.
+bool is_in_graph_task();
+// See `StepTracker::may_begin_step`.
+bool may_begin(const ModelCall& call, uint32_t calls);
 // For a thread that is outside steps. The id is 0 if the call serves no request.
 CallStep enter(PyObject* module, const ModelCall& call);
 // The call's exception stays set, unless another of the job's arrives meanwhile.

@@ -5,8 +5,10 @@
 
 #include "python/bindings.h"
 #include "python/footprint.h"
+#include "python/found_steps.h"
 #include "python/guard.h"
 #include "python/model_calls.h"
+#include "python/model_methods.h"
 #include "python/padding.h"
 #include "python/patch.h"
 #include "session/callbacks.h"
@@ -25,9 +27,9 @@ constexpr uint64_t kNoOptimizer = 1;
 using callbacks::notify_tracker;
 
 PyObject* run_backward(const Call& call) {
+  const bool is_nested = callbacks::in_backward() && found_steps::is_in_graph_task();
   bool is_updated_by_hand = false;
-  if (ends_step_by_hand != nullptr && call.positional() > 3 && call.arguments[3] == Py_False &&
-      !callbacks::in_backward()) {
+  if (ends_step_by_hand != nullptr && call.positional() > 3 && call.arguments[3] == Py_False && !is_nested) {
     static PyObject* const method = PyUnicode_InternFromString("ends_step");
     PyObject* answer = call_guarded(method, {ends_step_by_hand, call.arguments[0],
                                              model_calls::last_was_training() ? Py_True : Py_False});
@@ -41,7 +43,8 @@ PyObject* run_backward(const Call& call) {
   if (callbacks::deep() && !callbacks::in_backward()) {
     footprint::measure(footprint::Occasion::Backward);
   }
-  callbacks::begin_phase(Phase::Backward);
+  model_methods::note_backward();
+  callbacks::begin_phase(Phase::Backward, is_nested);
   if (model_calls::take_input_needs_gradient()) {
     notify_tracker(&StepTracker::optimises_input);
   }
@@ -91,6 +94,9 @@ PyObject* fetch_batch(const Call& call) {
   PyObject* batch = call.run();
   if (batch != nullptr && callbacks::awake()) {
     padding::note_fetched(batch);
+  } else if (batch == nullptr) {
+    // A loader with persistent workers keeps its iterator.
+    notify_tracker(&StepTracker::loader_ended);
   }
   return batch;
 }
@@ -109,7 +115,7 @@ PyObject* on_loader_dropped(PyObject* /*self*/, PyObject* reference) {
   Py_DECREF(reference);
   if (callbacks::connected()) {
     Recorder::emit(LoaderEdge{false});
-    notify_tracker(&StepTracker::loader_dropped);
+    notify_tracker(&StepTracker::loader_ended);
   }
   Py_RETURN_NONE;
 }
@@ -169,12 +175,14 @@ void bind_hooks(py::module_& module) {
   module.def("begin_own_phase", [](uint64_t token, py::handle name) {
     if (callbacks::awake()) {
       notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
+      notify_tracker(&StepTracker::in_marked_block, true);
       Recorder::emit(RangeBegin{token, Kind::Phase}, utf8_of(name));
     }
   });
   module.def("end_own_phase", [](uint64_t token) {
     if (callbacks::awake()) {
       Recorder::emit(RangeEnd{token, false});
+      notify_tracker(&StepTracker::in_marked_block, false);
       notify_tracker(&StepTracker::reached, Edge::PhaseChanges);
     }
   });
@@ -199,10 +207,10 @@ void bind_hooks(py::module_& module) {
   module.def("find_updates_with", [](const py::object& ends_step) {
     Py_XSETREF(ends_step_by_hand, ends_step.is_none() ? nullptr : ends_step.inc_ref().ptr());
   });
-  module.def("begin_graph", [] { notify_tracker(&StepTracker::begin_graph); });
-  module.def("end_graph", [] {
+  module.def("begin_graph", [](uint64_t graph) { notify_tracker(&StepTracker::begin_graph, graph); });
+  module.def("end_graph", [](uint64_t id) {
     const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
-    const StepTracker::Graph graph = tracker ? tracker->end_graph() : StepTracker::Graph{};
+    const StepTracker::Graph graph = tracker ? tracker->end_graph(id) : StepTracker::Graph{};
     return std::pair(graph.has_backward, graph.optimizer);
   });
   module.def("replay_graph", [](bool has_backward) {

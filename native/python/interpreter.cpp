@@ -8,6 +8,7 @@
 
 #include "base/utf8.h"
 #include "python/layout.h"
+#include "python/model_methods.h"
 
 namespace otelprof::python {
 namespace {
@@ -97,8 +98,9 @@ Interpreter::Walk Interpreter::frames_from(const void* innermost) {
     const Code* code = frame->is_internal ? nullptr : code_at(frame->code);
     // The interpreter's own code, such as that which follows `__init__`, has no line.
     if (code != nullptr && code->first_line != 0) {
-      walk.frames.push_back(
-          {code->function, layout::line_at(code->line_table, code->first_line, frame->offset)});
+      walk.frames.push_back({code->function,
+                             layout::line_at(code->line_table, code->first_line, frame->offset),
+                             model_methods::find(frame->code)});
     }
     walk.is_torn = walk.is_torn || frame->lost_caller || (code == nullptr && !frame->is_internal);
     address = frame->caller;
@@ -211,7 +213,7 @@ std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
     }
     ThreadStack stack{id, name.value_or(std::to_string(id)), holds, frames_of(address)};
     if (!stack.frames.empty()) {
-      const auto& [function, line] = stack.frames.front();
+      const auto& [function, line, method] = stack.frames.front();
       stack.is_idle = function->file == script_ && function->name == "<module>" &&
                       std::ranges::count(idle_lines_, line) != 0;
       stack.is_pythons = name || stack.frames.back().function->name == "_bootstrap";

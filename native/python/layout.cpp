@@ -102,6 +102,7 @@ std::vector<const void*> read_tuple(const void* address) {
 
 std::optional<Frame> read_frame(const void* /*address*/) { return std::nullopt; }
 Frame own_frame(const void* /*address*/) { return {}; }
+PyObject* own_first_local(const void* /*address*/) { return nullptr; }
 const void* frame_in(const void* /*frame_object*/) { return nullptr; }
 int line_at(std::string_view /*table*/, int line, ptrdiff_t /*offset*/) { return line; }
 const void* innermost_frame(const PyThreadState& /*state*/) { return nullptr; }
@@ -191,6 +192,17 @@ int line_at(std::string_view table, int line, ptrdiff_t offset) {
 std::optional<Frame> read_frame(const void* address) {
   const auto copied = read_as<RawFrame>(address);
   return copied ? std::optional(own_frame(&*copied)) : std::nullopt;
+}
+
+PyObject* own_first_local(const void* address) {
+  const auto* frame = static_cast<const RawFrame*>(address);
+#if PY_VERSION_HEX >= 0x030E0000
+  return reinterpret_cast<PyObject*>(frame->localsplus[0].bits & ~uintptr_t{3});
+#elif PY_VERSION_HEX >= 0x030B0000
+  return frame->localsplus[0];
+#else
+  return frame->f_localsplus[0];
+#endif
 }
 
 const void* own_innermost_frame() {

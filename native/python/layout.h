@@ -45,9 +45,11 @@ struct Thread {
 void trust(bool is_right);
 bool is_trusted();
 
-// These two read the calling thread's own frames directly, so the layout must be trusted.
+// These three read the calling thread's own frames directly, so the layout must be trusted.
 const void* own_innermost_frame();
 Frame own_frame(const void* address);
+// Borrowed, or null. The frame's code must have an argument.
+PyObject* own_first_local(const void* address);
 // Changes how much deeper the calling thread may recurse. False if it has not.
 bool add_recursion_levels(int levels);
 

@@ -7,6 +7,7 @@
 #include "python/footprint.h"
 #include "python/found_steps.h"
 #include "python/model_facts.h"
+#include "python/model_methods.h"
 #include "python/module_paths.h"
 #include "python/padding.h"
 #include "python/patch.h"
@@ -45,6 +46,8 @@ struct ThreadCalls {
   Running running;
   // The calls that have only been counted since the last one that was recorded.
   RepeatedCalls repeats;
+  // Those with gradients off that the tracker has not been told of.
+  uint32_t untold_calls = 0;
   // The last two models of that row. They are only compared, and may have gone.
   std::array<const void*, 2> repeated_models{};
   uint32_t sampling_turn = 0;
@@ -130,7 +133,8 @@ Begun begin_call(PyObject* module, PyObject* arguments, PyObject* keywords) {
   ModelCall call = model_facts::describe(module);
   shared.last_was_training = call.training;
   Begun begun{.with_grad = call.with_grad, .may_train = call.with_grad && callbacks::has_run_backward()};
-  const bool may_be_step = !begun.may_train && found_steps::is_outside_steps();
+  const uint32_t calls = std::exchange(thread_calls.untold_calls, 0) + 1;
+  const bool may_be_step = !begun.may_train && found_steps::may_begin(call, calls);
   begun.is_lean = !may_be_step && callbacks::next_pass_is_lean();
   call.has_sizes = !begun.is_lean;
   if (call.has_sizes) {
@@ -153,6 +157,9 @@ Begun begin_call(PyObject* module, PyObject* arguments, PyObject* keywords) {
   begun.is_recorded = callbacks::awake();
   if (begun.is_recorded) {
     callbacks::call_model(call, begun.step.is_own);
+  }
+  if (!begun.is_lean && !begun.step.is_own) {
+    model_methods::note_call(shared.module_class, call.with_grad);
   }
   if (!shared.has_trained && !begun.is_lean) {
     footprint::note_model(module);
@@ -185,7 +192,9 @@ void end_call(const Begun& begun, PyObject* result) {
 // An agent or a decoder calls a small model hundreds of times in a row. In a lean step, such a call is only
 // counted. The count waits beside the ring until the thread records anything else, which ends the row.
 bool repeats_last_call(ThreadCalls& calls, PyObject* module) {
-  if (!callbacks::passes_are_lean() || !Recorder::is_deferring()) {
+  // A row that never ends may be serving, which only the tracker can tell.
+  constexpr uint32_t kMaxUntoldCalls = 64;
+  if (!callbacks::passes_are_lean() || !Recorder::is_deferring() || calls.untold_calls >= kMaxUntoldCalls) {
     return false;
   }
   const own_time::SampledSection timed(calls.sampling_turn, Account::Fixed);
@@ -201,6 +210,7 @@ bool repeats_last_call(ThreadCalls& calls, PyObject* module) {
 
 PyObject* count_call(ThreadCalls& calls, PyObject* module, PyObject* arguments, PyObject* keywords) {
   calls.running = {module, 0};
+  calls.untold_calls += calls.repeats.with_grad ? 0 : 1;
   Recorder::begin_repeated_call();
   PyObject* result = shared.call(module, arguments, keywords);
   follow_greenlet(calls);

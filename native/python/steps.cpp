@@ -176,6 +176,12 @@ void bind_steps(py::module_& module) {
     const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
     return tracker && tracker->thread_trains();
   });
+  module.def("may_begin_step", [] {
+    const std::shared_ptr<StepTracker> tracker = callbacks::tracker();
+    return tracker && tracker->may_begin_step(StepTracker::kLibraryCall, 1);
+  });
+  module.def("in_library_call",
+             [](bool begins) { callbacks::notify_tracker(&StepTracker::in_marked_block, begins); });
   module.def("name_model", [](StepId id, py::handle model, py::handle name, bool scales_with_inputs) {
     Recorder::emit(StepModel{id, reinterpret_cast<uintptr_t>(model.ptr()), scales_with_inputs},
                    first_bytes(utf8_of(name), kMaxKeyBytes));

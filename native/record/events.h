@@ -127,7 +127,7 @@ struct RangeEnd {
 // Text: a note on the innermost open range, such as the reason for a recompilation.
 struct RangeNote {};
 
-// Text: the name. Automatic steps follow each other with no gap, so this also ends the previous one.
+// Text: the name. A loop's automatic steps follow each other with no gap, so this also ends the previous one.
 struct StepBegin {
   StepId id = 0;
   int64_t number = 0;
@@ -148,12 +148,20 @@ struct StepBegin {
   // It may yet turn out to be a part of the first training step. Of a training step, this is said of the
   // boundary at which it begins.
   bool tentative = false;
+  // A tentative call on a thread that has trained. The call is a step only if training does not resume.
+  bool follows_training = false;
   // A fetch has begun it, and it is dropped unless a model is then called.
   bool fetches = false;
   // It is part of another marked step, and so is no request of its own.
   bool nested = false;
   // A bit that stands for the optimizer which ended the step before.
   uint32_t follows_optimizer = 0;
+  // Threads that train at once have a loop each. Their steps share one sequence of numbers, and the other
+  // loops have taken this many.
+  uint32_t loop = 0;
+  int64_t numbers_of_others = 0;
+  // If not 0, the step has been running since then. A thread shows only later that it has a loop of its own.
+  Nanos began_at = 0;
   // Python's identifier of the thread, for sampling its stack.
   uint64_t python_thread = 0;
   SpanContext parent;

@@ -103,8 +103,7 @@ Level Planner::level_for(StepStats& stats, Origin origin, Keep keep, int64_t ord
 void Planner::add_step(const StepCost& cost) {
   const std::scoped_lock lock(mutex_);
   if (cost.plan.keep != Keep::Early && cost.plan.keep != Keep::Requested) {
-    const Nanos wall = cost.origin == Origin::Window && has_marked_steps_ ? 0 : cost.wall;
-    const double allowed = options_.budget * static_cast<double>(wall);
+    const double allowed = options_.budget * static_cast<double>(cost.wall);
     add_to_balance(std::max(allowed - static_cast<double>(cost.fixed_cost), kLeastSpare * allowed) -
                    static_cast<double>(cost.op_cost));
   }

@@ -93,7 +93,7 @@ class Planner {
   SortedMap<StepStats> stats_;
   double balance_ = 0;
   int64_t requested_ = 0;
-  // Windows then overlap other steps, whose time must not be credited twice.
+  // An idle window then stays open during other steps, whose time must not be credited twice.
   bool has_marked_steps_ = false;
 };
 

@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "record/events.h"
+#include "schedule/training_pause.h"
 
 namespace otelprof {
 
@@ -20,8 +23,33 @@ enum class Role : uint8_t {
   Trains
 };
 
+// A thread's latest forward and backward pass, until the thread ends a training step.
+struct LatestPass {
+  bool in_forward = false;
+  bool has_backward = false;
+  // The thread's last step ended with its backward pass, maybe for an optimizer of another thread's.
+  bool ended_step = false;
+  // Only a thread that has no loop reads the clock.
+  Nanos began_at = 0;
+  // The tracker's counts of steps, as the forward pass began and as the backward pass began or ended.
+  uint64_t own_steps_before = 0;
+  uint64_t helper_steps_before = 0;
+};
+
 struct ThreadState {
   Role role = Role::Infers;
+  LatestPass pass;
+  TrainingPause pause;
+  // An optimizer has stepped on the thread after a backward pass of the thread's own.
+  bool steps_itself = false;
+  int optimizer_depth = 0;
+  // Of its outermost backward pass.
+  bool in_backward = false;
+  bool backward_is_lean = false;
+  bool optimises_input = false;
+  int nested_passes = 0;
+  // An optimizer that has stepped, while its range or a backward pass is still open.
+  std::optional<uint64_t> stepped;
   // It has trained inside a marked step, so the user's steps replace ours.
   bool marks_training = false;
   // Its last step that was found, if that had no parent. A fetch begins the next of that name.
@@ -56,21 +84,27 @@ class ThreadStates {
     return all[calling_thread()];
   }
 
-  // Only one thread prepares, and none once an optimizer has stepped.
+  [[nodiscard]] const ThreadState* find(uint64_t thread) const {
+    const auto found = all.find(thread);
+    return found != all.end() ? &found->second : nullptr;
+  }
+
+  // No thread prepares once an optimizer has stepped.
   void become(Role role) {
-    if (const auto last = all.find(preparing_); last != all.end() && last->second.role == Role::Prepares) {
-      last->second.role = Role::Infers;
-    }
     Role& current = own().role;
     current = std::max(current, role);
-    preparing_ = current == Role::Prepares ? calling_thread() : 0;
+    if (std::exchange(any_prepares_, current == Role::Prepares) && !any_prepares_) {
+      for (auto& [number, thread] : all) {
+        thread.role = thread.role == Role::Prepares ? Role::Infers : thread.role;
+      }
+    }
   }
-  [[nodiscard]] bool another_prepares() const { return preparing_ != 0 && preparing_ != calling_thread(); }
+  bool another_prepares() { return any_prepares_ && own().role != Role::Prepares; }
 
   std::map<uint64_t, ThreadState> all;
 
  private:
-  uint64_t preparing_ = 0;
+  bool any_prepares_ = false;
 };
 
 }  // namespace otelprof

@@ -344,7 +344,7 @@ CostModel calibrate(const OtelprofProbe& probe) {
           .per_description = std::max(described - reported, 0.0)};
 }
 
-void begin_phase(Phase phase) {
+void begin_phase(Phase phase, bool is_nested) {
   // Until the drain thread has started, garbage collections would only fill the rings.
   const bool idle_collection = phase == Phase::Gc && ops_until_wake.load(std::memory_order_relaxed) > 0;
   if (!connected() || idle_collection) {
@@ -361,7 +361,7 @@ void begin_phase(Phase phase) {
     any_backward_pass.store(this_thread.ran_backward = true, std::memory_order_relaxed);
     wake();
     share_dispatch_state();
-    notify_tracker(&StepTracker::backward_began, next_pass_is_lean());
+    notify_tracker(&StepTracker::backward_began, next_pass_is_lean(), is_nested);
   } else if (phase != Phase::Gc) {
     notify_tracker(&StepTracker::phase_changed, phase, true);
   }
@@ -396,7 +396,7 @@ void call_model(const ModelCall& call, bool is_step) {
   }
   const bool is_lean = !call.has_sizes;
   if (!is_lean) {
-    notify_tracker(&StepTracker::model_called, is_step);
+    notify_tracker(&StepTracker::model_called, is_step, call.with_grad);
   } else if (times_device()) {
     notify_tracker(&StepTracker::reached, Edge::Skipped);
   }

@@ -79,7 +79,8 @@ bool may_read_gradients();
 // `emit_site` is called ahead of each deep op's description, on its thread and without the GIL.
 void find_call_sites_with(void (*emit_site)());
 
-void begin_phase(Phase phase);
+// `is_nested` is for a backward pass that runs inside another.
+void begin_phase(Phase phase, bool is_nested = false);
 void end_phase(Phase phase);
 void switch_mode(const ModeSwitch& change);
 // The calling thread has called `eval()` last, and has not trained since.

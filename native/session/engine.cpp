@@ -43,6 +43,7 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                 {.set_level = std::bind_front(&Engine::set_level, this),
                  .cut_window = std::bind_front(&StepTracker::cut_window, &scheduling_->tracker),
                  .end_marked = std::bind_front(&StepTracker::end_marked, &scheduling_->tracker),
+                 .end_loop = std::bind_front(&StepTracker::end_loop, &scheduling_->tracker),
                  .read_stacks = options.read_stacks,
                  .read_worker = options.read_worker,
                  .is_inside_op =

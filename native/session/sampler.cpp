@@ -17,7 +17,7 @@ constexpr Nanos kOverdueSpeedUp = 8;
 // the model's.
 bool is_in_hook(const ThreadStack& stack) {
   bool found = false;
-  for (const auto& [function, line] : stack.frames) {
+  for (const auto& [function, line, method] : stack.frames) {
     if (function->name == "_engine_run_backward") {
       break;
     }
@@ -27,6 +27,19 @@ bool is_in_hook(const ThreadStack& stack) {
     found = found || function->is_users;
   }
   return found;
+}
+
+// The phase of a model's method that the thread is running, such as `agent.act`. `Other` if there is none.
+Phase phase_of_method(const ThreadStack& stack) {
+  Phase phase = Phase::Other;
+  for (const auto& [function, line, method] : stack.frames) {
+    if (method != ModelMethod::None) {
+      return method == ModelMethod::WithGrad ? Phase::Forward : Phase::NoGrad;
+    }
+    // A `forward` that calls no layer is known only by its name.
+    phase = function->name == "forward" && function->is_users ? Phase::Forward : phase;
+  }
+  return phase;
 }
 
 bool is_in_model(const Step& step, const ThreadStack& stack, bool inside_op) {
@@ -142,6 +155,11 @@ int StackSampler::sample(Step& step, Nanos now, Nanos time) {
   StackSample sample = sample_of(*own, phase, now, time);
   sample.inside_op = is_inside_op_(step.root().thread);
   sample.in_model = is_in_repeated_call_(step.root().thread) || is_in_model(step, *own, sample.inside_op);
+  if (const Phase of_method = phase == Phase::Other ? phase_of_method(*own) : Phase::Other;
+      of_method != Phase::Other) {
+    sample.in_model = true;
+    step.phases.sampled_in_model(of_method, step.passes.open_call ? 0 : time);
+  }
   // In a backward pass the thread is always inside some node.
   sample.inside_op = sample.inside_op && (phase != Phase::Backward || sample.in_model);
   step.evidence.add(std::move(sample));

@@ -11,6 +11,7 @@ namespace {
 constexpr Nanos kHeartbeatAfter = 5 * kSecond;
 // Saving and compiling are silent by nature, and slow on large models.
 constexpr Nanos kLongestPause = 1800 * kSecond;
+constexpr Nanos kLongestIdleRecording = kSecond;
 
 constexpr Nanos kWindowIdle = 50 * kMillisecond;
 constexpr size_t kWindowNodes = 100'000;
@@ -20,13 +21,18 @@ constexpr Nanos kLongestStartUp = 30 * kSecond;
 
 bool pausing(const Step& step) { return step.phases.pause() != Phase::Other; }
 
-// It is silent because it has nothing to do. A job that has finished training may go on to serve.
+// The training step's thread has finished training, while the job serves or trains on other threads.
+bool is_left_behind(const Step& step) {
+  // A thread that takes gradients beside several loops gets a loop too, but may never step an optimizer.
+  const bool awaits_optimizer = step.phases.saw_backward() && step.begin.began_at == 0;
+  return step.progress.last_other_step >= step.progress.last_activity && !step.passes.in_forward &&
+         !awaits_optimizer && step.phases.current() == Phase::Other;
+}
+
+// The step is silent because it has nothing to do.
 bool is_resting(const Step& step) {
-  const bool serves = step.progress.last_marked_step >= step.progress.last_activity &&
-                      !step.passes.in_forward && !step.phases.saw_backward() &&
-                      step.phases.current() == Phase::Other;
   const bool has_fetched = step.only_fetched() && !step.phases.inside(Phase::Data);
-  return step.phases.pause() == Phase::Idle || serves || has_fetched ||
+  return step.phases.pause() == Phase::Idle || is_left_behind(step) || has_fetched ||
          (step.threads.yield && step.threads.helpers.empty());
 }
 
@@ -51,6 +57,7 @@ void Watchdog::check(Nanos now) {
     } else {
       watch_overdue(step, now);
       watch_silence(step, now);
+      watch_left_behind(step, now);
     }
     watch_budget(step, now);
     set_level(step, now);
@@ -113,8 +120,24 @@ void Watchdog::watch_silence(Step& step, Nanos now) {
   }
 }
 
+void Watchdog::watch_left_behind(Step& step, Nanos now) {
+  const Progress& progress = step.progress;
+  if (converter_.assembler().has_several_loops() &&
+      (progress.thread_has_exited ||
+       (is_left_behind(step) && now - progress.last_activity >= stall_after_))) {
+    controls_.end_loop(step.begin.id);
+  }
+  // The other steps would pay for this step's level for as long as it stays open.
+  if (step.recording.records_ops && !planner_.options().level && is_left_behind(step) &&
+      now - std::max(progress.last_work, step.root().start) >= kLongestIdleRecording) {
+    step.recording.records_ops = false;
+    step.recording.has_gaps = true;
+  }
+}
+
 void Watchdog::watch_window(Step& step, Nanos now) {
-  const Nanos age = now - step.root().start;
+  const bool was_split = step.progress.was_split;
+  const Nanos age = now - (step.progress.planned_at != 0 ? step.progress.planned_at : step.root().start);
   const bool worked = step.progress.first_work != 0;
   if (step.begin.first) {
     const bool infers = converter_.assembler().infers();
@@ -130,10 +153,10 @@ void Watchdog::watch_window(Step& step, Nanos now) {
   const bool idle = worked && step.recording.records_ops && step.progress.open_ops == 0 &&
                     now - step.progress.last_work >= kWindowIdle;
   // A window that is waiting for its first op has nothing to gain from a new plan.
-  const bool full = (age >= kWindowLength && (worked || !step.recording.records_ops)) ||
+  const bool full = (age >= kWindowLength && (worked || was_split || !step.recording.records_ops)) ||
                     step.tree.nodes.size() >= kWindowNodes;
   if (idle || full) {
-    controls_.cut_window(step.begin.id, worked);
+    controls_.cut_window(step.begin.id, worked || was_split);
   }
 }
 

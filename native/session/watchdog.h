@@ -14,6 +14,7 @@ struct StepControls {
   std::function<void(StepId, Level)> set_level;
   std::function<void(StepId, bool had_work)> cut_window;
   std::function<void(StepId)> end_marked;
+  std::function<void(StepId)> end_loop;
   ReadStacks read_stacks;
   ReadWorker read_worker;
   std::function<bool(ThreadId)> is_inside_op;
@@ -44,6 +45,7 @@ class Watchdog {
   void watch_overdue(Step& step, Nanos now);
   void watch_budget(Step& step, Nanos now);
   void watch_silence(Step& step, Nanos now);
+  void watch_left_behind(Step& step, Nanos now);
   void watch_window(Step& step, Nanos now);
   void set_level(Step& step, Nanos now);
 

@@ -12,43 +12,52 @@ from otelprof.core import context
 from otelprof.hooks.model_steps import LibraryStep
 from otelprof.hooks.patch import Around, Hook, Target, patched
 
-# Whether each graph holds a backward pass, and the id of the optimizer that steps in it, or 0.
-_Contents = weakref.WeakKeyDictionary[Any, tuple[bool, int]]
+
+class _Graphs:
+    def __init__(self) -> None:
+        self.being_captured: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Whether each graph holds a backward pass, and the id of the optimizer that steps in it, or 0.
+        self.contents: weakref.WeakKeyDictionary[Any, tuple[bool, int]] = weakref.WeakKeyDictionary()
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
-    contents: _Contents = weakref.WeakKeyDictionary()
+    graphs = _Graphs()
     hooks: dict[str, Hook] = {"capture_end": _end_capture, "capture_begin": _begin_capture, "replay": _replay}
     for name, hook in hooks.items():
-        undo.enter_context(patched(torch.cuda.CUDAGraph, name, functools.partial(hook, target, contents)))
+        undo.enter_context(patched(torch.cuda.CUDAGraph, name, functools.partial(hook, target, graphs)))
 
 
-def _begin_capture(target: Target, contents: _Contents, /, *_: object, **__: object) -> Around:
+def _begin_capture(target: Target, graphs: _Graphs, graph: object, /, *_: object, **__: object) -> Around:
     has_begun = False
     try:
         target.engine.capture_graph(True)
-        _native.begin_graph()
         _result, error = yield
-        has_begun = error is None
+        if error is None:
+            graphs.being_captured.add(graph)
+            has_begun = True
+            _native.begin_graph(id(graph))
     finally:
         if not has_begun:
-            _native.end_graph()
             target.engine.capture_graph(False)
 
 
-def _end_capture(target: Target, contents: _Contents, graph: object, /, *_: object, **__: object) -> Around:
+def _end_capture(target: Target, graphs: _Graphs, graph: object, /, *_: object, **__: object) -> Around:
+    # A job may end a capture that failed to begin.
+    if graph not in graphs.being_captured:
+        return
     try:
         yield
     finally:
-        contents[graph] = _native.end_graph()
+        graphs.being_captured.discard(graph)
+        graphs.contents[graph] = _native.end_graph(id(graph))
         target.engine.capture_graph(False)
 
 
-def _replay(target: Target, contents: _Contents, graph: object) -> Around:
+def _replay(target: Target, graphs: _Graphs, graph: object) -> Around:
     # torch.compile and `make_graphed_callables` replay their graphs as parts of these passes.
     if _native.in_model_call() or _native.in_backward():
         return
-    has_backward, optimizer = contents.get(graph, (False, 0))
+    has_backward, optimizer = graphs.contents.get(graph, (False, 0))
     if has_backward or optimizer:
         _native.replay_graph(has_backward)
         with _native.PhaseBlock("graph"):

@@ -33,6 +33,7 @@ class Iterations:
             return
         step = LibraryStep(self._target, "iteration", engine)
         if not step.id:
+            step.end()
             return
         # One forward pass serves both kinds of request, so the time of a mixed batch cannot be divided.
         phase = "prefill" if batch.prefill_tokens else "decode"

@@ -60,12 +60,19 @@ class LibraryStep:
         self._has_joined = False
         # What the library's call has raised, for the end of a `with` block.
         self.error: BaseException | None = None
-        # It stays 0 on a thread that trains, where generating is a rollout or an evaluation.
+        self._is_part_of_training = False
+        # The id stays 0 on a thread that is still training, where generating is a rollout or an evaluation.
         self.id = 0
         with log.contained(f"finding {name} steps"):
-            if not (_native.thread_trains() or is_compiling()):
+            if is_compiling():
+                return
+            may_serve = _native.may_begin_step() and not getattr(model, "training", False)
+            if may_serve or not _native.thread_trains():
                 self._begin(name)
                 _native.name_model(self.id, model, _name_of(model), scales_with_inputs)
+            else:
+                self._is_part_of_training = True
+                _native.in_library_call(True)
 
     def _begin(self, name: str) -> None:
         self.id = _native.running_step()
@@ -83,7 +90,9 @@ class LibraryStep:
         self.end(error or self.error)
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._has_joined:
+        if self._is_part_of_training:
+            _native.in_library_call(False)
+        elif self._has_joined:
             _native.take_turn(self.id, _native.Turn.LEAVES)
         elif self._own is not None:
             try:

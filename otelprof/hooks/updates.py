@@ -7,6 +7,7 @@ loss shows how many passes a step has. Only its address is kept: `torch.utils.sw
 
 import collections
 import contextlib
+import threading
 from collections.abc import Container
 from typing import Any
 
@@ -25,7 +26,9 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
     undo.callback(_native.find_updates_with, None)
 
 
-class Updates:
+class Updates(threading.local):
+    """Threads may each train a model, so each has its own state."""
+
     def __init__(self) -> None:
         # By address, the versions of the parameters that this step's passes have led to.
         self._versions: dict[int, int] = {}
