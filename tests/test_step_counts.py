@@ -271,6 +271,32 @@ def test_serving_after_training_is_judged(budget, evaluates_first, record):
     assert otelprof.load(run.folder).sql(query).fetchall() == [(1,)]
 
 
+@pytest.mark.slow
+def test_generating_after_training_gives_a_step_for_each_call(record):
+    import transformers
+
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 32}
+    config = transformers.GPT2Config(**sizes, eos_token_id=None, bos_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config), torch.ones(1, 3, dtype=torch.long)
+    with record() as run:
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model.eval().generate(ids, max_new_tokens=8)
+            model.train()(ids, labels=ids).loss.backward()
+            optimizer.step()
+        for _ in range(44):
+            model.eval().generate(ids, max_new_tokens=8)
+    assert counts(summary_of(run)) == {"train": 3, "generate": 40}
+
+
+def test_an_optimizer_that_was_not_seen_being_built_loses_no_step(record):
+    training = Training()
+    with record() as run:
+        predict(training, [None] * 2)
+        training.run(3)
+    assert counts(summary_of(run)) == {"infer": 2, "train": 3}
+
+
 def evaluation_between_steps(training):
     for _ in range(3):
         training.run(3)

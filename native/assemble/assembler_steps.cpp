@@ -38,6 +38,14 @@ void become_window(Step& step) {
   step.name = Name("window");
 }
 
+// An optimizer that was built before otelprof started is not seen until it steps.
+void become_first_training_step(Step& window, const Step& next) {
+  window.begin.origin = Origin::Train;
+  window.begin.first = true;
+  window.begin.number = next.begin.number - 1;
+  window.name = Name("train");
+}
+
 }  // namespace
 
 Step& Assembler::add_step(const Stamp& stamp, const StepBegin& begin) {
@@ -144,6 +152,8 @@ void Assembler::switch_automatic(Step& next) {
   }
   if (next.begin.origin == Origin::Window) {
     become_window(*last);
+  } else if (next.begin.follows_optimizer != 0 && last->begin.origin == Origin::Window) {
+    become_first_training_step(*last, next);
   }
   // Beside other steps, a range that went on into the next window would make that window overlap them.
   const bool cuts_ranges = next.begin.origin == Origin::Window && (infers_ || open_.size() > 2);
