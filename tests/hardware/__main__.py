@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import time
 SECONDS = 500
 
 
-def run(name, seconds):
+def run(name, seconds, keep):
     with tempfile.TemporaryDirectory() as folder:
         variables = {
             "OTELPROF_DIR": folder,
@@ -31,6 +32,9 @@ def run(name, seconds):
             )
         except subprocess.TimeoutExpired:
             return "FAIL", f"took over {seconds:.0f} s"
+        finally:
+            if keep:
+                shutil.copytree(folder, os.path.join(keep, name), dirs_exist_ok=True)
     if done.returncode != 0:
         print(done.stderr, file=sys.stderr)
     output = (done.stdout if done.returncode == 0 else done.stderr).strip()
@@ -45,6 +49,7 @@ def main():
     parser.add_argument(
         "--rehearse", action="store_true", help="on the simulated GPU: smaller, and not timed"
     )
+    parser.add_argument("--keep", metavar="FOLDER", help="copy what each check recorded to this folder")
     arguments = parser.parse_args()
     deadline = time.monotonic() + SECONDS
     if arguments.rehearse:
@@ -59,9 +64,10 @@ def main():
 
     healthy, names = True, arguments.names or known
     while names and (left := deadline - time.monotonic()) > 120:
-        status, text = run(name := names.pop(0), min(left, 200))
+        start = time.monotonic()
+        status, text = run(name := names.pop(0), min(left, 200), arguments.keep)
         healthy &= status == "ok"
-        print(f"{status:<4}  {name:<22}  {text[:500]}", flush=True)
+        print(f"{status:<4}  {name:<22}  {time.monotonic() - start:3.0f} s  {text[:500]}", flush=True)
     if names:
         print(f'Time is up. For the rest, run: make test-gpu CHECKS="{" ".join(names)}"')
     sys.exit(not healthy or bool(names))

@@ -12,7 +12,7 @@ from support.spans import Recording, processes_in, steps_in
 from torch import nn
 
 import otelprof
-from hardware import device, jobs, overhead
+from hardware import changes, device, jobs, overhead
 
 _folders = (Path(os.environ.get("OTELPROF_DIR", "."), str(number)) for number in range(1000))
 
@@ -277,6 +277,14 @@ def cost_launches():
     return overhead.compare(overhead.launches, 50)
 
 
+def cost_in_parts():
+    return changes.compare(changes.PARTS)
+
+
+def cost_that_lasts():
+    return changes.compare(changes.LASTING)
+
+
 ALL = [
     events,
     nvml,
@@ -295,5 +303,7 @@ ALL = [
     cost_launch_bound,
     cost_gpt2_sized,
     cost_graph_replay,
+    cost_in_parts,
+    cost_that_lasts,
     graph_soak,
 ]
