@@ -169,6 +169,7 @@ class Assembler {
   void switch_automatic(Step& next);
   std::unique_ptr<Step> close(Step& step, Step* next, Nanos time);
   void release_held(Loop& loop);
+  void release_all_held();
   void hold_tentative(std::unique_ptr<Step> step);
   // The job has shown that it trains. Gives what there was of its first step.
   std::unique_ptr<Step> merge_tentative(std::unique_ptr<Step> last);

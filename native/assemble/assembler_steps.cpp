@@ -330,16 +330,7 @@ PhaseTimes Assembler::after_last_step(Nanos now) const {
   return PhaseClock(automatic_->phases).mark(now).times;
 }
 
-void Assembler::release_ended() {
-  release_held();
-  release_tentative();
-  pending_.release(INT64_MAX, oldest_unheld());
-}
-
-void Assembler::finish(Nanos now) {
-  if (automatic_ != nullptr && !automatic_->outcome.failure) {
-    after_last_step_ = after_last_step(now);
-  }
+void Assembler::release_all_held() {
   for (auto& [number, loop] : loops_) {
     release_held(loop);
   }
@@ -347,6 +338,18 @@ void Assembler::finish(Nanos now) {
   while (!pauses_.empty()) {
     end_pause(pauses_.begin()->first, false);
   }
+}
+
+void Assembler::release_ended() {
+  release_all_held();
+  pending_.release(INT64_MAX, oldest_unheld());
+}
+
+void Assembler::finish(Nanos now) {
+  if (automatic_ != nullptr && !automatic_->outcome.failure) {
+    after_last_step_ = after_last_step(now);
+  }
+  release_all_held();
   // A job may build an optimizer, run its model in some way that shows no steps, and never train.
   if (automatic_ != nullptr && automatic_->begin.first && !automatic_->outcome.failure &&
       automatic_->begin.loop == 0 && (!trains_ || (!infers_ && automatic_->ran_a_model()))) {
