@@ -42,7 +42,9 @@ def find(run: Run) -> Iterator[Candidate]:
     )
     advice, part = wording.ADVICE["transfer"], TRANSFER
     if len(run.by_rank) == 1:
-        advice, part = f"That includes waiting for other ranks, so look for a late one first. {advice}", OWN
+        advice = f"That includes waiting for other ranks, so look for a late one first. {advice}"
+        # The device is busy meanwhile, so the time is no part of its idle time or its copies.
+        part = (*OWN, "communication")
     elif _is_transfer(run, share):
         title += f" That is on rank {process.rank}, which waits least."
     else:

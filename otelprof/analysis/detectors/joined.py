@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -66,6 +67,8 @@ class Transfer:
     time_ns: int = 0
     # For each call, its shortest time times the number of processes, plus the index of that process.
     shortest: list[int] = field(default_factory=list)
+    # The same, as plain times.
+    shortest_ns: list[int] = field(default_factory=list)
 
 
 class Joined:
@@ -100,10 +103,13 @@ class Joined:
         keys = set()
         for number, sample in samples.items():
             sums, sample.collectives = sample.collectives, []
-            is_timed = bool(sums) and all(each.time_ns and each.kind not in PAIRWISE for each in sums)
-            in_collectives[number] = sum(each.time_ns for each in sums) if is_timed else None
+            is_timed, time_ns = bool(sums), 0
             for each in sums:
-                self.is_pipeline |= each.kind in PAIRWISE
+                time_ns += each.time_ns
+                if is_pairwise := each.kind in PAIRWISE:
+                    self.is_pipeline = True
+                if is_pairwise or not each.time_ns:
+                    is_timed = False
                 keys.add(key := (each.group, each.kind))
                 if (transfer := self.transfers[key].get(number)) is None:
                     transfer = self.transfers[key][number] = Transfer(each)
@@ -111,11 +117,15 @@ class Joined:
                     transfer.sums.calls,
                     len(transfer.sums.times_ns),
                 )
-                if each.times_ns and is_alike and each.kind not in PAIRWISE:
-                    times = [time * count + index for time in each.times_ns]
-                    transfer.shortest = list(map(min, transfer.shortest or times, times))
+                if each.times_ns and is_alike and not is_pairwise:
+                    # Of thousands of ranks, few have a time below all before them.
+                    if not transfer.ranks or any(map(operator.lt, each.times_ns, transfer.shortest_ns)):
+                        times = [time * count + index for time in each.times_ns]
+                        transfer.shortest = list(map(min, transfer.shortest or times, times))
+                        transfer.shortest_ns = [time // count for time in transfer.shortest]
                     transfer.ranks += 1
                     transfer.time_ns += each.time_ns
+            in_collectives[number] = time_ns if is_timed else None
         for key in keys:
             self.members[key].append(index)
         self._in_collectives.append(in_collectives)
