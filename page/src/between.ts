@@ -2,6 +2,7 @@
 import { report } from "./data";
 import { h, note, section } from "./dom";
 import { bytes, count, duration, percent } from "./format";
+import { showSite } from "./site";
 import { numeric, table } from "./table";
 
 const PARTS = {
@@ -27,7 +28,7 @@ export function betweenSection(): HTMLElement | undefined {
           { title: "Ranks", value: (row) => row.who },
           { title: "Are in", value: (row) => row.call },
           { title: "Shape", value: (row) => row.shape },
-          { title: "At", value: (row) => row.site },
+          { title: "At", value: (row) => showSite(row.site) },
           { title: "Wait for", value: (row) => row.awaited },
         ],
         (row) => row.ranks.map((rank) => `waits ${rank}`),

@@ -1,4 +1,5 @@
 // What `otelprof/views/report` writes into the page. Its Python types say what each member means.
+import type { Site } from "./site";
 
 export type Table = Record<string, number>;
 export type Columns = Record<string, number[]>;
@@ -14,7 +15,7 @@ export interface Finding {
   trace_id: string | null;
   interval_unix_ns: [number, number] | null;
   subject: string;
-  site: string | null;
+  site: Site | null;
   step_name: string;
   blamed: string;
 }
@@ -22,27 +23,30 @@ export interface Finding {
 export interface Costs {
   steps: number;
   timed_by: string;
-  lines: (Record<"site" | "library_site" | "module" | "op", string> &
+  lines_timed_by: string;
+  lines: (Record<"site" | "library_site", Site | null> &
+    Record<"module" | "op", string> &
     Record<"forward_ns" | "backward_ns", number>)[];
-  floors: (Record<"op" | "shapes" | "dtypes" | "site" | "bound", string> &
-    Record<"calls" | "time_ns" | "floor_ns", number>)[];
+  floors: (Record<"op" | "shapes" | "dtypes" | "bound", string> &
+    Record<"calls" | "time_ns" | "floor_ns", number> & { site: Site | null })[];
   parts_ns: Table;
 }
 
 export interface CompiledFrame {
-  site: string;
+  site: Site | null;
   recompiles: number;
   guard: string;
   gave_up_at: number | null;
-  breaks: Record<string, string>;
+  breaks: [site: Site | null, why: string][];
 }
 
 export interface Peak {
   rank: number;
   device: string;
   bytes: number;
-  holders: (Record<"category" | "library_site" | "op" | "module" | "shape", string> & {
-    site: string | null;
+  holders: (Record<"category" | "op" | "module" | "shape", string> & {
+    library_site: Site | null;
+    site: Site | null;
     bytes: number;
   })[];
   step: number | null;
@@ -133,6 +137,19 @@ export interface Summary {
   source: string;
 }
 
+export type Stretch = [
+  first: number,
+  last: number,
+  steps: number,
+  times: [place: number, microseconds: number][],
+  parts: Stretch[],
+];
+
+export interface Flame {
+  places: [thread: string, phase: string, site: Site | null, librarySite: Site | null][];
+  whole: Stretch;
+}
+
 export interface Series {
   process: number;
   numbers: number[];
@@ -143,8 +160,7 @@ export interface Series {
   memory: Columns;
   steps_a_point: number;
   is_longest: boolean;
-  places: [thread: string, phase: string, site: string, inner: string][];
-  stretches: [first: number, last: number, times: [place: number, microseconds: number][]][];
+  flame: Flame | null;
 }
 
 export interface Timeline {
@@ -205,7 +221,7 @@ export interface Report {
   texts: string[];
   details: number[][];
   has_local_traces: boolean;
-  waits: (Record<"who" | "call" | "shape" | "site" | "awaited", string> & { ranks: number[] })[];
+  waits: (Record<"who" | "call" | "shape" | "awaited", string> & { ranks: number[]; site: Site | null })[];
   attempts: { number: number; last_step: number; parts_ns: Table }[];
   comparison: Comparison | null;
   left_out: string[];

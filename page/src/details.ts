@@ -2,7 +2,8 @@
 import type { Timeline } from "./data";
 import { button, type Child, h } from "./dom";
 import { bytes, count, duration, moment } from "./format";
-import { detailsOf, endOf, isDeviceWork, kindOf, launchedBy, launcherOf, lineIn, nameOf } from "./spans";
+import { showSite, siteOfSpan } from "./site";
+import { detailsOf, endOf, isDeviceWork, kindOf, launchedBy, launcherOf, nameOf } from "./spans";
 
 const MAX_KERNELS = 12;
 const FIRST = new Map([
@@ -30,7 +31,7 @@ const link = (step: Timeline, span: number, choose: Choose) =>
 
 export function describeSpan(step: Timeline, span: number, choose: Choose): HTMLElement[] {
   const details = detailsOf(step.details[span]);
-  const line = lineIn(details);
+  const line = showSite(siteOfSpan(details));
   const first = [...FIRST].map(([key, label]): Pair => [label, details.get(key)]);
   const rest = [...details].filter(([key]) => !FIRST.has(key) && !key.startsWith("code."));
   const launcher = isDeviceWork(step, span) ? launcherOf(step, span) : 0;

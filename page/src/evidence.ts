@@ -1,9 +1,11 @@
 // Where the page shows what a finding says.
 import { type Finding, report, seriesOf, type Timeline } from "./data";
 import { goTo, mark } from "./dom";
+import { frameFor } from "./flame";
 import { steps } from "./format";
 import { kept, open } from "./kept";
-import { detailsOf, endOf, isStream, kindOf, lineIn, nameOf } from "./spans";
+import { isAtLine, siteKey, siteOfSpan } from "./site";
+import { detailsOf, endOf, isStream, kindOf, nameOf } from "./spans";
 import { view } from "./view";
 
 export interface Evidence {
@@ -31,11 +33,11 @@ function seriesFor(finding: Finding) {
   );
 }
 
-function showSteps(finding: Finding, id: string): void {
+function showSteps(finding: Finding, id: string, frame = ""): void {
   view.choose(stepName(finding), seriesFor(finding));
   view.marked = finding.steps ? [finding.steps[0], finding.steps[1] + 1] : undefined;
   view.markedIsLasting = ["regression", "drift", "host", "compile", "late_rank"].includes(finding.kind);
-  view.site = id === "python" ? (finding.site ?? finding.subject) : "";
+  view.frame = frame;
   if (view.marked) {
     // The steps around them show what is usual.
     const [first, end] = view.marked;
@@ -49,9 +51,8 @@ function inCharts(finding: Finding): Evidence | undefined {
   const { kind, steps: range, site, subject } = finding;
   const series = seriesFor(finding);
   if (!series) return undefined;
-  const isSampled = series.places.some(([, phase, own]) => (site ? own === site : phase === subject));
-  if (OF_PYTHON.includes(kind) && isSampled)
-    return { label: "Show Python's time", show: () => showSteps(finding, "python") };
+  const frame = OF_PYTHON.includes(kind) && series.flame && frameFor(series.flame, site, subject);
+  if (frame) return { label: "Show Python's time", show: () => showSteps(finding, "python", frame) };
   if (OF_RANKS.includes(kind) && document.getElementById("ranks"))
     return { label: "Show the ranks", show: () => showSteps(finding, "ranks") };
   if (range || (OF_USUAL_STEPS.includes(kind) && !finding.blamed))
@@ -63,14 +64,13 @@ function inCharts(finding: Finding): Evidence | undefined {
 }
 
 // How well a span fits: by its name, and then by its line.
-function fit({ blamed, site }: Finding, step: Timeline, span: number, lines: Map<number, string>): number {
+function fit({ blamed, site }: Finding, step: Timeline, span: number, atLine: Map<number, boolean>): number {
   const details = step.details[span];
-  if (site && !lines.has(details)) lines.set(details, lineIn(detailsOf(details)));
-  const isAtLine = Boolean(site) && `/${lines.get(details)}`.includes(`/${site?.split(" in ")[0]} in `);
+  if (site && !atLine.has(details)) atLine.set(details, isAtLine(siteOfSpan(detailsOf(details)), site));
   const name = nameOf(step, span);
   const isNamed =
     Boolean(blamed) && (name === blamed || (kindOf(step, span) === "kernel" && name.startsWith(blamed)));
-  return 2 * Number(isNamed) + Number(isAtLine);
+  return 2 * Number(isNamed) + Number(atLine.get(details) ?? false);
 }
 
 // Whether a part of the step meets the finding's interval. Only the finding's own trace has that.
@@ -86,12 +86,12 @@ function meets(
 }
 
 function bestSpan(finding: Finding, among: Timeline[]): [Timeline, number] | undefined {
-  const lines = new Map<number, string>();
+  const atLine = new Map<number, boolean>();
   let best: [score: number, step: Timeline, span: number] | undefined;
   for (const step of among)
     step.duration.forEach((length, span) => {
       const score =
-        meets(finding, step, step.start[span], endOf(step, span)) && fit(finding, step, span, lines);
+        meets(finding, step, step.start[span], endOf(step, span)) && fit(finding, step, span, atLine);
       if (score && (!best || (score - best[0] || length - best[1].duration[best[2]]) > 0))
         best = [score, step, span];
     });
@@ -160,10 +160,10 @@ function inTables(
     mismatch: ["Show who called what", ranks.map((rank) => `waits ${rank}`)],
     restarts: ["Show the attempts", ["attempt"]],
     slow_network: ["Show the collectives", ["collective"]],
-    compile: ["Show the frames", [`compiled ${site?.split(" in ")[0]}`]],
-    memory_peak: ["Show the peak", [`holds ${site}`, `peak ${subject}`]],
+    compile: ["Show the frames", [`compiled ${siteKey(site)}`]],
+    memory_peak: ["Show the peak", [`holds ${siteKey(site)}`, `peak ${subject}`]],
     failed: ["Show the peak", report.summary.source === "snapshot" ? ["holder"] : []],
-    waste: ["Show the line's cost", [`line ${site}`]],
+    waste: ["Show the line's cost", [`line ${siteKey(site)}`]],
   };
   const [label, keys] = tables[kind] ?? ["Show it in the table", isInTimeline ? [] : [`op ${blamed}`]];
   const rows = () =>

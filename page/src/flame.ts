@@ -1,68 +1,114 @@
-// Python's time in the steps that the charts show. It is made of buttons, since it has few frames.
-import { processLabel, report } from "./data";
+// The profile of the steps that the charts show, by line. The graph is made of buttons, since it has few frames.
+import { type Flame, processLabel, type Range, report, type Stretch } from "./data";
 import { button, empty, fill, h, note, section } from "./dom";
 import { duration, percent, steps } from "./format";
+import { type MaybeSite, type Site, showSite, siteKey, wholeFunction } from "./site";
 import { colorOf } from "./theme";
 import { view } from "./view";
 
 const LEAST_SHARE = 0.002;
 
 interface Frame {
+  key: string;
   name: string;
   color: string;
+  // In microseconds, with its children.
   time: number;
   parent?: Frame;
   children: Map<string, Frame>;
 }
 
+interface Trees {
+  steps: Frame;
+  stepCount: number;
+  // Other threads run beside the steps, so their time is no part of the steps'.
+  threads: Frame;
+}
+
+type Name = Pick<Frame, "key" | "name">;
+
 const graph = h("div", { class: "flame" });
 const status = h("p", { class: "quiet", role: "status" });
 
-// A site is as in `train.py:12 in main`.
-const functionOf = (site: string) => site.replace(/^(.*):\d+ in (.*)$/s, "$2 ($1)");
+const ofPhase = (phase: string): Name => ({ key: `phase ${phase}`, name: phase || "unknown phase" });
+const ofThread = (thread: string): Name => ({
+  key: `thread ${thread}`,
+  name: `thread ${thread}, holding the GIL`,
+});
+const ofSite = (site: Site): Name => ({ key: siteKey(site), name: showSite(site) });
+const rootCalled = (name: string): Frame => ({
+  key: "root",
+  name,
+  color: colorOf("other"),
+  time: 0,
+  children: new Map(),
+});
 
-function tree(): Frame {
-  const root: Frame = { name: "", color: colorOf("other"), time: 0, children: new Map() };
-  const { series, range } = view;
-  const within = series?.stretches.filter(([first, last]) => last >= range[0] && first < range[1]) ?? [];
-  if (!series || !within.length) return root;
-  root.name = steps(within[0][0], within[within.length - 1][1]);
-  for (const [place, time] of within.flatMap((each) => each[2])) {
-    const [thread, phase, site, inner] = series.places[place];
-    const path = [
-      thread ? `thread ${thread}, holding the GIL` : phase || "older steps",
-      functionOf(site),
-      site,
-      inner !== site && inner,
-    ];
-    let frame = root;
-    root.time += time;
-    for (const name of path.filter((each): each is string => Boolean(each))) {
-      const child = frame.children.get(name) ?? {
-        name,
-        color: frame === root ? colorOf(name) : frame.color,
-        time: 0,
-        parent: frame,
-        children: new Map(),
-      };
-      frame.children.set(name, child);
-      child.time += time;
-      frame = child;
-    }
-  }
-  return root;
+// The key of the site's frame, or else of the phase's. A `DataLoader`'s worker has lines that no step has.
+export function frameFor({ places }: Flame, site: MaybeSite, phase: string): string | undefined {
+  if (site && places.some(([, , own]) => siteKey(own) === siteKey(site))) return siteKey(site);
+  return places.some(([thread, own]) => !thread && own === phase) ? ofPhase(phase).key : undefined;
 }
 
-function draw(root: Frame, focus = root, takesFocus = false): void {
-  const label = (frame: Frame) =>
-    `${frame.name}: ${duration(1000 * frame.time)}, ${percent(frame.time / root.time)}`;
+// The widest stretches that lie in the range, and the narrowest at its ends.
+function covering(stretch: Stretch, range: Range): Stretch[] {
+  const [first, last, , , parts] = stretch;
+  if (last < range[0] || first >= range[1]) return [];
+  const isInside = first >= range[0] && last < range[1];
+  return isInside || !parts.length ? [stretch] : parts.flatMap((part) => covering(part, range));
+}
+
+function add(root: Frame, path: Name[], time: number): void {
+  let frame = root;
+  root.time += time;
+  for (const { key, name } of path) {
+    const child = frame.children.get(key) ?? {
+      key,
+      name,
+      color: frame === root ? colorOf(name) : frame.color,
+      time: 0,
+      parent: frame,
+      children: new Map(),
+    };
+    frame.children.set(key, child);
+    child.time += time;
+    frame = child;
+  }
+}
+
+function treesOf({ places }: Flame, stretches: Stretch[]): Trees {
+  const root = rootCalled(steps(stretches[0][0], Math.max(...stretches.map(([, last]) => last))));
+  const threads = rootCalled("other threads");
+  for (const [place, time] of stretches.flatMap(([, , , times]) => times)) {
+    const [thread, phase, site, librarySite] = places[place];
+    const lines = [site?.line && wholeFunction(site), site, librarySite].flatMap((each) =>
+      each ? [ofSite(each)] : [],
+    );
+    if (thread) add(threads, [ofThread(thread), ...lines], time);
+    else add(root, [ofPhase(phase), ...lines], time);
+  }
+  return {
+    steps: root,
+    stepCount: stretches.reduce((sum, [, , count]) => sum + count, 0),
+    threads,
+  };
+}
+
+function draw(trees: Trees, focus = trees.steps, takesFocus = false): void {
+  const { steps: root, stepCount, threads } = trees;
+  const label = ({ name, time }: Frame) => {
+    const perStep = stepCount > 1 ? `, ${duration((1000 * time) / stepCount)} a step` : "";
+    return `${name}: ${duration(1000 * time)}, ${percent(time / root.time)}${perStep}`;
+  };
   const bar = (frame: Frame) => {
-    const element = button(frame.name, () => draw(root, frame, true), {
+    // A click on the widened threads leads back to the steps.
+    const next = frame === threads && focus === threads ? root : frame;
+    const element = button(frame.name, () => draw(trees, next, true), {
       title: label(frame),
       "aria-label": label(frame),
     });
     element.style.background = frame.color;
-    element.classList.toggle("marked", frame.name === view.site);
+    element.classList.toggle("marked", frame.key === view.frame);
     for (const event of ["pointerenter", "focus"]) {
       element.addEventListener(event, () => {
         status.textContent = label(frame);
@@ -80,24 +126,35 @@ function draw(root: Frame, focus = root, takesFocus = false): void {
       bar(frame),
       h("div", { class: "row" }, ...children.map((each) => box(each, frame.time))),
     );
-    element.style.width = `${(100 * frame.time) / whole}%`;
+    element.style.width = `${100 * Math.min(frame.time / whole, 1)}%`;
     return element;
   };
   const above: Frame[] = [];
   for (let frame = focus.parent; frame; frame = frame.parent) above.unshift(frame);
   const shown = box(focus, focus.time);
-  fill(graph, ...above.map(bar), shown);
+  const showsThreads = focus === root && threads.time >= LEAST_SHARE * root.time;
+  fill(
+    graph,
+    ...above.map(bar),
+    shown,
+    showsThreads && note("Other threads while they held the GIL, on the same scale:"),
+    showsThreads && box(threads, root.time),
+  );
   status.textContent = label(focus);
   if (takesFocus) shown.querySelector("button")?.focus();
 }
 
 export function flameSection(): HTMLElement {
   const update = () => {
-    const root = tree();
-    if (view.series && report.processes.length > 1) root.name += ` on ${processLabel(view.series.process)}`;
-    if (root.time) return draw(root);
+    const { series, range } = view;
+    const stretches = series?.flame ? covering(series.flame.whole, range) : [];
+    const trees = series?.flame && stretches.length > 0 && treesOf(series.flame, stretches);
+    if (trees && trees.steps.time > 0) {
+      if (report.processes.length > 1) trees.steps.name += ` on ${processLabel(series.process)}`;
+      return draw(trees);
+    }
     status.textContent = "";
-    fill(graph, empty("No stack was sampled in these steps. A short step may get none."));
+    fill(graph, empty("No line is known for these steps."));
   };
   view.on(update);
   update();
@@ -105,7 +162,7 @@ export function flameSection(): HTMLElement {
     "python",
     "Python time",
     note(
-      "Stack samples of the steps that the charts show: the phase, your innermost function and its line, and the library's line under it. Click a frame to widen it.",
+      "The time of the steps that the charts show: the phase, your innermost function and its line, and the library's line under it. Clocks give the phases, and recorded ops and stack samples divide them. What nothing divides is left as the phase's own width. Backward ops count at their forward ops' lines. Click a frame to widen it.",
     ),
     graph,
     status,

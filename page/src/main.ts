@@ -31,7 +31,7 @@ const facts = [
   !summary.finished && "not finished",
 ];
 const hasSeries = Object.keys(report.series).length > 0;
-const isSampled = Object.values(report.series).some((all) => all.some((each) => each.stretches.length));
+const hasFlame = Object.values(report.series).some((all) => all.some((each) => each.flame));
 const sections = Object.entries({
   Findings: findingsSection(),
   Comparison: comparison && comparisonSection(comparison),
@@ -39,7 +39,7 @@ const sections = Object.entries({
   Ranks: hasSeries && processes.length > 1 && heatmapSection(),
   Collectives: betweenSection(),
   Restarts: restartsSection(),
-  Python: isSampled && flameSection(),
+  Python: hasFlame && flameSection(),
   Costs: costsSection(),
   Memory: memorySection(),
   Timelines: keptSection(),

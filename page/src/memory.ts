@@ -2,6 +2,7 @@
 import { type Peak, report } from "./data";
 import { choice, fill, h, note, onResize, section, surface } from "./dom";
 import { bytes, count, duration } from "./format";
+import { showSite, siteKey } from "./site";
 import { numeric, table } from "./table";
 import { onTheme, PALETTE, style } from "./theme";
 
@@ -79,11 +80,14 @@ export function memorySection(): HTMLElement | undefined {
       [
         { title: "Category", value: (row) => row.category.replace("_", " ") },
         numeric("Holds", (row) => row.bytes, bytes),
-        { title: "Line", value: (row) => row.library_site || row.site || "" },
+        { title: "Line", value: (row) => showSite(row.library_site ?? row.site) },
         { title: "From", value: (row) => [row.op, row.module].filter(Boolean).join(" in ") },
         { title: "Largest", value: (row) => row.shape },
       ],
-      (row) => [`holds ${row.site}`, ...(row === peak.holders[0] ? ["holder", `peak ${peak.device}`] : [])],
+      (row) => [
+        `holds ${siteKey(row.site)}`,
+        ...(row === peak.holders[0] ? ["holder", `peak ${peak.device}`] : []),
+      ],
     );
     fill(holders, rows);
     draw(canvas, peak);

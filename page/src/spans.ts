@@ -1,5 +1,6 @@
 // Questions about the spans of a kept step.
 import { processLabel, report, type Timeline } from "./data";
+import { showSite, siteOfSpan } from "./site";
 
 export const nameOf = (step: Timeline, span: number) => report.texts[step.name[span]];
 export const kindOf = (step: Timeline, span: number) => report.texts[step.kind[span]];
@@ -13,12 +14,6 @@ export function detailsOf(details: number): Map<string, string> {
   return new Map(texts.flatMap((key, at) => (at % 2 ? [] : [[key, texts[at + 1]] as const])));
 }
 
-// As findings print it, but with the file's folders.
-export function lineIn(details: Map<string, string>): string {
-  const file = details.get("code.file.path");
-  return file ? `${file}:${details.get("code.line.number")} in ${details.get("code.function.name")}` : "";
-}
-
 let searchable: [names: string[], details: string[]] | undefined;
 
 // Looks in names, shapes, modules and lines. Spans that have the name come before those that only mention it.
@@ -27,7 +22,7 @@ export function search(steps: Timeline[], text: string): [Timeline, number][] {
     report.texts.map((each) => each.toLowerCase()),
     report.details.map((_, at) => {
       const details = detailsOf(at);
-      return [lineIn(details), ...details.values()].join("\n").toLowerCase();
+      return [showSite(siteOfSpan(details)), ...details.values()].join("\n").toLowerCase();
     }),
   ];
   const wanted = text.trim().toLowerCase();

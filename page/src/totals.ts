@@ -77,6 +77,7 @@ export function totalsSection(): HTMLElement | undefined {
       ),
       h("div", { class: "columns" }, ops("Ops", own.ops), ops("Kernels", own.kernels)),
       rows.length > 0 &&
+        !own.kernels.length &&
         !rows.some((each) => each.breakdown) &&
         note("No kernel was recorded. Run “otelprof capture PID”, or set OTELPROF_GPU=auto."),
       ...modules(own),

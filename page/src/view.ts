@@ -8,11 +8,12 @@ class View {
   name = report.summary.steps[0]?.name ?? "";
   series: Series | undefined = seriesOf(this.name)[0];
   range: Range = this.whole;
-  // The steps and the line that a finding names.
+  // The steps that a finding names.
   marked: Range | undefined;
   // It is about all of those steps, and not about a few among them.
   markedIsLasting = false;
-  site = "";
+  // The key of the frame that a finding names in the flame graph.
+  frame = "";
   private listeners: Listener[] = [];
 
   // All processes share one axis. A step that never ended is on it too.
@@ -64,7 +65,7 @@ class View {
 export const view = new View();
 
 onRestore((state) => {
-  if (!state.has("evidence")) [view.marked, view.site] = [undefined, ""];
+  if (!state.has("evidence")) [view.marked, view.frame] = [undefined, ""];
   const name = state.get("name") ?? report.summary.steps[0]?.name ?? "";
   const series =
     seriesOf(name).find((each) => each.process === numberIn(state, "process")) ?? seriesOf(name)[0];

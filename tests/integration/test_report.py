@@ -1,33 +1,35 @@
 """`otelprof report`, in a real browser with its network off."""
 
+import gzip
 import itertools
 import json
 import re
+import statistics
 import time
 from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 from click.testing import CliRunner
-from otelprof.analysis.finding import Found
-from otelprof.model.samples import add_samples
 from playwright.sync_api import expect, sync_playwright
 from support.jobs import ROOT, eventually, program
-from support.made_up import MS, made_up
+from support.made_up import MS, line, made_up, of_rows, step
 
 import otelprof
+from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.detectors import cached
 from otelprof.cli import main
-from otelprof.ingest.stored import summaries
-from otelprof.ingest.stored import table_files as history
-from otelprof.tables import SUMMARY_SUFFIX
+from otelprof.ingest.stored import summaries, table_files
+from otelprof.tables import SUMMARY_SUFFIX, encoding
 from otelprof.tables.collectives import Sums
 from otelprof.tables.memory import Holder, Peak, Point
-from otelprof.tables.rows import Row
+from otelprof.tables.rows import Line, total, without_pauses
+from otelprof.tables.site import NO_SITE, Site
 
 pytestmark = pytest.mark.slow
 
 DATA = Path(__file__).parents[1] / "data/format-1"
+CORPUS = Path(__file__).parents[1] / "corpus/runs"
 SHARED = ROOT.parent / "shared"
 PUBLIC = [
     *sorted(SHARED.glob("traces/*.json.gz")),
@@ -127,10 +129,11 @@ def test_a_gpu_run_has_its_kernels_and_says_what_it_lacks(opened):
     page = opened(DATA / "gpu")
     expect(page.get_by_role("group", name="Kernels", exact=True)).to_contain_text("gemm")
     expect(page.locator("#python")).to_have_count(0)
-    expect(page.locator("#left-out")).to_contain_text("format 1")
+    expect(page.locator("#left-out")).to_contain_text("stored with only their time")
     page.get_by_label("Search the spans").fill("gemm")
     page.get_by_label("Search the spans").press("Enter")
     expect(page.locator(".details")).to_contain_text("pytorch.gpu.stream7")
+    expect(page.locator("#ops")).not_to_contain_text("No kernel was recorded")
     launcher = page.locator("dt:text('Launched by') + dd").inner_text()
     page.get_by_label("Timeline of the step").press("ArrowUp")
     expect(page.locator(".details h4")).to_contain_text(launcher)
@@ -147,22 +150,32 @@ def test_a_trace_that_went_to_a_collector_has_its_id(opened, record, http_receiv
     expect(page.locator("#timeline .empty")).to_contain_text("went to a collector")
 
 
+def store(process, folder, stem):
+    folder.mkdir(exist_ok=True)
+    (summary := folder / f"{stem}{SUMMARY_SUFFIX}").write_bytes(summaries.encoded(process))
+    for file, rows in (
+        (table_files.path_of(summary, "rows", 0), process.tables.all_recent()),
+        (table_files.path_of(summary, "rollup"), list(process.tables.all_ranges().values())),
+    ):
+        file.write_bytes(gzip.compress(encoding.ENCODER.encode_lines(rows)))
+
+
+def data_of(page):
+    return page.evaluate("JSON.parse(document.getElementById('data').textContent)")
+
+
 def follow_every_button(page):
     """Each must bring what its finding names into view, marked. Gives the labels by kind of finding."""
-    findings = page.evaluate("JSON.parse(document.getElementById('data').textContent).summary.findings")
-    followed = {}
+    findings, followed = data_of(page)["summary"]["findings"], {}
     for at, finding in enumerate(findings):
         for button in page.locator("#findings .card").nth(at).get_by_role("button").all():
             followed.setdefault(finding["kind"], []).append(label := button.inner_text())
             button.click()
             if "timeline" in label or "gap" in label:
-                named = finding["blamed"] or (finding["site"] or "").partition(" in ")[0]
+                place = finding["site"] and "{file}:{line}".format(**finding["site"])
                 shown = page.locator(".details")
                 if label == "Show it in a timeline":
-                    assert (
-                        named in shown.inner_text()
-                        or finding["site"].partition(" in ")[0] in shown.inner_text()
-                    )
+                    assert any(name in shown.inner_text() for name in (finding["blamed"], place) if name)
                 expect(shown).to_contain_text("gap" if "gap" in label else "Time")
             elif "trace id" in label:
                 expect(shown := page.locator("#timeline code")).to_have_text(finding["trace_id"])
@@ -177,9 +190,7 @@ def follow_every_button(page):
                 )
                 expect(shown := page.locator(".charts")).to_be_focused()
             else:
-                shown = page.locator(
-                    ".marked:focus" if finding["site"] or "Python" not in label else ".flame"
-                )
+                shown = page.locator(".marked:focus")
             expect(shown).to_be_in_viewport()
     return followed
 
@@ -235,7 +246,7 @@ def test_a_live_jobs_findings_and_the_address(opened, job):
 
 
 def test_200_ranks_a_restart_and_each_other_kind(opened, tmp_path):
-    (folder := tmp_path / "run").mkdir()
+    folder = tmp_path / "run"
     kinds = [
         "regression",
         "drift",
@@ -246,6 +257,15 @@ def test_200_ranks_a_restart_and_each_other_kind(opened, tmp_path):
         "imbalance",
         "gpu_throttled",
     ]
+    candidates = [
+        Candidate(
+            kind=kind,
+            title=kind,
+            advice="",
+            steps=None if kind == "gpu_throttled" else (10 * at, 10 * at + 5),
+        )
+        for at, kind in enumerate(kinds)
+    ]
     for attempt, rank in itertools.product((0, 1), range(200)):
         process = made_up({"forward": 100}, rank=rank, world_size=200, attempt=attempt, pid=attempt)
         process.run_ns = {
@@ -255,44 +275,29 @@ def test_200_ranks_a_restart_and_each_other_kind(opened, tmp_path):
             "after_last_step": 5000 * MS,
         }
         process.last_step_unix_ns += attempt * 30_000 * MS
-        process.history_findings = [
-            Found(
-                kind=kind,
-                title=kind,
-                advice="",
-                steps=None if kind == "gpu_throttled" else (10 * at, 10 * at + 5),
-            )
-            for at, kind in enumerate(kinds)
-            if (attempt, rank) == (0, 137)
-        ]
-        (folder / f"rank{rank}-{attempt}{SUMMARY_SUFFIX}").write_text(
-            json.dumps(summaries.as_stored(process))
-        )
+        if (attempt, rank) == (0, 137):
+            process.cache = cached.as_cache({"change": candidates})
+        store(process, folder, f"rank{rank}-{attempt}")
     followed = follow_every_button(opened(folder))
     assert followed.keys() == {*kinds, "restarts"} - {"gpu_throttled"}
 
 
 def test_a_peak_and_a_slow_network_lead_to_their_rows(opened, tmp_path):
-    (folder := tmp_path / "run").mkdir()
-    holder = Holder("unknown", 2**30, "/job/train.py:7 in main")
+    folder = tmp_path / "run"
+    holder = Holder("unknown", 2**30, Site("/job/train.py", 7, "main"))
     curve = [Point(0, [0, 0, 0, 0, 0, 2**30], 0)]
     peak = Peak(device="cpu", bytes=2**30, holders=[holder], step=2, step_ns=MS, curve=curve)
     for rank in range(2):
-        process = made_up({"forward": 60, "collective": 40}, rank=rank, world_size=2, peaks=[peak])
-        (file := folder / f"rank{rank}{SUMMARY_SUFFIX}").write_text(json.dumps(summaries.as_stored(process)))
-        times = ((5 + 70 * (number >= 50)) * MS for number in range(100))
+        times_ms = (5 + 70 * (number >= 50) for number in range(100))
         rows = [
-            Row(
+            step(
                 number,
-                "train",
-                number,
-                60 * MS + time,
-                phases_ns={"forward": 60 * MS, "collective": time},
-                collectives=[Sums("0", "all_reduce", 2, 1, 2**20, time, [time])],
+                {"forward": 60, "collective": ms},
+                collectives=[Sums("0", "all_reduce", 2, 1, 2**20, ms * MS, [ms * MS])],
             )
-            for number, time in enumerate(times)
+            for number, ms in enumerate(times_ms)
         ]
-        history.path_of(file, "sampled").write_bytes(msgspec.json.encode(add_samples({}, rows)))
+        store(of_rows(rows, rank=rank, world_size=2, peaks=[peak]), folder, f"rank{rank}")
     followed = follow_every_button(opened(folder))
     assert followed["memory_peak"] == ["Show the peak"]
     assert "Show the collectives" in followed["slow_network"]
@@ -337,9 +342,70 @@ def test_ranks_side_by_side_and_the_heat_map_by_keyboard(opened):
 )
 def test_each_verdict_of_a_comparison(verdict, ms, steps, opened, tmp_path):
     for name, length in (("base", 100), ("new", ms)):
-        process = made_up({"forward": length}, steps=steps)
-        process.steps["train"].timeline = [(number, length * MS) for number in range(steps)]
-        (tmp_path / name).mkdir()
-        (tmp_path / name / f"rank0{SUMMARY_SUFFIX}").write_text(json.dumps(summaries.as_stored(process)))
+        store(made_up({"forward": length}, steps=steps), tmp_path / name, "rank0")
     page = opened(tmp_path / "new", "--base", tmp_path / "base")
     expect(page.locator("#comparison .tag")).to_have_text(verdict)
+
+
+def flame_times(page):
+    """By path, the milliseconds a step in each frame of the steps, from the widths that are drawn."""
+    frames = page.locator(".flame").evaluate(
+        """(flame) => {
+          const walk = (box, above) => {
+            const [bar, row] = box.children, path = [...above, bar.textContent];
+            const own = [path.slice(1), box.getBoundingClientRect().width / flame.clientWidth];
+            return [own, ...[...row.children].flatMap((child) => walk(child, path))];
+          };
+          return walk(flame.firstChild, []);
+        }"""
+    )
+    label = page.locator(".flame button").first.get_attribute("title")
+    step_ms = float(re.search(r"([\d.]+) ms a step", label)[1])
+    return {tuple(path): share * step_ms for path, share in frames}
+
+
+@pytest.mark.parametrize("name", ["hot-code", "input-bound", "transformers-trainer"])
+def test_the_flame_graph_agrees_with_the_summary_and_the_chart(name, opened):
+    page = opened(CORPUS / name)
+    data, times = data_of(page), flame_times(page)
+    steps, (series,) = data["summary"]["steps"][0], data["series"]["train"]
+    # The summary is of usual steps, and the graph is of all.
+    assert not steps["slow"]
+    # A label has three digits, and frames under 0.2 % are not drawn.
+    slack = times[()] / 100
+    phases = {phase: time / MS for phase, time in without_pauses(steps["phase_ns_per_step"]).items()}
+    functions = {each["name"]: each["ns_per_step"] / MS for each in steps["functions"] if not each["thread"]}
+    assert max(functions.values()) > 10 * slack
+    for depth, expected in ((1, phases), (2, functions)):
+        drawn = total({path[-1]: time} for path, time in times.items() if len(path) == depth)
+        for frame in drawn.keys() | expected.keys():
+            assert drawn.get(frame, 0) == pytest.approx(expected.get(frame, 0), abs=slack), frame
+
+    for _ in range(5):
+        page.get_by_role("button", name="Zoom in").first.click()
+        shown = page.locator(".flame button").first.inner_text()
+        expect(page.locator("#steps [role=status]")).to_have_text(f"Showing {shown}")
+        numbers = [int(number) for number in re.findall(r"\d+", shown)]
+        points = zip(series["numbers"], series["time"], strict=False)
+        charted_us = [time for number, time in points if numbers[0] <= number <= numbers[-1]]
+        if len(charted_us) > 1:
+            assert flame_times(page)[()] == pytest.approx(statistics.mean(charted_us) / 1000, rel=0.01)
+
+
+def test_the_flame_graph_keeps_odd_sites_and_other_threads_apart(opened, tmp_path):
+    sites = [Site(f"/private/{folder}/a in b:1.py", 7, "load") for folder in ("text", "images")]
+    lines = [
+        *(line(site, 90) for site in sites),
+        Line(Site("/private/log.py", 3, "write"), NO_SITE, "writer", "", False, 30 * MS),
+    ]
+    process = made_up({"other": 60, "forward": 40, "eval": 500}, of_each_step={"lines": lines})
+    store(process, tmp_path / "run", "rank0")
+    page = opened(tmp_path / "run")
+    expected = {(): 100, ("other",): 60, ("forward",): 40}
+    for file in ("text/a in b:1.py", "images/a in b:1.py"):
+        expected["other", f"{file} in load"] = 30
+        expected["other", f"{file} in load", f"{file}:7 in load"] = 30
+    assert flame_times(page) == pytest.approx(expected, abs=0.1)
+    page.get_by_role("button", name="thread writer, holding the GIL: 3 s, 30%").click()
+    expect(page.locator(".flame")).to_contain_text("log.py:3 in write")
+    assert "private" not in json.dumps(data_of(page))

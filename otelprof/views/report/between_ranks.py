@@ -6,6 +6,7 @@ from otelprof.analysis.detectors.waiting import Waits
 from otelprof.analysis.summary.schema import Summary
 from otelprof.analysis.wording import spans_of
 from otelprof.tables.run import Run
+from otelprof.tables.site import NO_SITE
 
 _MAX_ROWS = 64
 
@@ -21,13 +22,11 @@ def waits(run: Run, summary: Summary) -> list[dict[str, object]]:
     found, alike = Waits(processes, blocked), defaultdict(list)
     for rank, (_, group, call) in found.inside.items():
         awaited = spans_of(sorted(found.awaited.get(rank, ())))
-        number = f" {call.sequence}" * bool(call.sequence)
-        alike[f"{call.kind}{number} of {group.title}", str(call.sizes or ""), str(call.site), awaited].append(
-            rank
-        )
+        number = f" {call.sequence}" if call.sequence else ""
+        alike[f"{call.kind}{number} of {group.title}", str(call.sizes or ""), call.site, awaited].append(rank)
     sites = {each.rank: each.open_step.site for each in processes if each.open_step}
     for rank in (each for each in found.roots if each not in found.inside):
-        alike["no collective", "", str(sites.get(rank, "")), "nobody"].append(rank)
+        alike["no collective", "", sites.get(rank, NO_SITE), "nobody"].append(rank)
     rows = sorted(alike.items(), key=lambda each: (each[0][3] != "nobody", len(each[1])))
     return [
         {

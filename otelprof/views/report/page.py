@@ -13,7 +13,7 @@ from otelprof.analysis.summary.schema import Summary
 from otelprof.core.identity import clean
 from otelprof.core.version import __version__
 from otelprof.tables.run import Run
-from otelprof.views.report import between_ranks, series
+from otelprof.views.report import between_ranks, series, sites
 from otelprof.views.report.timelines import Timelines
 
 _MAX_INCIDENTS = 500
@@ -78,7 +78,7 @@ def render(run: Run, comparison: Comparison | None) -> bytes:
             styles=(bundle / "report.css").read_text("utf-8"),
             verdict=html.escape(summary.verdict),
             # With no `<` left, no name can end the element.
-            data=msgspec.json.encode(data, enc_hook=str).decode().replace("<", "\\u003c"),
+            data=sites.encode(data).decode().replace("<", "\\u003c"),
             script=script,
         )
     ).encode()

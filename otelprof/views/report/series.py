@@ -4,13 +4,15 @@
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from otelprof.tables.process import Process
-from otelprof.tables.rows import Line, Row, without_pauses
+from otelprof.tables.rows import Row, without_pauses
+from otelprof.views.report import flame
+from otelprof.views.report.flame import Flame
 
 _MAX_PROCESSES = 128
 _MAX_COARSE_POINTS = 36_000
@@ -19,17 +21,10 @@ _MAX_FINE_PROCESSES = 4
 # Reading rows takes most of the time that a report needs.
 _ROWS_TO_READ = 100_000
 _MAX_STRETCHES = 400
-_LINES_A_STRETCH = 20
-
-# A thread, a phase, the user's line, and the library's line under it.
-Place = tuple[str, str, str, str]
-
-
-class Stretch(Struct, array_like=True):
-    first: int
-    last: int
-    # Each has an index into the series' places, and the microseconds that were sampled there.
-    times: list[tuple[int, int]]
+# Decoding a process's recorded steps can take a second.
+_MAX_PROCESSES_WITH_OPS = 8
+# Start-up would dwarf the other steps.
+_NOT_CHARTED = ("start_up", "untimed")
 
 
 class Series(Struct):
@@ -45,8 +40,7 @@ class Series(Struct):
     memory: dict[str, list[int]]
     steps_a_point: int
     is_longest: bool
-    places: list[Place]
-    stretches: list[Stretch]
+    flame: Flame | None
 
 
 def of_run(files: Sequence[Process], order: Sequence[int], left_out: list[str]) -> dict[str, list[Series]]:
@@ -67,32 +61,39 @@ def of_run(files: Sequence[Process], order: Sequence[int], left_out: list[str]) 
         for name in files[process].steps:
             if points := files[process].tables.timeline(name):
                 coarse += len(points)
-                found[name].append(
-                    _series(process, points, len(points), _whole_run(files[process], name, points))
-                )
+                timed = [row for row in files[process].rows_by_name[name] if row.is_timed]
+                graph = flame.of_steps(files[process], timed, [], uses_ops=place < _MAX_PROCESSES_WITH_OPS)
+                found[name].append(_series(process, points, len(points), graph))
     if coarse:
         left_out.append(
             f"Single steps were read for {len(fine)} of the processes, which are offered first. "
-            "The others have at most 256 points, and stack samples only for the whole run."
+            "The others have at most 256 points, and a flame graph only of the whole run."
+        )
+    if coarse and len(order) > _MAX_PROCESSES_WITH_OPS:
+        left_out.append(
+            f"After the first {_MAX_PROCESSES_WITH_OPS} processes, "
+            "only stack samples divide the flame graph's phases."
         )
     for process, by_name in reversed(fine):
         for name, points in by_name.items():
             room = max(_MAX_FINE_POINTS * len(points) // rows, 100)
-            found[name].insert(
-                0, _series(process, points, room, _stretches(points, _MAX_STRETCHES // len(by_name)))
-            )
+            overall = _by_name(files[process].overall).get(name, [])
+            groups = _groups(points, _MAX_STRETCHES // len(by_name))
+            graph = flame.of_steps(files[process], overall, groups, uses_ops=True)
+            found[name].insert(0, _series(process, points, room, graph))
     if (most := max((each.steps_a_point for own in found.values() for each in own), default=1)) > 1:
         left_out.append(
             f"A point of a chart stands for up to {most:,} steps. A line shows the longest of them."
         )
+    if any(not each.phases for own in found.values() for each in own):
+        left_out.append("Some steps were stored with only their time, so their charts have no phases.")
     return found
 
 
 def _by_name(points: Iterable[Row]) -> dict[str, list[Row]]:
-    """Start-up would dwarf the other steps."""
     grouped = defaultdict(list)
     for point in points:
-        if point.outcome not in ("start_up", "untimed"):
+        if point.outcome not in _NOT_CHARTED:
             grouped[point.name].append(point)
     return {name: sorted(own, key=lambda point: point.number) for name, own in grouped.items()}
 
@@ -119,28 +120,13 @@ def _columns(tables: Iterable[Sequence[dict[str, float]]], length: int) -> dict[
     return {key: column for key, column in rounded.items() if any(column)}
 
 
-def _series(
-    process: int, points: list[Row], most: int, stretches: list[tuple[int, int, Counter[Place]]]
-) -> Series:
+def _series(process: int, points: list[Row], most: int, graph: Flame | None) -> Series:
     groups = _groups(points, most)
     phases = _columns(([each.means(each.phases_ns) for each in group] for group in groups), len(groups))
     memory = {
         "resident": [max(each.host_bytes for each in group) // 1024 for group in groups],
         "device": [max(each.device_bytes for each in group) // 1024 for group in groups],
     }
-    places: dict[Place, int] = {}
-    sampled = [
-        Stretch(
-            first,
-            last,
-            [
-                (places.setdefault(key, len(places)), time // 1000)
-                for key, time in times.most_common(_LINES_A_STRETCH)
-            ],
-        )
-        for first, last, times in stretches
-        if times
-    ]
     return Series(
         process=process,
         numbers=[*(group[0].number for group in groups), points[-1].last_number + 1],
@@ -153,31 +139,5 @@ def _series(
         memory={key: column for key, column in memory.items() if any(column)},
         steps_a_point=max(sum(each.steps for each in group) for group in groups),
         is_longest=any(each.steps > 1 and not each.end_unix_ns for each in points),
-        places=list(places),
-        stretches=sampled,
+        flame=graph,
     )
-
-
-def _times(lines: Iterable[Line]) -> Counter[Place]:
-    times: Counter[Place] = Counter()
-    for line in lines:
-        # A sample cannot yet tell that undecided time will become a forward pass.
-        phase = "forward" if line.in_model and line.phase == "other" else line.phase
-        times[line.thread, phase, str(line.site), str(line.inner)] += line.time_ns
-    return times
-
-
-def _stretches(points: list[Row], most: int) -> list[tuple[int, int, Counter[Place]]]:
-    return [
-        (
-            group[0].number,
-            group[-1].last_number,
-            _times(line for each in group for line in each.lines),
-        )
-        for group in _groups(points, most)
-    ]
-
-
-def _whole_run(process: Process, name: str, points: list[Row]) -> list[tuple[int, int, Counter[Place]]]:
-    lines = process.usual[name].lines
-    return [(points[0].number, points[-1].last_number, _times(lines))]
