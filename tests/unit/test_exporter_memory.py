@@ -35,10 +35,13 @@ def test_a_rollup_stops_growing():
     # By the first of these, every coarse row has as many lines and ops as it can hold.
     for numbers in (range(2**14), range(2**14, 2**16)):
         rollup.add(rows(numbers))
-        kept = [*rollup.ranges()[0].rows, *rollup.overall(), *rollup.recent]
+        (ranges,) = rollup.ranges()
+        # The narrow early ranges are the exception: each doubling of the run adds 8, of two rows each.
+        early = [row for row in ranges.rows if row.number < 8 * ranges.width]
+        assert len(early) <= 2 * 8 * ranges.width.bit_length()
+        kept = [*ranges.rows[len(early) :], *rollup.overall(), *rollup.recent]
         sizes.append(sum(1 + len(row.lines) + len(row.ops_ns) for row in kept))
-    # The narrow early ranges are the exception: each doubling of the run adds a few.
-    assert sizes[1] <= 1.05 * sizes[0]
+    assert sizes[1] <= sizes[0]
 
 
 def test_a_backlog_of_rows_is_not_decoded_at_once(tmp_path, traced):
