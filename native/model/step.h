@@ -220,6 +220,8 @@ struct Step {
   Concurrency concurrency;
   StepThreads threads;
   Outcome outcome;
+  // The part of its span that steps of its thread which ended earlier have covered, as nested steps do.
+  Nanos shared_time = 0;
 };
 
 }  // namespace otelprof

@@ -171,6 +171,7 @@ void Converter::take_replayed(Step& step, Counting counting) {
 void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) {
   step.outcome.slow = detector_.check(step, cost);
   totals_.compilations += step.counts.compilations;
+  step.shared_time = totals_.run.add_to_its_thread(step);
   const std::string label = totals_.add(step, timing.unix_offset);
   const std::string row = row_of(step, timing.unix_offset, assembler_.own_phases());
   add_row(row);

@@ -230,6 +230,7 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "no_grad_passes", step.counts.no_grad_passes,
       "model", inference_kind(step),
       "phases_ns", without_zeros(labels, step.phases.times()),
+      "shared_ns", step.shared_time,
       "ranges", costliest_ranges(step),
       "cpu_ns", evidence.host.cpu,
       "waits_ns", without_zeros(kHostWaitLabels, evidence.host.waits),

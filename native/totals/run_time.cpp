@@ -5,28 +5,44 @@
 namespace otelprof {
 namespace {
 
-constexpr size_t kMaxRecent = 4096;
+constexpr size_t kMaxStretches = 256;
+constexpr size_t kMaxThreads = 1024;
 
 }  // namespace
 
-Nanos RunTime::cover(Interval step) {
-  Nanos before = 0;
-  for (; !recent_.empty() && recent_.back().end >= step.start; recent_.pop_back()) {
-    before += recent_.back().end - recent_.back().start;
-    step = {std::min(step.start, recent_.back().start), std::max(step.end, recent_.back().end)};
+Nanos CoveredTime::add(Interval step) {
+  Stretch joined{step, step.length()};
+  Nanos added = step.length();
+  for (; !recent_.empty() && recent_.back().span.end >= step.start; recent_.pop_back()) {
+    const auto& [span, covered] = recent_.back();
+    const Nanos in_both = std::clamp<Nanos>(std::min(span.end, step.end) - std::max(span.start, step.start),
+                                            0, std::min(covered, added));
+    added -= in_both;
+    joined = {{std::min(joined.span.start, span.start), std::max(joined.span.end, span.end)},
+              joined.covered + covered - in_both};
   }
-  if (recent_.size() == kMaxRecent) {
+  if (recent_.size() == kMaxStretches) {
+    recent_[1] = {{recent_[0].span.start, recent_[1].span.end}, recent_[0].covered + recent_[1].covered};
     recent_.pop_front();
   }
-  recent_.push_back(step);
-  return step.end - step.start - before;
+  recent_.push_back(joined);
+  return added;
+}
+
+Nanos RunTime::add_to_its_thread(const Step& step) {
+  const ThreadId thread = step.root().thread;
+  // Threads are numbered as they come. The lowest is the main thread, and the next has most likely ended.
+  if (by_thread_.size() == kMaxThreads && !by_thread_.contains(thread)) {
+    by_thread_.erase(std::next(by_thread_.begin()));
+  }
+  return step.span().length() - by_thread_[thread].add(step.span());
 }
 
 void RunTime::add(const Step& step) {
   const Interval span = step.span();
   const Interval known = all_steps_.value_or(span);
   all_steps_ = {std::min(known.start, span.start), std::max(known.end, span.end)};
-  Nanos left = cover(span);
+  Nanos left = by_any_thread_.add(span);
   for (const Phase pause : kPauses) {
     const Nanos paused = std::min(step.time_in(pause), left);
     paused_[index(pause)] += paused;

@@ -35,6 +35,7 @@ def merged(rows: Sequence[Row]) -> Row:
         typical_ns=_median(typical, lambda row: row.median_ns),
         typical_own_ns=_median(typical, lambda row: row.own_ns),
         phases_ns=total(row.phases_ns for row in rows),
+        shared_ns=sum(row.shared_ns for row in rows),
         cpu_ns=sum(row.cpu_ns for row in rows),
         waits_ns=total(row.waits_ns for row in rows if row.waits_ns),
         lines=_lines(rows),

@@ -95,7 +95,7 @@ def _costs_by_place(ops: Iterable[OpRow], known: dict[Place, Place]) -> dict[Pla
 class Recording:
     """One step as some recorded steps show it: by their medians, so that no stalled call decides."""
 
-    def __init__(self, steps: Sequence[RecordedStep], tables: Tables) -> None:
+    def __init__(self, steps: Sequence[RecordedStep], tables: Tables, by_means: bool = False) -> None:
         self.steps = steps
         known: dict[Place, Place] = {}
         each_step = [_costs_by_place(tables.ops_of(step), known) for step in steps]
@@ -104,8 +104,7 @@ class Recording:
         nothing = Cost()
         median: Callable[[Iterable[float]], float] = statistics.median
         median_low: Callable[[Iterable[float]], float] = statistics.median_low
-        if steps and steps[0].row.name == "window":
-            # Windows cut a program anywhere, so an op may be in only one of them.
+        if by_means:
             median = median_low = statistics.fmean
         self.costs: dict[Place, Cost] = {}
         for place in dict.fromkeys(place for costs in each_step for place in costs):
@@ -253,9 +252,11 @@ class Profile:
 
     def recording_for(self, row: Row) -> Recording:
         steps = like_steps(row, self._tables.recorded(row.name))
-        key = tuple(map(id, steps))
+        # Means are exact where every step was recorded. Windows cut a program anywhere, and have no median.
+        by_means = len(steps) >= row.steps or row.name == "window"
+        key = (by_means, *map(id, steps))
         if key not in self._recordings:
-            self._recordings[key] = Recording(steps, self._tables)
+            self._recordings[key] = Recording(steps, self._tables, by_means)
         return self._recordings[key]
 
     def of_row(self, row: Row) -> dict[Place, Cost]:
@@ -265,10 +266,12 @@ class Profile:
         return [item for row in rows for item in self.of_row(row).items()]
 
     def rows(self) -> Iterator[ProfileRow]:
-        """They add up to the process's life. Steps that run at the same time each count."""
+        """They add up to the process's life. Time that steps of one thread share counts once."""
         left: dict[str, float] = defaultdict(float, self._run_ns)
         for row in self._overall:
+            unshared = max(1 - row.shared_ns / max(row.wall_ns, 1), 0)
             for place, cost in self.of_row(row).items():
+                cost.host_ns *= unshared
                 part = "start_up" if row.outcome == "start_up" else "steps"
                 part = place.phase if place.phase in PAUSES else part
                 left[part] -= cost.host_ns

@@ -80,6 +80,8 @@ class Row(Struct, gc=False, omit_defaults=True):
 
     # The phases never overlap, and add up to the step's wall time.
     phases_ns: dict[str, int] = {}
+    # The part of that time which other steps of its thread have too: nested steps, or requests that take turns.
+    shared_ns: int = 0
     cpu_ns: int = 0
     # By reason, the time for which the host kept the step waiting. The phases include it.
     waits_ns: dict[str, int] = {}

@@ -141,6 +141,8 @@ class _Screen(CostScreen, MemoryScreen):
     def _steps(self, steps: Steps) -> None:
         start_up = f", of which the first took {duration(steps.start_up_ns)}" if steps.start_up_ns else ""
         self.heading(f"{steps.name}: {counted(steps.count, 'step')}{start_up}")
+        for gap in steps.gaps:
+            self.indented(gap, by=2, style="yellow")
         if not steps.percentiles_ns:
             return
         for title, times in (

@@ -59,7 +59,7 @@ def test_no_table_exceeds_its_step_and_no_time_is_claimed_twice(folder):
 
 @each_of(folder for folder in RUNS.iterdir() if folder.name != "server")
 def test_the_profile_adds_up_to_the_life(folder):
-    """The server is left out, since its requests run at the same time and each counts."""
+    """The server is left out, since each of its threads counts."""
     for process in folders.latest(folder).processes:
         assert account.life_in_profile(process) == pytest.approx(1, abs=1e-3)
 

@@ -35,8 +35,9 @@ def check_profile(process):
         phases[id(row), place.phase] += cost.host_ns
     for row in process.overall:
         for phase, time in row.phases_ns.items():
+            time *= 1 - row.shared_ns / row.wall_ns
             assert phases[id(row), phase] == pytest.approx(time, rel=1e-6, abs=1), (row.outcome, phase)
-    # Steps that run at the same time each count, so a part can only exceed the clock's.
+    # Steps of different threads each count, so a part can only exceed the clock's.
     for part, time in process.run_ns.items():
         assert parts[part] * _SLACK >= time - 1, part
 

@@ -234,3 +234,22 @@ def test_segmentation_finds_each_change_through_noise_and_spikes(lengths, choose
     found = [each.median for each in segmentation.segments(values) for _ in range(each.start, each.stop)]
     wrong = sum(abs(level - median) > 1 for level, median in zip(levels, found, strict=True))
     assert wrong <= 2 * (len(lengths) - 1)
+
+
+@pytest.mark.parametrize(
+    ("recording", "dropped", "said"),
+    [
+        ([], [("steps", "no_thread", 1200)], "1,200 more steps were not counted"),
+        ([], [("recorded_steps", "queue_full", 2)], "The recorded steps were lost"),
+        ([({"elements": 2}, FORWARD)], [], "No recorded step is like the usual ones"),
+        ([({}, NO_SITE)], [("details", "step_full", 9)], "8.0 ms of ops has no line"),
+        ([({}, FORWARD)], [("details", "step_full", 9)], ""),
+    ],
+)
+def test_what_was_not_counted_is_said_beside_the_steps(recording, dropped, said):
+    rows = [step(number, {"forward": 10}, elements=128) for number in range(20)]
+    deep = [
+        recorded(step(2, {"forward": 10}, **own), [op("aten::mm", 8, site=site)]) for own, site in recording
+    ]
+    (steps,) = of_run.analyse(Run([of_rows(rows, deep, dropped=dropped)])).steps
+    assert [said in gap for gap in steps.gaps] == ([True] if said else [])

@@ -10,7 +10,7 @@ from otelprof.tables.groupings import UsualStep
 from otelprof.tables.process import Process
 from otelprof.tables.profile import Cost, Place
 from otelprof.tables.rows import grouped, total
-from otelprof.tables.site import NO_SITE
+from otelprof.tables.site import NO_SITE, Site
 
 _TOP = 20
 _LEAST_LAUNCH_NS = 4000
@@ -22,14 +22,7 @@ def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
         return None
     step = step_cost.of_usual_step(usual.name, busiest)
     by_kernels = step is not None and step.has_kernels and not step.is_host_bound
-    lines = usual.by(
-        lambda place: (
-            (place.site, place.library_site if place.op else None)
-            if place.site or place.library_site
-            else None
-        )
-    )
-    costs = [_line(own, by_kernels) for own in lines.values()]
+    costs = [_line(sites, own, by_kernels) for sites, own in usual.by(_sites_of).items() if sites]
     # The other kinds of step do not have these ops.
     weight = step.usual.steps / max(busiest.usual[usual.name].steps, step.usual.steps) if step else 0
     floors = _floors(step, weight, by_kernels) if step else []
@@ -51,14 +44,19 @@ def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
     )
 
 
-def _line(costs: list[tuple[Place, Cost]], by_kernels: bool) -> LineCost:
+def _sites_of(place: Place) -> tuple[Site, Site] | None:
+    """A sample's library line is only the commonest, so it does not divide the user's line."""
+    library_site = place.library_site if place.op else NO_SITE
+    return (place.site, library_site) if place.site or library_site else None
+
+
+def _line(sites: tuple[Site, Site], costs: list[tuple[Place, Cost]], by_kernels: bool) -> LineCost:
     times = [(place, cost.device_ns if by_kernels else cost.host_ns) for place, cost in costs]
     forward = [(place, time) for place, time in times if not place.is_backward and place.phase != "backward"]
-    top = costs[0][0]
     modules = total({calls.with_any_layer(place.module): time} for place, time in times)
     return LineCost(
-        site=top.site,
-        library_site=top.library_site if top.op or not top.site else NO_SITE,
+        site=sites[0],
+        library_site=sites[1],
         module=next(iter(modules), ""),
         op=next(iter(total({place.caller: time} for place, time in forward)), ""),
         forward_ns=sum(time for _, time in forward),

@@ -155,6 +155,8 @@ class Steps(Struct):
     costs: Costs | None
     # Of the positions in batches of tokens.
     padding_share: float | None
+    # Sentences on what these figures lack, and why.
+    gaps: list[str]
 
 
 class Rank(Struct):

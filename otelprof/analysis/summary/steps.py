@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from otelprof.analysis.remedies import peaks
-from otelprof.analysis.summary import costs, percentiles
+from otelprof.analysis.summary import costs, gaps, percentiles
 from otelprof.analysis.summary.schema import Function, Kind, Module, Op, Range, Steps
 from otelprof.tables.groupings import UsualStep
 from otelprof.tables.process import Process, Unplaced
@@ -68,6 +68,7 @@ def figures(name: str, processes: list[Process]) -> Steps:
         hfu=flops / peak if flops and peak else None,
         costs=costs.of_step(usual, busiest),
         padding_share=padding_share(usual_rows),
+        gaps=list(gaps.of_steps(usual, processes)),
     )
 
 

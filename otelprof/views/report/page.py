@@ -109,6 +109,7 @@ def _trimmed(summary: Summary, left_out: list[str]) -> Summary:
         left_out.append(
             f"{len(summary.missing_ranks):,} of {summary.world_size:,} ranks have left no files here."
         )
+    left_out += [f"In {steps.name} steps: {gap}" for steps in summary.steps for gap in steps.gaps]
     left_out += [f"The job dropped {count:,} {what}." for what, count in summary.dropped.items()]
     return msgspec.structs.replace(
         summary,

@@ -103,11 +103,22 @@ def add_as_rows(old: Summary, process: Process) -> None:
             )
             row.counts = row.counts | {phase: row.steps for phase in PAUSES if phase in row.phases_ns}
             process.overall.append(row)
+    _mark_shared_time(process)
     # Waits for the host were summed over all names and outcomes, so they are spread by time.
     timed = [row for row in process.overall if row.is_timed]
     whole = max(sum(row.time_ns for row in timed), 1)
     for row in timed:
         row.waits_ns = _scaled(old.host_waits_ns, row.time_ns / whole)
+
+
+def _mark_shared_time(process: Process) -> None:
+    """Windows overlapped other steps. The clock's parts of the run show by how much."""
+    in_steps = sum(process.run_ns.get(part, 0) for part in ("steps", *PAUSES))
+    rows = [row for row in process.overall if row.outcome != "start_up"]
+    shared = sum(row.wall_ns for row in rows) - in_steps if in_steps else 0
+    for row in (row for row in rows if row.name == "window"):
+        row.shared_ns = min(max(shared, 0), row.wall_ns)
+        shared -= row.shared_ns
 
 
 def _scaled(times: dict[str, int], factor: float) -> dict[str, int]:
