@@ -3,15 +3,15 @@
 import dataclasses
 
 import pytest
-from otelprof.analysis.finding import Found
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from support.jobs import eventually, scrape, targets, total
 from support.made_up import made_up, slow_step
 from support.models import Training
 
 import otelprof
-from otelprof.analysis import claims
 from otelprof.analysis import detectors as kinds
+from otelprof.analysis.claims.candidate import Candidate
+from otelprof.analysis.summary import findings
 from otelprof.export import metrics
 from otelprof.export.report import ExportCounts
 from otelprof.tables.run import Run
@@ -95,14 +95,14 @@ def test_a_delta_is_not_sent_again_after_a_fault(registry, http_receiver, monkey
 
 def test_a_faulty_rule_leaves_the_other_findings_and_raises_when_strict(monkeypatch):
     def fails_halfway(_):
-        yield Found(kind="setting", title="Half made.", advice="", share=None)
+        yield Candidate(kind="setting", title="Half made.", advice="", share=None)
         raise KeyError("a bug")
 
     run = Run([made_up({"forward": 100}, [slow_step(50, 5000, "data")])])
-    expected = claims.of_run(run)
+    expected = findings.of_run(run)
     assert expected
     monkeypatch.setattr(kinds, "OF_RUN", (fails_halfway, *kinds.OF_RUN))
     with pytest.raises(KeyError):
-        claims.of_run(run)
+        findings.of_run(run)
     monkeypatch.delenv("OTELPROF_STRICT")
-    assert claims.of_run(run) == expected
+    assert findings.of_run(run) == expected

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
-from otelprof.analysis.finding import Found
 from support.jobs import eventually, scrape, targets
 from support.spans import attributes_of
 
+from otelprof.analysis.claims.candidate import Candidate
 from otelprof.core.settings import Limits, Settings
 from otelprof.daemon.findings import FindingSender
 
@@ -91,7 +91,7 @@ def test_a_finding_is_sent_when_it_appears_changes_much_and_at_the_end():
         logs=SimpleNamespace(add=lambda records: None),
     )
     sender = FindingSender(outputs, Limits(None, None, None), lambda: None)
-    found = Found(kind="hot_code", title="\udcff", advice="")
+    found = Candidate(kind="hot_code", title="\udcff", advice="")
     for at, share in enumerate([0.2, 0.22, 0.27, 0.31, 0.33, 0.33]):
         sender.send([structs.replace(found, share=share)], is_last=at == 5)
     sent = [attributes_of(each.attributes) for each in spans]
