@@ -84,8 +84,10 @@ class TableKeeper:
             if step.is_deep:
                 self._ops.add(Piece(b"".join(step.pieces), rows, is_packed=True))
             with self._lock:
-                self.rollup.add_recorded(step)
+                is_kept = self.rollup.add_recorded(step)
                 self._has_new_facts = self._has_new_recorded = True
+            if not is_kept:
+                self._counts.add_dropped("recorded_steps", "table_full")
 
     def tables(self) -> tuple[Tables, list[Row]]:
         """With the overall rows."""

@@ -1,6 +1,8 @@
 """A usual step's time by line, function, module, op and kernel. Each is a grouping of the profile."""
 
 import functools
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -26,7 +28,14 @@ class UsualStep:
         self.count = sum(row.steps for row in rows)
         self.phases_ns = per_step((row.phases_ns for row in rows), self.count)
         self.time_ns = sum(without_pauses(self.phases_ns).values())
-        self._processes = having[:: -(-len(having) // _DIVIDED_PROCESSES)]
+        # A capture records the kernels of only one process, which must then be among these.
+        evenly = having[:: math.ceil(len(having) / _DIVIDED_PROCESSES)]
+        captured = (process for process in having if process.devices)
+        self._processes = (
+            evenly
+            if any(process.devices for process in evenly)
+            else [*evenly, *itertools.islice(captured, 1)]
+        )
 
     def _rows(self) -> Iterator[tuple[Process, Row]]:
         return ((process, row) for process in self._processes for row in process.usual_rows(self.name))
@@ -44,13 +53,19 @@ class UsualStep:
         divided = total(row.phases_ns for _, row in self._rows())
         scales = {phase: self.phases_ns.get(phase, 0) / time for phase, time in divided.items()}
         costs: dict[Place, Cost] = defaultdict(Cost)
+        # Where only some steps have their kernels, those stand for the device's time in all.
+        captured = {
+            id(row) for process, row in self._rows() if process.profile.recording_for(row).has_kernels
+        }
+        device_steps = sum(row.steps for _, row in self._rows() if id(row) in captured) or steps
         for process, row in self._rows():
             for place, cost in process.profile.of_row(row).items():
                 if place.phase not in PAUSES:
                     own = costs[place]
-                    own.calls += cost.calls / steps
+                    own.calls += cost.calls / (device_steps if place.kernel else steps)
                     own.host_ns += cost.host_ns * scales.get(place.phase, 0)
-                    own.device_ns += cost.device_ns / steps
+                    if id(row) in captured or not captured:
+                        own.device_ns += cost.device_ns / device_steps
         return dict(costs)
 
     def by(self, key: Callable[[Place], _Key]) -> dict[_Key, list[tuple[Place, Cost]]]:

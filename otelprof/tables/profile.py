@@ -10,7 +10,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -21,6 +21,8 @@ from otelprof.tables.step_tables import Tables
 # A recorded step stands for steps whose inputs are at most this many times as large, or as small.
 _LIKE_SIZE = 2
 _MODEL_PHASES = ("forward", "no_grad", "decode", "prefill", "eval")
+_AROUND_A_NODE = "autograd::engine::evaluate_function"
+_Key = TypeVar("_Key")
 
 
 class Place(NamedTuple):
@@ -100,7 +102,8 @@ class Recording:
         known: dict[Place, Place] = {}
         each_step = [_costs_by_place(tables.ops_of(step), known) for step in steps]
         # A capture gives only some steps their kernels, and the others would dilute those times.
-        with_kernels = [costs for costs in each_step if any(cost.device_ns for cost in costs.values())]
+        with_kernels = [costs for costs, step in zip(each_step, steps, strict=True) if step.has_kernels]
+        self.has_kernels = bool(with_kernels)
         nothing = Cost()
         median: Callable[[Iterable[float]], float] = statistics.median
         median_low: Callable[[Iterable[float]], float] = statistics.median_low
@@ -122,7 +125,7 @@ class Recording:
     def by_line(self) -> "Recording":
         """Gives each line the same time on the host from far fewer places, for dividing many rows.
 
-        Every op is called `*`, and one module stands for all of its class. Only host times are kept.
+        Ops lose their names, and one module stands for all of its class. Only host times are kept.
         """
         of_class = {name: path for path, name in self.classes.items()}
         reduced = copy.copy(self)
@@ -130,7 +133,8 @@ class Recording:
         for place, cost in self.costs.items():
             if cost.host_ns:
                 module = "" if place.op else of_class.get(self.classes.get(place.module, ""), "")
-                line = place._replace(module=module, op="*" if place.op else "", caller="")
+                op = _AROUND_A_NODE if place.op.startswith(_AROUND_A_NODE) else "*"
+                line = place._replace(module=module, op=op if place.op else "", caller="")
                 reduced.costs[line].host_ns += cost.host_ns
         return reduced
 
@@ -181,8 +185,9 @@ def _of_phase(
         )
         if not place.op and cost.host_ns:
             in_modules[place] = steps * cost.host_ns
+    _take_out_hooks(costs, lines)
     left = max(row.phases_ns.get(phase, 0) - sum(cost.host_ns for cost in costs.values()), 0)
-    outside_ops = _within(_sampled_outside_ops(phase, lines, costs, left), left)
+    outside_ops = _within(_sampled_outside_ops(phase, lines, costs), left)
     in_modules = _within(in_modules, left)
     for place, time in outside_ops.items():
         left -= time
@@ -205,18 +210,25 @@ def _of_phase(
     return costs
 
 
-def _sampled_outside_ops(
-    phase: str, lines: list[Line], ops: dict[Place, Cost], left: float
-) -> dict[Place, float]:
-    """Samples also fall within ops, whose time is given out already. `left` is the rest of the phase."""
+def _take_out_hooks(ops: dict[Place, Cost], lines: list[Line]) -> None:
+    """Autograd runs the user's hooks within its own op around each node. Samples give that time its line."""
+    around_nodes = {place: cost.host_ns for place, cost in ops.items() if place.op.startswith(_AROUND_A_NODE)}
+    in_hooks = sum(line.time_ns for line in lines if not line.in_model)
+    for place, time in _within(around_nodes, in_hooks).items():
+        ops[place].host_ns = max(ops[place].host_ns - time, 0)
+
+
+def _sampled_outside_ops(phase: str, lines: list[Line], ops: dict[Place, Cost]) -> dict[Place, float]:
+    """Samples also fall within ops, whose time is given out already."""
     times: dict[Site, float] = total({line.site: float(line.time_ns)} for line in lines)
     in_ops = total({place.site: cost.host_ns} for place, cost in ops.items() if not place.is_backward)
-    times = {site: max(time - in_ops.get(site, 0), 0) for site, time in times.items()}
-    # Backward ops have their forward ops' lines, but ran at the line of `backward()`, which has most samples.
-    elsewhere = sum(cost.host_ns for place, cost in ops.items() if place.is_backward)
-    if times:
-        most = max(times, key=times.__getitem__)
-        times[most] -= min(times[most], elsewhere, max(sum(times.values()) - left, 0))
+    # Backward ops have their forward ops' lines, but ran at the lines that call `backward()`.
+    in_backward_ops = sum(cost.host_ns for place, cost in ops.items() if place.is_backward)
+    callers = total({line.site: float(line.time_ns)} for line in lines if line.in_model)
+    at_callers = _within(callers, in_backward_ops)
+    times = {
+        site: max(time - in_ops.get(site, 0) - at_callers.get(site, 0), 0) for site, time in times.items()
+    }
     first = {line.site: line for line in reversed(lines)}
     return {
         Place(phase, site, NO_SITE if site in in_ops else _inner(first[site])): time
@@ -229,7 +241,7 @@ def _inner(line: Line) -> Site:
     return NO_SITE if line.inner is line.site else line.inner
 
 
-def _within(times: dict[Place, float], limit: float) -> dict[Place, float]:
+def _within(times: dict[_Key, float], limit: float) -> dict[_Key, float]:
     """The same times, shrunk alike if they add up to more than the limit."""
     whole = sum(times.values())
     return times if whole <= limit else {place: time * limit / whole for place, time in times.items()}

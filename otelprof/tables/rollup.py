@@ -27,9 +27,9 @@ _NARROWEST = 16
 _MAX_KINDS = 16
 _MAX_UNMERGED = 512
 _GOLDEN_RATIO = 0x9E3779B9
-# For each name. One step is kept whatever its size.
-_MAX_RECORDED_STEPS, _MAX_RECORDED_BYTES = 8, 2**20
-_MAX_RECORDED_NAMES = 8
+# For each name. Each of the first few names keeps one step whatever its size, and the others have less room.
+_MAX_RECORDED_STEPS = 8
+_FEW_RECORDED_NAMES, _MANY_RECORDED_BYTES, _FEW_RECORDED_BYTES = 8, 2**20, 2**17
 
 # An outcome, a kind, and whether the steps evaluate.
 _Class = tuple[str, tuple[int, ...], bool]
@@ -192,14 +192,18 @@ class Rollup:
             if is_same_step(step.row, row):
                 step.row = row
 
-    def add_recorded(self, step: RecordedStep) -> None:
-        name = step.row.name
-        if name not in self._recorded and len(self._recorded) >= _MAX_RECORDED_NAMES:
-            return
-        steps = self._recorded.setdefault(name, [])
+    def add_recorded(self, step: RecordedStep) -> bool:
+        """False if there is no room for it."""
+        names = [*self._recorded, step.row.name]
+        place = names.index(step.row.name)
+        room = _MANY_RECORDED_BYTES if place < _FEW_RECORDED_NAMES else _FEW_RECORDED_BYTES
+        if place >= _MAX_NAMES or (place >= _FEW_RECORDED_NAMES and _bytes_of([step]) > room):
+            return False
+        steps = self._recorded.setdefault(step.row.name, [])
         steps.append(step)
-        while len(steps) > _MAX_RECORDED_STEPS or (len(steps) > 1 and _bytes_of(steps) > _MAX_RECORDED_BYTES):
+        while len(steps) > _MAX_RECORDED_STEPS or (len(steps) > 1 and _bytes_of(steps) > room):
             del steps[_least_needed(steps)]
+        return True
 
     def ranges(self) -> list[Ranges]:
         return [own.ranges() for own in self._by_name.values()]
@@ -219,7 +223,7 @@ def _bytes_of(steps: list[RecordedStep]) -> int:
 
 def _least_needed(steps: list[RecordedStep]) -> int:
     """The oldest of the worst sort: unusual, then not deep, then one of many that are alike."""
-    sorts = [(step.row.outcome, step.is_deep, step.row.kind) for step in steps]
+    sorts = [(step.row.outcome, step.is_deep, step.has_kernels, step.row.kind) for step in steps]
     return min(
         range(len(steps)),
         key=lambda at: (steps[at].row.outcome == USUAL, steps[at].is_deep, -sorts.count(sorts[at])),

@@ -80,7 +80,7 @@ class Row(Struct, gc=False, omit_defaults=True):
 
     # The phases never overlap, and add up to the step's wall time.
     phases_ns: dict[str, int] = {}
-    # The part of that time which other steps of its thread have too: nested steps, or requests that take turns.
+    # The part of that which other steps of its thread have too, as nested steps and async requests do.
     shared_ns: int = 0
     cpu_ns: int = 0
     # By reason, the time for which the host kept the step waiting. The phases include it.
@@ -253,6 +253,7 @@ class RecordedStep(Struct, gc=False):
     row: Row
     # Its ops have their inputs, modules and lines.
     is_deep: bool = False
+    has_kernels: bool = False
     flops: int = 0
     # By path, each module's class, and the activations that it and its submodules kept.
     modules: dict[str, tuple[str, int]] = {}

@@ -53,6 +53,8 @@ _PACKAGES = {
     "transformers-trainer": Plan(
         "transformers_trainer",
         "The Trainer of transformers fine-tunes a small BERT, with accumulation, evaluation and checkpoints.",
+        # The Trainer's own Python takes about a tenth of so small a step.
+        allowed=("hot_code",),
         needs=("transformers", "accelerate"),
     ),
     "transformers-generate": Plan(

@@ -11,12 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from otelprof.sources import probe
 from support import doubles
 from support.jobs import ROOT, eventually, exporters, free_port
 
 from corpus import neutral
 from corpus.plans import PLANS
+from otelprof.runtime import probe
 
 RUNS = Path(__file__).with_name("runs")
 _LONGEST_JOB_SECONDS = 180

@@ -66,14 +66,15 @@ def test_the_profile_adds_up_to_the_life(folder):
 
 @each_of(RUNS.iterdir())
 def test_findings_are_made_again_without_the_cache(folder):
-    """The recorded cache is from an earlier version of the analysis, so this one fills it first."""
+    """The recorded cache may be from an earlier version of the analysis, so this one fills it first."""
     plain, cached = folders.latest(folder), folders.latest(folder)
     for process in plain.processes:
         process.cache = None
     for process in cached.processes:
-        schedule = DetectorSchedule(logs=False)
-        schedule.run(lambda process=process: process, has_new_rows=True, is_last=True)
-        process.cache = schedule.cache
+        schedule = DetectorSchedule(logs=False, earlier=())
+        schedule.note_new_facts()
+        schedule.run(lambda process=process: process, is_last=True, must_yield=lambda: False)
+        process.cache = schedule.current_cache()
     assert schema.as_json(of_run.analyse(cached)) == schema.as_json(of_run.analyse(plain))
 
 

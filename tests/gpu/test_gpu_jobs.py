@@ -35,7 +35,7 @@ def check(folder):
         steps, name = summary.steps[0], f"{folder.name} on rank {process.rank}"
         times, idle = steps.phase_ns_per_step, steps.gpu_idle_ns_per_step
         # Events cannot tell when a device idles because other tests have taken the job's core.
-        taken = sum(each.host_waits_ns["core"] for each in processes)
+        taken = sum(each.host_waits_ns.get("core", 0) for each in processes)
         # Nor when one rank's first step waits inside a phase for another's start-up.
         stalled = max(steps.mean_ns - steps.percentiles_ns["p50"], 0) * (len(processes) > 1)
         near = {"abs": 0.05 * truth["wall"] + 2 * taken / steps.count + stalled}

@@ -246,7 +246,7 @@ def test_flops_of_convolutions_and_attention_equal_torchs_flop_counter(record):
             model(batch).sum().backward()
         with otelprof.step("attention"):
             F.scaled_dot_product_attention(query, query, query).sum().backward()
-    assert run.summary["steps"]["convolution"]["flops"] == counter.get_total_flops()
+    assert run.summary["steps"]["convolution"]["counters"]["flops"] == counter.get_total_flops()
     attention = [
         span["pytorch.flops"]
         for span in run.steps[1].walk()
@@ -405,7 +405,9 @@ def test_concurrent_requests_have_only_the_models_own_paths(record):
         list(pool.map(serve, (0, 0.003, 0.005)))
     paths = {f"Sequential.{path}".rstrip(".") for path, _ in model.named_modules()}
     # The module that is made in `forward` is in no model.
-    assert {path for step in folders.latest(run.folder).first.tables.recorded("infer") for path in step.modules} == paths | {"ReLU"}
+    assert {
+        path for step in folders.latest(run.folder).first.tables.recorded("infer") for path in step.modules
+    } == paths | {"ReLU"}
 
 
 def test_where_pythons_layout_is_not_as_expected_only_lines_are_missing(record, monkeypatch, capfd):

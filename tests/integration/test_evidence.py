@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader
 import otelprof
 from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli import main
-from otelprof.daemon import table_keeper as history
 from otelprof.ingest.stored import folders
 
 pytestmark = pytest.mark.usefixtures("no_garbage_collection")
@@ -161,7 +160,7 @@ def test_a_frozen_process_in_the_metrics_and_under_watch(job):
     eventually(lambda: total(scrape(address), "otelprof_slow_steps_total", cause="paused"))
     samples = scrape(address)
     assert total(samples, "otelprof_host_wait_seconds_total", reason="paused") > 0.8
-    assert total(samples, "otelprof_finding", kind="slow_steps") == 1
+    eventually(lambda: total(scrape(address), "otelprof_finding", kind="slow_steps") == 1)
     assert total(samples, "otelprof_sampled_function_seconds_total", function="train.py in until") > 0
     job.touch("end")
     job.finish(process)

@@ -4,13 +4,13 @@ import json
 import random
 import time
 
-import msgspec
 import numpy
 import pytest
 import torch
 from click.testing import CliRunner
 from support.jobs import ROOT, total
 from support.models import Training
+from support.spans import processes_in
 from torch import nn
 
 import otelprof
@@ -19,8 +19,6 @@ from otelprof.analysis.summary import of_run as analysis
 from otelprof.cli import main
 from otelprof.ingest.stored import folders
 from otelprof.tables.groupings import UsualStep
-from support.spans import processes_in
-from otelprof.tables.run import Run
 
 
 def summary_of(run):

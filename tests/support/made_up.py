@@ -35,7 +35,9 @@ def step(number, phases, name="train", **fields):
 
 def recorded(row, ops, **fields):
     pieces = [gzip.compress(encoding.ENCODER.encode_lines(ops))]
-    return RecordedStep(row, pieces=pieces, **{"is_deep": True} | fields)
+    return RecordedStep(
+        row, pieces=pieces, **{"is_deep": True, "has_kernels": any(op.device_ns for op in ops)} | fields
+    )
 
 
 def of_rows(rows, recorded_steps=(), **fields):

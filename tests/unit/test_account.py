@@ -9,6 +9,7 @@ from support.made_up import LOG, MS, line, of_rows, recorded, slow_step, step
 from otelprof.analysis.detectors import joined, segmentation
 from otelprof.analysis.summary import of_run, schema
 from otelprof.tables.collectives import Sums
+from otelprof.tables.devices import Device
 from otelprof.tables.groupings import UsualStep
 from otelprof.tables.rollup import Rollup
 from otelprof.tables.rows import OpRow, total
@@ -209,8 +210,12 @@ def test_time_that_the_recorded_steps_lacked_goes_to_the_sampled_line_and_not_to
 
 def test_a_hook_keeps_its_time_while_backward_ops_go_to_their_forward_lines():
     calls_backward = Site("/job/train.py", 20, "main")
-    samples = [line(calls_backward, 21, "backward"), line(LOG, 9, "backward")]
-    recording = ({"backward": 30}, [op("aten::mm", 20, "backward", backward_node="MmBackward0")], {})
+    samples = [line(calls_backward, 21, "backward", in_model=True), line(LOG, 9, "backward")]
+    around = "autograd::engine::evaluate_function: MmBackward0"
+    ops = [
+        op(name, ms, "backward", backward_node="MmBackward0") for name, ms in (("aten::mm", 20), (around, 9))
+    ]
+    recording = ({"backward": 30}, ops, {})
     usual = usual_step({"backward": 30}, recording, lines=samples)
     lines = {
         site: sum(cost.host_ns for _, cost in own) for site, own in usual.by(lambda place: place.site).items()
@@ -253,3 +258,21 @@ def test_what_was_not_counted_is_said_beside_the_steps(recording, dropped, said)
     ]
     (steps,) = of_run.analyse(Run([of_rows(rows, deep, dropped=dropped)])).steps
     assert [said in gap for gap in steps.gaps] == ([True] if said else [])
+
+
+def test_a_capture_on_one_of_many_ranks_gives_its_kernels_and_outlives_later_recordings():
+    def rank(number):
+        rows = [step(at, {"forward": 10}) for at in range(50)]
+        launching = op("aten::mm", 1, device_ns=8 * MS, kernels={"gemm": (1, 8 * MS)})
+        deep = [recorded(row, [op("aten::mm", 1)]) for row in rows[20:]]
+        if number != 13:
+            return of_rows(rows, deep, rank=number, world_size=32)
+        devices = {"cuda:0": Device(8 * MS, 10 * MS)}
+        return of_rows(
+            rows, [recorded(rows[5], [launching]), *deep], rank=number, world_size=32, devices=devices
+        )
+
+    (steps,) = of_run.analyse(Run(map(rank, range(32)))).steps
+    assert [(each.name, each.calls_per_step, each.gpu_ns_per_step) for each in steps.kernels] == [
+        ("gemm", 1, 8 * MS)
+    ]

@@ -35,4 +35,4 @@ def of_steps(usual: UsualStep, processes: list[Process]) -> Iterator[str]:
     elif ("details", "step_full") in losses:
         time = sum(cost.host_ns for place, cost in usual.costs.items() if place.op and not place.site)
         if time > _LEAST_SHARE * usual.time_ns:
-            yield f"A step had too many ops to record in full, so {duration(time)} of ops has no line or shapes."
+            yield f"A step had too many ops to record in full, so {duration(time)} of ops has no line."

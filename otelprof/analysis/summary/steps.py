@@ -24,8 +24,14 @@ def figures(name: str, processes: list[Process]) -> Steps:
     timed = [row for row in rows if row.is_timed]
     usual_rows = [process.usual[name] for process in processes]
     usual, idle = UsualStep(name, processes), device_idle(usual_rows)
+    # Kernels say most, and often only one process has recorded them.
     busiest = max(
-        processes, key=lambda process: (process.usual[name].steps > 0, _own_ns(process.usual[name]))
+        processes,
+        key=lambda process: (
+            process.usual[name].steps > 0,
+            bool(process.devices),
+            _own_ns(process.usual[name]),
+        ),
     )
     flops = _flops_per_second(usual, busiest)
     peak = processes[0].peak_flops or peaks.peak_flops(processes[0].device_name)

@@ -213,6 +213,7 @@ class OldTables(StoredTables):
         return RecordedStep(
             row,
             is_deep=True,
+            has_kernels=any(op.device_ns for op in ops),
             flops=round(unplaced.flops_per_step),
             modules={
                 path: (each.class_name, each.activation_bytes) for path, each in unplaced.modules.items()
