@@ -1,6 +1,5 @@
 """A long run on many ranks. It is made from a real one of a few steps, whose rows are repeated."""
 
-import gzip
 import math
 import os
 import random
@@ -73,8 +72,8 @@ def _store(real, summary, rows, ranks):
         appender.append(summary)
     for step in real.tables.all_recorded():
         rollup.add_recorded(step)
-    for kind, lines in (("rollup", rollup.ranges()), ("recorded", rollup.recorded())):
-        table_files.path_of(summary, kind).write_bytes(gzip.compress(encoding.ENCODER.encode_lines(lines), 4))
+    table_files.path_of(summary, "rollup").write_bytes(table_files.as_stored(rollup.ranges()))
+    table_files.path_of(summary, "recorded").write_bytes(table_files.recorded_as_stored(rollup.recorded()))
     # A process keeps the times of a long run's steps in buckets of about this width.
     times = Counter(round(1.01 ** round(math.log(row.time_ns, 1.01))) for row in rows)
     facts = structs.replace(

@@ -3,7 +3,7 @@
 import gzip
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -165,22 +165,22 @@ class TableKeeper:
                 self._rollup_due = time.monotonic() + _ROLLUP_SECONDS
                 with self._lock:
                     self._has_unwritten_rows, ranges = False, self.rollup.ranges()
-                _replace(summary, "rollup", ranges)
+                _replace(summary, "rollup", table_files.as_stored(ranges))
             if self._has_new_recorded:
                 with self._lock:
                     self._has_new_recorded, recorded = False, self.rollup.recorded()
-                _replace(summary, "recorded", recorded)
+                _replace(summary, "recorded", table_files.recorded_as_stored(recorded))
         except OSError:
             # The next write tries both files again.
             self._has_unwritten_rows = self._has_new_recorded = True
             raise
 
 
-def _replace(summary: Path, kind: str, lines: Sequence[object]) -> None:
+def _replace(summary: Path, kind: str, content: bytes) -> None:
     draft = summary.with_name(f".{summary.name}.{kind}.tmp")
     try:
         summary.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(gzip.compress(encoding.ENCODER.encode_lines(lines), compresslevel=4))
+        draft.write_bytes(content)
         draft.replace(table_files.path_of(summary, kind))
     finally:
         draft.unlink(missing_ok=True)

@@ -247,7 +247,7 @@ class OpRow(Struct, gc=False, omit_defaults=True):
         return self.backward_node or self.caller
 
 
-class RecordedStep(Struct, gc=False):
+class RecordedStep(Struct, gc=False, omit_defaults=True):
     """A step whose ops were all recorded. `Tables.ops_of` gives their rows."""
 
     row: Row

@@ -31,6 +31,12 @@ def show(summary: Summary, stderr: bool = False) -> None:
     _Screen(stderr).show(summary)
 
 
+def _worth_showing(every: list[Steps]) -> list[Steps]:
+    """Windows beside other steps hold only the ops between those, which often take next to no time."""
+    most = max((steps.count * steps.mean_ns for steps in every), default=0)
+    return [steps for steps in every if steps.name != "window" or steps.count * steps.mean_ns >= most / 100]
+
+
 def _cost(module: Module) -> float:
     return max(module.forward_ns_per_step + module.backward_ns_per_step, module.gpu_ns_per_step)
 
@@ -117,13 +123,14 @@ class _Screen(CostScreen, MemoryScreen):
             self.indented(finding.title, by=2, style="")
             self.indented(f"Try: {finding.advice}")
         self._best_changes(summary)
-        for steps in summary.steps:
+        shown = _worth_showing(summary.steps)
+        for steps in shown:
             self._steps(steps)
         self._incidents(summary)
         self._run(summary)
         self._ranks(summary)
         self._collectives(summary)
-        for steps in summary.steps:
+        for steps in shown:
             self._functions(steps)
             self._lines(steps)
             self._floors(steps)

@@ -49,7 +49,7 @@ def store(folder, rows, recorded=(), rows_a_file=25_000, **facts):
     summary.write_bytes(summaries.encoded(Process(**usual_facts | facts)))
     table_files.path_of(summary, "rollup").write_bytes(packed(rollup.ranges()))
     if recorded:
-        table_files.path_of(summary, "recorded").write_bytes(packed(recorded))
+        table_files.path_of(summary, "recorded").write_bytes(table_files.recorded_as_stored(recorded))
     for number, start in enumerate(range(0, len(rows), rows_a_file)):
         table_files.path_of(summary, "rows", number).write_bytes(packed(rows[start : start + rows_a_file]))
     return summary

@@ -43,7 +43,7 @@ def stored(folder, rows, **facts):
     op = OpRow(
         "train", 5, op="aten::mm", module="Model", site=FORWARD, phase="forward", calls=1, host_ns=8 * MS
     )
-    recorded = RecordedStep(rows[5], True, modules={"Model": ("Model", 0)}, pieces=[packed([op])])
+    recorded = RecordedStep(rows[5], is_deep=True, modules={"Model": ("Model", 0)}, pieces=[packed([op])])
     return store(folder / "run", rows, [recorded], rows_a_file=500, **facts)
 
 

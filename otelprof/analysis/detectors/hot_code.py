@@ -92,10 +92,14 @@ def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
         # The figures are the profile's, so that they agree with the tables.
         places = {(line.phase, line.site) for line in lines}
         costs = process.profile.of_rows(process.usual_rows(usual.name))
-        times = total(
-            {place.phase: cost.host_ns} for place, cost in costs if (place.phase, place.site) in places
+        # Backward ops have the lines of their forward ops, which may be this one.
+        own = (
+            (place, cost)
+            for place, cost in costs
+            if (place.phase, place.site) in places and not place.is_backward
         )
-        if not times:
+        times = total({place.phase: cost.host_ns} for place, cost in own)
+        if sum(times.values()) * usual.own_share < least:
             continue
         line, time = max(lines, key=lambda line: line.time_ns), sum(times.values())
         advice = "Make that faster, do it less often, or move it off the step's thread."
@@ -108,7 +112,7 @@ def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
             subject=str(function),
             site=line.site,
             step_name=usual.name,
-            claims=[_claim(own, usual, phase, function, process.rank) for phase, own in times.items()],
+            claims=[_claim(spent, usual, phase, function, process.rank) for phase, spent in times.items()],
             stated_ns=time,
         )
 

@@ -36,7 +36,7 @@ def in_step(step: StepCost) -> Iterator[Candidate]:
             remedy = max(remedies, key=lambda each: _gain(step, each, left))
             remedies.remove(remedy)
             gain = _gain(step, remedy, left)
-            if gain < _least_gain(step, remedy):
+            if gain * step.usual.own_share < _least_gain(step, remedy):
                 continue
             for call, part, launch in remedy.savings:
                 left[call] = left[call][0] * (1 - part), left[call][1] * (1 - launch)
@@ -47,7 +47,8 @@ def in_step(step: StepCost) -> Iterator[Candidate]:
 
 
 def _least_gain(step: StepCost, remedy: Remedy) -> float:
-    return max(max(LEAST_SHARE, remedy.least_share) * step.step_ns, _LEAST_NS)
+    """Of a step without its waits for the host."""
+    return max(max(LEAST_SHARE, remedy.least_share) * step.step_ns * step.usual.own_share, _LEAST_NS)
 
 
 def _gain(step: StepCost, remedy: Remedy, left: _Left) -> float:
@@ -87,6 +88,6 @@ def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
         step_name=usual.name,
         blamed=blamed.row.caller,
         claims=claims,
-        least_ns=_least_gain(step, remedy) * usual.steps * usual.own_share,
+        least_ns=_least_gain(step, remedy) * usual.steps,
         gain_of=(usual.steps, step.step_ns),
     )

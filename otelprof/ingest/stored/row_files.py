@@ -8,7 +8,7 @@ import typing
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -31,14 +31,9 @@ def warn(file: Path, cause: object) -> None:
 
 def read(file: Path, is_finished: bool) -> bytes:
     """The whole lines of every member that is sound. The lines themselves are not checked."""
-    return read_from(lambda: bounded.open_regular(file), file, is_finished)
-
-
-def read_from(open_stream: Callable[[], IO[bytes]], file: Path, is_finished: bool) -> bytes:
-    """The same, for members that are somewhere within that file."""
     texts: list[bytes] = []
     try:
-        with open_stream() as opened:
+        with bounded.open_regular(file) as opened:
             for text in _members(bounded.Unpacker(opened), file, is_finished):
                 texts.append(text)
     except (OSError, bounded.TooLarge) as error:

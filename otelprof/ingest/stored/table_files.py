@@ -7,12 +7,13 @@ deleted. The rollup and its recorded steps are small, and are rewritten.
 import bisect
 import functools
 import glob
+import gzip
 import io
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,6 +29,9 @@ from otelprof.tables.step_tables import Tables
 # Makes sure that the files whose paths begin and end so are there.
 Fetch = Callable[[Path, str], None]
 _Row = TypeVar("_Row")
+_BEFORE_A_RECORDED_STEP = re.compile(rb'^(?=\{"row":)', re.MULTILINE)
+# A rollup keeps no more, for all names together.
+_MAX_RECORDED_STEPS = 256
 
 
 def no_fetch(start: Path, suffix: str) -> None:
@@ -58,6 +62,15 @@ def all_of(summary: Path) -> list[Path]:
     ]
 
 
+def as_stored(lines: Iterable[object]) -> bytes:
+    return gzip.compress(encoding.ENCODER.encode_lines(lines), compresslevel=4)
+
+
+def recorded_as_stored(steps: Iterable[RecordedStep]) -> bytes:
+    """Each step has a line of its own, which its op rows follow."""
+    return b"".join(as_stored([structs.replace(step, pieces=[])]) + b"".join(step.pieces) for step in steps)
+
+
 class StoredTables(Tables):
     # Whether rows have `device_ns`. Otherwise its 0 means that it is unknown.
     has_device_time = True
@@ -76,9 +89,10 @@ class StoredTables(Tables):
         return self._recorded_steps
 
     def ops_of(self, step: RecordedStep) -> Iterator[OpRow]:
-        file = path_of(self._summary, "recorded")
-        text = row_files.read_from(lambda: io.BytesIO(b"".join(step.pieces)), file, is_finished=True)
-        return iter(row_files.decode(text, OpRow, file, encoding.site_from_json))
+        text, file = gzip.decompress(b"".join(step.pieces)), path_of(self._summary, "recorded")
+        rows = row_files.decode(text, OpRow, file, encoding.site_from_json)
+        # The ops of a step whose own line is damaged follow those of the step before.
+        return (row for row in rows if (row.name, row.number) == (step.row.name, step.row.number))
 
     def ops(self) -> Iterator[OpRow]:
         return (row for file in self._files("ops") for row in self._read(file, OpRow) if row.op)
@@ -162,11 +176,17 @@ class StoredTables(Tables):
 
     @functools.cached_property
     def _recorded_steps(self) -> list[RecordedStep]:
-        rollup = Rollup()
-        if (file := self._file("recorded")).exists():
-            for step in self._read(file, RecordedStep):
-                rollup.add_recorded(step)
-        return rollup.recorded()
+        if not (file := self._file("recorded")).exists():
+            return []
+        stray, *texts = _BEFORE_A_RECORDED_STEP.split(self._text(file), _MAX_RECORDED_STEPS)
+        if stray:
+            row_files.warn(file, "some ops in it belong to no step")
+        steps = []
+        for text in texts:
+            head, _, ops = text.partition(b"\n")
+            for step in row_files.decode(head, RecordedStep, file, encoding.site_from_json):
+                steps.append(structs.replace(step, pieces=[gzip.compress(ops, compresslevel=1)]))
+        return steps
 
     def _stored_ranges(self) -> list[Ranges]:
         file = self._file("rollup")
