@@ -28,6 +28,8 @@ _PATTERNS = ("memory_growth", "drift", "regression", "periodic")
 def _rank(case, folder, rank):
     os.dup2(os.open(f"{folder}/log{rank}", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # A forked child makes torch's thread pool again, and two threads that do so at once can crash it.
+    torch.set_num_threads(1)
     random.seed(0)
     if case.ranks > 1:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=case.ranks)

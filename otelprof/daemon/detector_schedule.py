@@ -58,7 +58,9 @@ class DetectorSchedule:
         process, has_new_kind = snapshot(), False
         process.cache = self._cache
         if joined.CACHE_KEY in due:
+            began = time.thread_time()
             self._store(joined.CACHE_KEY, joined.to_cache(process))
+            self._due[joined.CACHE_KEY] = time.monotonic() + self._wait_after(time.thread_time() - began)
         for find in detectors.OF_PROCESS:
             name = cached.name_of(find)
             if name in due and not must_yield():

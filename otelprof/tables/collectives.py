@@ -117,8 +117,8 @@ def summed_collectives(rows: Iterable[tuple[int, list[Sums]]]) -> list[Sums]:
                 parts[0][1].group_size,
                 sum(each.calls for _, each in parts),
                 sum(each.bytes for _, each in parts),
-                sum(each.time_ns for _, each in parts) * is_timed,
-                [round(all_steps * min(each)) for each in zip(*times, strict=True)] * is_timed,
+                sum(each.time_ns for _, each in parts) if is_timed else 0,
+                [round(all_steps * min(each)) for each in zip(*times, strict=True)] if is_timed else [],
             )
         )
     return found

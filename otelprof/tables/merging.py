@@ -15,12 +15,14 @@ _MAX_LINES, _MAX_NAMES = 48, 32
 
 def merged(rows: Sequence[Row]) -> Row:
     """The result has an outcome and a kind only if all the rows have the same."""
+    first = min(rows, key=lambda row: row.number + row.offset)
     latest = max(rows, key=lambda row: row.end_unix_ns)
     is_one_kind = all(row.kind == latest.kind for row in rows)
     typical = _of_commonest_sort(rows)
     return Row(
-        number=min(row.number for row in rows),
-        last=max(row.last_number for row in rows),
+        number=first.number,
+        offset=first.offset,
+        last=max(row.last_number + row.offset for row in rows) - first.offset,
         name=latest.name,
         end_unix_ns=latest.end_unix_ns,
         steps=sum(row.steps for row in rows),

@@ -20,8 +20,8 @@ class Distribution(Struct):
     times_ns: list[tuple[int, int]] = []
 
 
-class Unplaced(Struct, gc=False):
-    """The calls and times of an op, a kernel or a module in a usual step, with no phase or line."""
+class NamedCost(Struct, gc=False):
+    """The calls and times of an op, a kernel or a module in a usual step."""
 
     calls: float = 0
     host_ns: float = 0
@@ -38,9 +38,9 @@ class UnplacedTables(Struct):
 
     steps: int = 0
     flops_per_step: float = 0
-    ops: dict[str, Unplaced] = {}
-    kernels: dict[str, Unplaced] = {}
-    modules: dict[str, Unplaced] = {}
+    ops: dict[str, NamedCost] = {}
+    kernels: dict[str, NamedCost] = {}
+    modules: dict[str, NamedCost] = {}
 
 
 class StepFacts(Distribution):

@@ -57,7 +57,7 @@ class ProfileRow(NamedTuple):
 
 
 def like_steps(row: Row, recorded: Sequence[RecordedStep]) -> list[RecordedStep]:
-    """The recorded steps that can stand for this row's, oldest first. Deep steps say most."""
+    """The recorded steps that can stand for this row's, oldest first. Deep ones are preferred."""
 
     def is_like(own: Row) -> bool:
         small, large = sorted((own.size, row.size))

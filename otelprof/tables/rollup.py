@@ -5,10 +5,11 @@ of different ranks join, and the width doubles whenever there are too many. One 
 of its own. Every rank picks the same one, so that ranks can be compared step by step.
 """
 
+import copy
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from otelprof.tables.merging import merged
 from otelprof.tables.rows import USUAL, RecordedStep, Row, grouped
@@ -26,6 +27,8 @@ _RANGES_A_DOUBLING = 8
 _NARROWEST = 16
 _MAX_KINDS = 16
 _MAX_UNMERGED = 512
+# Steps that begin together on different threads may be numbered in either order.
+_CLOCK_ERROR_NS = 1_000_000
 _GOLDEN_RATIO = 0x9E3779B9
 # For each name. Each of the first few names keeps one step whatever its size, and the others have less room.
 _MAX_RECORDED_STEPS = 8
@@ -40,6 +43,27 @@ def pick_order(number: int) -> int:
     return number * _GOLDEN_RATIO % 2**32
 
 
+class Numbering(Struct):
+    """Gives rows their positions. A job may number its steps again, as for each epoch."""
+
+    # Since the numbers last began again: the highest, when that step began, and the offset of all.
+    highest: int | None = None
+    highest_began_ns: int = 0
+    offset: int = 0
+
+    def placed(self, row: Row) -> Row:
+        """Requests end out of order, so numbers have begun again only if a later start has a lower one."""
+        if row.last is not None:
+            return row
+        began = row.end_unix_ns - row.wall_ns
+        if self.highest is None or row.number > self.highest:
+            self.highest, self.highest_began_ns = row.number, began
+        elif row.steps and row.end_unix_ns and began > self.highest_began_ns + _CLOCK_ERROR_NS:
+            self.offset += self.highest + 1 - row.number
+            self.highest, self.highest_began_ns = row.number, began
+        return row if row.offset == self.offset else structs.replace(row, offset=self.offset)
+
+
 class Ranges(Struct):
     """The rollup of the steps of one name."""
 
@@ -49,23 +73,25 @@ class Ranges(Struct):
     width: int = 1
     # Oldest range first.
     rows: list[Row] = []
+    numbering: Numbering = field(default_factory=Numbering)
 
     def __post_init__(self) -> None:
         if self.width < 1:
             raise ValueError("a range has no width")
 
-    def start_of(self, number: int) -> int:
-        """The first number of the range that holds this step."""
-        narrow = 1 << max((abs(number - self.origin) // _RANGES_A_DOUBLING).bit_length() - 1, 0)
-        return number - number % min(max(narrow, _NARROWEST), self.width)
+    def start_of(self, row: Row) -> int:
+        """The first position of the range that holds this row."""
+        position = row.number + row.offset
+        narrow = 1 << max((abs(position - self.origin) // _RANGES_A_DOUBLING).bit_length() - 1, 0)
+        return position - position % min(max(narrow, _NARROWEST), self.width)
 
     def by_range(self, rows: Iterable[Row]) -> list[Row]:
         """These of its rows, as one for each range."""
-        return _one_for_each(grouped(rows, lambda row: self.start_of(row.number)))
+        return _one_for_each(grouped(rows, self.start_of))
 
     def evenly(self, rows: Iterable[Row]) -> list[Row]:
         """The same, but with the early ranges as wide as the others."""
-        return _one_for_each(grouped(rows, lambda row: row.number // self.width))
+        return _one_for_each(grouped(rows, lambda row: row.position // self.width))
 
 
 def _as_one(rows: Sequence[Row]) -> Row:
@@ -79,30 +105,35 @@ def _one_for_each(ranges: dict[int, list[Row]]) -> list[Row]:
 
 class _OfName:
     def __init__(self, ranges: Ranges, most: int) -> None:
-        self._ranges, self._most = Ranges(ranges.name, ranges.origin, ranges.width), most
+        self._ranges, self._most = (
+            structs.replace(ranges, rows=[], numbering=copy.copy(ranges.numbering)),
+            most,
+        )
         self._by_start: dict[int, list[Row]] = {}
         self._overall: dict[_Class, Row] = {}
         self._kinds: set[tuple[int, ...]] = set()
         self._unmerged = list(ranges.rows)
 
     def add(self, row: Row) -> None:
-        self._unmerged.append(row)
+        self._unmerged.append(self._ranges.numbering.placed(row))
         if len(self._unmerged) >= _MAX_UNMERGED:
             self._merge()
 
     def replace(self, row: Row) -> None:
         """Only the first few steps are judged again, while each is still a row of its own."""
         self._merge()
-        rows = self._by_start.get(self._ranges.start_of(row.number), [])
+        rows = next(
+            (own for own in self._by_start.values() if any(is_same_step(each, row) for each in own)), []
+        )
         if (at := next((at for at, each in enumerate(rows) if is_same_step(each, row)), None)) is not None:
-            rows[at] = row
+            rows[at] = structs.replace(row, offset=rows[at].offset)
             self._overall = {}
             self._add_to_overall([each for own in self._by_start.values() for each in own])
 
     def ranges(self) -> Ranges:
         self._merge()
         rows = [row for _, own in sorted(self._by_start.items()) for row in own]
-        return Ranges(self._ranges.name, self._ranges.origin, self._ranges.width, rows)
+        return structs.replace(self._ranges, rows=rows, numbering=copy.copy(self._ranges.numbering))
 
     def overall(self) -> list[Row]:
         self._merge()
@@ -110,7 +141,7 @@ class _OfName:
 
     def _merge(self) -> None:
         rows, self._unmerged = self._unmerged, []
-        new = grouped(rows, lambda row: self._ranges.start_of(row.number))
+        new = grouped(rows, self._ranges.start_of)
         new = {start: self._of_one_range(own) for start, own in new.items()}
         self._add_to_overall([row for own in new.values() for row in own])
         for start, own in new.items():
@@ -119,7 +150,7 @@ class _OfName:
         while rows and self._is_too_large():
             self._ranges.width *= 2
             every = (row for own in self._by_start.values() for row in own)
-            wider = grouped(every, lambda row: self._ranges.start_of(row.number))
+            wider = grouped(every, self._ranges.start_of)
             self._by_start = {start: self._of_one_range(own) for start, own in wider.items()}
 
     def _is_too_large(self) -> bool:
@@ -130,7 +161,7 @@ class _OfName:
 
     def _of_one_range(self, rows: list[Row]) -> list[Row]:
         singles = (row for row in rows if row.last is None and row.steps == 1 and row.is_timed)
-        picked = min(singles, key=lambda row: pick_order(row.number), default=None)
+        picked = min(singles, key=lambda row: pick_order(row.number + row.offset), default=None)
         others = grouped((row for row in rows if row is not picked), self._class_of)
         return [*filter(None, [picked]), *map(_as_one, others.values())]
 
@@ -222,7 +253,7 @@ def _bytes_of(steps: list[RecordedStep]) -> int:
 
 
 def _least_needed(steps: list[RecordedStep]) -> int:
-    """The oldest of the worst sort: unusual, then not deep, then one of many that are alike."""
+    """The step to drop: an unusual one first, then one that is not deep, then the oldest of many alike."""
     sorts = [(step.row.outcome, step.is_deep, step.has_kernels, step.row.kind) for step in steps]
     return min(
         range(len(steps)),

@@ -121,6 +121,8 @@ class Row(Struct, gc=False, omit_defaults=True):
     epoch_workers: int | None = None
     evaluated_a_loader: bool = False
 
+    # The job does not write this. See `position`.
+    offset: int = 0
     # Only a coarse row has the rest.
     last: int | None = None
     longest_ns: int = 0
@@ -133,6 +135,11 @@ class Row(Struct, gc=False, omit_defaults=True):
     @property
     def last_number(self) -> int:
         return self.number if self.last is None else self.last
+
+    @property
+    def position(self) -> int:
+        """Its number, counted on wherever the job began to number its steps again."""
+        return self.number + self.offset
 
     @property
     def is_timed(self) -> bool:

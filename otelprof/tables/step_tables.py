@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from otelprof.tables import encoding
-from otelprof.tables.rollup import Ranges, Rollup
+from otelprof.tables.rollup import Numbering, Ranges, Rollup
 from otelprof.tables.rows import OpRow, RecordedStep, Row
 
 
@@ -66,7 +66,8 @@ class Tables:
 
     def recent(self, name: str) -> list[Row]:
         """The latest timed steps of this name."""
-        return [row for row in self.all_recent() if row.name == name and row.is_timed and row.steps]
+        rows = (row for row in self.all_recent() if row.name == name and row.is_timed and row.steps)
+        return list(map(Numbering().placed, rows))
 
     def recorded(self, name: str) -> list[RecordedStep]:
         return [step for step in self.all_recorded() if step.row.name == name]

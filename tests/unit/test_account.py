@@ -276,3 +276,21 @@ def test_a_capture_on_one_of_many_ranks_gives_its_kernels_and_outlives_later_rec
     assert [(each.name, each.calls_per_step, each.gpu_ns_per_step) for each in steps.kernels] == [
         ("gemm", 1, 8 * MS)
     ]
+
+
+def test_a_function_of_one_rank_among_many_has_its_true_mean():
+    def rank(number):
+        phases = {"other": 64} if number == 13 else {"other": 1, "collective": 63}
+        lines = {0: [line(FORWARD, 1)], 13: [line(LOG, 64)]}.get(number, [])
+        return of_rows((step(at, phases, lines=lines) for at in range(10)), rank=number, world_size=64)
+
+    (steps,) = of_run.analyse(Run(map(rank, range(64)))).steps
+    assert [each.ns_per_step for each in steps.functions] == pytest.approx([MS, MS / 64])
+
+
+def test_requests_that_end_out_of_order_are_no_new_numbering():
+    rows = [step(number, {"forward": 500 if number == 3 else 10}) for number in range(20)]
+    for row in rows:
+        row.end_unix_ns = 10**12 + row.number * 10 * MS + row.time_ns
+    timeline = of_rows(sorted(rows, key=lambda row: row.end_unix_ns)).tables.timeline("train")
+    assert [row.position for row in timeline] == list(range(20))

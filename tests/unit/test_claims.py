@@ -154,3 +154,25 @@ def test_functions_of_one_name_in_different_files_and_classes_are_told_apart():
         "b/model.py:1 in Block.forward",
         "model.py:9 in Head.forward",
     ]
+
+
+def test_two_changes_in_one_place_each_keep_their_share():
+    rows = (step(at, {"forward": 100, "data": 1 + 30 * (at >= 60) + 60 * (at >= 130)}) for at in range(200))
+    found = [each for each in findings(of_rows(rows)) if each.kind == "regression"]
+    whole = 200 * 101 + 140 * 30 + 70 * 60
+    assert {each.steps[0]: each.share for each in found} == pytest.approx(
+        {60: 4200 / whole, 130: 4200 / whole}
+    )
+
+
+def test_a_change_that_has_partly_passed_claims_what_it_cost():
+    rows = (
+        step(at, {"forward": 100, "gc": 1 + 20 * (at >= 60) + 80 * (60 <= at < 150)}) for at in range(200)
+    )
+    assert findings(of_rows(rows))[0].share == pytest.approx(10_000 / 30_200)
+
+
+def test_functions_of_one_name_in_different_folders_are_different_findings():
+    lines = [line(Site(f"/{folder}/utils.py", 1, "f"), 30) for folder in "ab"]
+    found = findings(made_up({"forward": 40, "other": 60}, of_each_step={"lines": lines}))
+    assert [(each.kind, each.share) for each in found] == [("hot_code", pytest.approx(0.3))] * 2

@@ -31,6 +31,7 @@ def found_in(steps, change=lambda number: {}, **known):
         now += time
         lines = [line(LOG, extra["other"] / MS)]
         fields = {"resident_bytes": 500 * MIB, "elements": 100, "cpu_ns": time, **fields}
+        number = fields.pop("number", number)
         rows.append(
             Row(number, fields.pop("name", "train"), now, time, phases_ns=phases, lines=lines, **fields)
         )
@@ -151,6 +152,21 @@ def test_a_leak_that_sets_in_late_is_found_soon():
 def test_an_early_change_is_not_forgotten(onset):
     (finding,) = found_in(20_000, lambda number: {"other": 20 * (number >= onset)})
     assert finding.steps == (pytest.approx(onset, abs=3), 19_999)
+
+
+@pytest.mark.parametrize("epoch", [1, 100])
+def test_steps_whose_numbers_begin_again_keep_their_order(epoch):
+    def change(number):
+        return {
+            "number": number % epoch,
+            "data": 50 * (number >= 350),
+            "resident_bytes": (500 + number) * MIB,
+        }
+
+    slower, leak = found_in(600, change)
+    assert (slower.kind, slower.steps[0]) == ("regression", 350 % epoch)
+    assert slower.share == pytest.approx(250 / 850, rel=0.05)
+    assert "grows by 1.0 MiB a step" in leak.title
 
 
 def test_a_second_change_is_found_after_a_first():

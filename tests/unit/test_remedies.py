@@ -184,3 +184,13 @@ def test_how_many_workers_would_do(running, cores, advice):
     process = made_up({"data": 30, "forward": 10}, loader_workers=2, cores=cores)
     usual = step(1, {}, worker_lines=[WorkerLine(LINE, NO_SITE, running, 20 - running)])
     assert advice in loading.advice(process, usual, 30, 10)
+
+
+def test_ops_whose_shapes_differ_from_step_to_step_keep_their_time():
+    def of_step(number, length):
+        shapes = f"[[{length}, 8192], [8192, 8192]]"
+        return msgspec.structs.replace(product("float", 65), number=number, shapes=shapes)
+
+    costs, (found,) = analysed(of_step(1, 8000), of_step(2, 8100), of_step(3, 8192))
+    assert sum(floor.time_ns for floor in costs.floors) == pytest.approx(65 * MS)
+    assert (found.subject, found.share) == ("mixed_precision", pytest.approx(0.55, abs=0.01))

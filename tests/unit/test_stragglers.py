@@ -101,3 +101,16 @@ def test_a_spell_of_lateness_in_the_middle_of_a_long_run_has_its_ends():
     (found,) = summary_of(lambda rank, step: 60 + 20 * (rank == 1 and 2000 <= step < 3500), 2, 6000).findings
     assert (found.kind, found.steps) == ("late_rank", pytest.approx((2000, 3500), abs=64))
     assert found.share == pytest.approx(5 / 66, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "spells"), [(2, {0: (0, 99), 1: (100, 199)}), (4, {1: (20, 49), 2: (160, 189)})]
+)
+def test_ranks_that_are_late_at_different_times_are_different_findings(ranks, spells):
+    def work(rank, step):
+        first, last = spells.get(rank, (1, 0))
+        return 60 + 50 * (first <= step <= last)
+
+    found = summary_of(work, ranks).findings
+    assert {each.ranks[0]: each.steps for each in found} == spells
+    assert all(each.title.startswith("The others wait 50 ms a step") for each in found)

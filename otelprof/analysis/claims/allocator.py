@@ -30,7 +30,8 @@ def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
         if not candidate.claims:
             kept.append(candidate)
             continue
-        claims = [_less_what_is_taken(claim, kept, measure) for claim in candidate.claims]
+        rivals = [other for other in kept if not candidate.group or other.group != candidate.group]
+        claims = [_less_what_is_taken(claim, rivals, measure) for claim in candidate.claims]
         left = structs.replace(candidate, claims=claims)
         saved_ns = min(left.claimed_ns, free_ns)
         if saved_ns >= max(min(candidate.claimed_ns, run.time_ns) / 2, candidate.least_ns):

@@ -76,6 +76,8 @@ class Candidate(Finding, kw_only=True):
     stated_ns: float | None = None
     # Set if the title is to end with the gain for a step: the number of those steps, and the time of each.
     gain_of: tuple[int, float] | None = None
+    # Findings with one name here have been set against each other by their detector, and do not overlap.
+    group: str = ""
     # It is left out if it would save less.
     least_ns: float = 0
     # 0 if it has ended the run.

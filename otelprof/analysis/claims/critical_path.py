@@ -1,6 +1,6 @@
 """Makes one finding of what several processes have each found. Only time on the critical path is claimed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from msgspec import structs
 
@@ -13,11 +13,18 @@ from otelprof.tables.run import Run
 _COMPARED_RANKS = 16
 
 
-def joined(found: list[tuple[Process, Candidate]], run: Run) -> list[Candidate]:
+def across_processes(found: list[tuple[Process, Candidate]], run: Run) -> list[Candidate]:
     alike: dict[tuple[object, ...], list[tuple[Process, Candidate]]] = defaultdict(list)
+    earlier: Counter[tuple[object, ...]] = Counter()
     for process, candidate in found:
-        key = candidate.kind, candidate.steps is None, candidate.step_name, candidate.subject
-        alike[key].append((process, candidate))
+        # A function's subject is its short name, which functions in other folders may share.
+        is_function = candidate.site and candidate.subject == str(candidate.site.whole_function)
+        file = candidate.site.file if candidate.site and is_function else ""
+        key = candidate.kind, candidate.step_name, candidate.subject, file
+        # One process may find the same again in later steps. The second of each process then join, and so on.
+        if candidate.steps:
+            earlier[id(process), key] += 1
+        alike[key, earlier[id(process), key] if candidate.steps else 0].append((process, candidate))
     candidates = (_as_one(group, run) for group in alike.values())
     return [candidate for candidate in candidates if candidate]
 

@@ -81,7 +81,7 @@ def _changes_of_the_job(rows: list[Row], recent: list[Row]) -> Iterator[_Change]
     # The rows of a long run are long, and a new change shows sooner in the recent steps.
     if recent and max(row.steps for row in rows) > 2 * _LEAST_STEPS:
         rollup = Rollup()
-        rollup.add(row for row in recent if not first or row.number > first.after[0].last_number)
+        rollup.add(row for row in recent if not first or row.end_unix_ns > first.after[0].end_unix_ns)
         if later := _change_in(Tables.of(rollup).timeline(recent[0].name)):
             yield later
 
@@ -134,7 +134,7 @@ def _lasting_rise(rows: Sequence[Row], times: list[float], least: float = _LEAST
         return None
 
     def rise(at: int) -> float:
-        """Its square is the variance that an edge at this place explains."""
+        """The rise at this place, weighted so that one with many points on both sides counts most."""
         return (statistics.fmean(levels[at:]) - statistics.fmean(levels[:at])) * math.sqrt(at * (count - at))
 
     split = max(splits, key=rise)
@@ -146,10 +146,10 @@ def _lasting_rise(rows: Sequence[Row], times: list[float], least: float = _LEAST
     lasts = median(times[-max(len(after) // 3, min(len(after), 5)) :]) - old >= 0.75 * least
     if new - old < least or not lasts or sum(row.time_ns for row in rows[split:]) < _LEAST_SPELL_NS:
         return None
-    if is_gradual:
-        lost = sum(row.steps * max(level - old, 0) for row, level in zip(rows, levels, strict=True))
-    else:
-        lost = sum(row.steps for row in after) * (new - old)
+    since = 0 if is_gradual else split
+    lost = sum(
+        row.steps * max(level - old, 0) for row, level in zip(rows[since:], levels[since:], strict=True)
+    )
     return _Change(before, after, is_gradual, lost, rows[-1].last_number)
 
 
@@ -194,7 +194,8 @@ def _of_the_job(change: _Change, recent: list[Row], rank: int) -> Candidate | No
         subject=growth.subject,
         site=growth.site or None,
         step_name=name,
-        claims=growth.claims(change.lost_ns, Selection(name=name, steps=steps), rank),
+        group="change",
+        claims=growth.claims(change.lost_ns, Selection(name=name, steps=(steps[0], max(steps))), rank),
     )
 
 
@@ -235,7 +236,13 @@ def _of_the_host(rows: list[Row], recent: list[Row], rank: int) -> Candidate | N
         steps=steps,
         subject=reason,
         step_name=name,
-        claims=[Claim(Selection(name=name, steps=steps, part=host_wait(reason)), change.lost_ns, rank)],
+        claims=[
+            Claim(
+                Selection(name=name, steps=(steps[0], max(steps)), part=host_wait(reason)),
+                change.lost_ns,
+                rank,
+            )
+        ],
     )
 
 
@@ -260,8 +267,10 @@ def _steps_of(change: _Change, recent: list[Row], time: Callable[[Row], float]) 
     edge = merged([change.before[-1], change.after[0]])
     if edge.steps <= 2:
         return change.after[0].number, last
-    near = [row for row in recent if edge.number - 1 <= row.number <= edge.last_number + 1]
-    if near and near[0].number <= edge.number:
+    # One more step on each side lets the change lie at an end of those rows.
+    end = sum(row.end_unix_ns <= edge.end_unix_ns for row in recent)
+    if end >= edge.steps and edge.end_unix_ns:
+        near = recent[max(end - edge.steps - 1, 0) : end + 1]
         return near[segmentation.best_split(list(map(time, near)))[1]].number, last
     old, new = (statistics.median(map(time, rows)) for rows in (change.before, change.after))
     mean = time(structs.replace(edge, typical_own_ns=0))

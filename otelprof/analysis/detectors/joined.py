@@ -16,7 +16,7 @@ from otelprof.tables.rows import Row
 from otelprof.tables.run import Run
 
 CACHE_KEY = "joined"
-# Thousands of ranks' steps are read at once, so their size is counted in numbers.
+# Thousands of ranks' steps are read at once, so each rank's hold at most this many numbers in all.
 _MAX_NUMBERS, _LEAST_STEPS = 4000, 48
 _MAX_NAMES = 4
 
@@ -48,8 +48,8 @@ class Sample(Struct, array_like=True, gc=False):
 def samples_of(process: Process, name: str) -> list[Sample]:
     rows = [row for row in process.tables.single_steps(name) if row.phases_ns]
     size = max((7 + sum(6 + len(sums.times_ns) for sums in row.collectives) for row in rows), default=1)
-    picked = sorted(rows, key=lambda row: pick_order(row.number))[: max(_MAX_NUMBERS // size, _LEAST_STEPS)]
-    return [Sample.of(row) for row in sorted(picked, key=lambda row: row.number)]
+    picked = sorted(rows, key=lambda row: pick_order(row.position))[: max(_MAX_NUMBERS // size, _LEAST_STEPS)]
+    return [Sample.of(row) for row in sorted(picked, key=lambda row: row.position)]
 
 
 def to_cache(process: Process) -> dict[str, list[Sample]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from otelprof.tables import groupings
-from otelprof.tables.process import Process, Unplaced
+from otelprof.tables.process import NamedCost, Process
 from otelprof.tables.rows import total
 
 
@@ -21,7 +21,7 @@ def names_in(process: Process) -> set[str]:
     return {name for table in ("ops", "kernels") for _, name, _ in _recorded(process, table)}
 
 
-def _recorded(process: Process, table: str) -> Iterator[tuple[int, str, Unplaced]]:
+def _recorded(process: Process, table: str) -> Iterator[tuple[int, str, NamedCost]]:
     if table == "kernels" and not process.devices:
         return
     for step_name in process.steps:

@@ -26,6 +26,8 @@ _YEAR_NS = 365 * 86400 * 10**9
 
 
 class _Point(NamedTuple):
+    # See `Row.position`.
+    position: int
     number: int
     unix_ns: int
     bytes: float
@@ -62,7 +64,7 @@ _SIZES: dict[str, Callable[[Row], int]] = {
 
 
 def _points(rows: Sequence[Row], size: Callable[[Row], int]) -> list[_Point]:
-    return [_Point(row.number, row.end_unix_ns, size(row)) for row in rows if size(row)]
+    return [_Point(row.position, row.number, row.end_unix_ns, size(row)) for row in rows if size(row)]
 
 
 def _steady_growth(points: list[_Point], whole_run: list[_Point], least: int) -> _Growth | None:
@@ -84,8 +86,8 @@ def _steady_growth(points: list[_Point], whole_run: list[_Point], least: int) ->
         while first and start > levels[first].start - lengths[0] > 0 and sizes[start - 1] < sizes[start]:
             start -= 1
         onset, end, climb = points[start], points[levels[-1].stop - 1], middles[first:]
-        span = end.number - onset.number
-        if span < max(_LEAST_STEPS, _LEAST_SPAN * (points[-1].number - points[0].number)):
+        span = end.position - onset.position
+        if span < max(_LEAST_STEPS, _LEAST_SPAN * (points[-1].position - points[0].position)):
             return None
         # Memory that fills and empties, as a shuffle buffer does, has been this high before.
         is_new = all(point.bytes < climb[-1].bytes for point in whole_run if point.unix_ns < onset.unix_ns)
@@ -96,11 +98,13 @@ def _steady_growth(points: list[_Point], whole_run: list[_Point], least: int) ->
 
 def _is_steady(climb: list[_Point], onset: _Point, end: _Point) -> bool:
     """An allocator that warms up grows in a few jumps, and by less and less."""
-    grown, span = climb[-1].bytes - climb[0].bytes, end.number - onset.number
+    grown, span = climb[-1].bytes - climb[0].bytes, end.position - onset.position
     largest_jump = max(later.bytes - earlier.bytes for earlier, later in itertools.pairwise(climb))
-    rests_at_an_end = 2 * max(climb[0].number - onset.number, end.number - climb[-1].number) > span / 3
+    rests_at_an_end = (
+        2 * max(climb[0].position - onset.position, end.position - climb[-1].position) > span / 3
+    )
     edges = [
-        _size_at(climb, climb[0].number + (climb[-1].number - climb[0].number) * third / 3)
+        _size_at(climb, climb[0].position + (climb[-1].position - climb[0].position) * third / 3)
         for third in range(4)
     ]
     rises = [later - earlier for earlier, later in itertools.pairwise(edges)]
@@ -108,10 +112,10 @@ def _is_steady(climb: list[_Point], onset: _Point, end: _Point) -> bool:
     return is_even and largest_jump < grown / 2 and not rests_at_an_end
 
 
-def _size_at(climb: list[_Point], number: float) -> float:
+def _size_at(climb: list[_Point], position: float) -> float:
     for earlier, later in itertools.pairwise(climb):
-        if number <= later.number:
-            share = (number - earlier.number) / max(later.number - earlier.number, 1)
+        if position <= later.position:
+            share = (position - earlier.position) / max(later.position - earlier.position, 1)
             return earlier.bytes + share * (later.bytes - earlier.bytes)
     return climb[-1].bytes
 
@@ -134,7 +138,7 @@ def _time_left_ns(where: str, growth: _Growth, last: Row, process: Process) -> f
 def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) -> Candidate:
     onset, early, late = growth
     grown = late.bytes - early.bytes
-    per_step = grown / max(late.number - early.number, 1)
+    per_step = grown / max(late.position - early.position, 1)
     reached = max(_SIZES[where](rows[-1]), round(late.bytes))
     title = f"{where} memory grows by {format_bytes(round(per_step))} a step"
     title += f", from {format_bytes(round(onset.bytes))} at step {onset.number} to {format_bytes(reached)}"
@@ -145,9 +149,9 @@ def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) ->
             title += f" if all {process.ranks_on_host} ranks on the host grow alike"
     site, kept_bytes = next((row.kept for row in reversed(rows) if row.kept), (NO_SITE, 0))
     site = site if kept_bytes > per_step / 3 else NO_SITE
-    in_children = [row.children_bytes for row in rows if early.number <= row.last_number <= late.number] or [
-        0
-    ]
+    in_children = [
+        row.children_bytes for row in rows if early.unix_ns <= row.end_unix_ns <= late.unix_ns
+    ] or [0]
     cause, advice = f": tensors from {site} are kept" if site else "", memory.ON_LEAKS
     profiled_since = process.profiled_since
     if where == "Host" and 2 * (in_children[-1] - in_children[0]) > grown:

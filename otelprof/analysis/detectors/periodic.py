@@ -84,7 +84,9 @@ def _long_steps(name: str, process: Process) -> Iterator[Candidate]:
         subject=growth.subject,
         site=growth.site or None,
         step_name=name,
-        claims=growth.claims(lost, Selection(name=name, steps=(first, recurring[-1].number)), process.rank),
+        claims=growth.claims(
+            lost, Selection(name=name, steps=(first, max(row.number for row in recurring))), process.rank
+        ),
     )
 
 
@@ -101,13 +103,15 @@ def _each_epoch(rows: Sequence[Row], long: Sequence[Row]) -> tuple[str, list[Row
 
 def _every_nth(rows: Sequence[Row], long: Sequence[Row]) -> tuple[str, list[Row]] | None:
     # A stray long step splits one gap in two, so gaps to the next few count as well.
-    gaps = Counter(b.number - a.number for skip in (1, 2, 3) for a, b in zip(long, long[skip:], strict=False))
+    gaps = Counter(
+        b.position - a.position for skip in (1, 2, 3) for a, b in zip(long, long[skip:], strict=False)
+    )
     for period in sorted(gap for gap, _ in gaps.most_common(4) if gap > 1):
-        ((place, _),) = Counter(row.number % period for row in long).most_common(1)
-        hits = [row for row in long if row.number % period == place]
-        since = [row for row in rows if row.number >= hits[0].number]
-        places = sum(row.number % period == place for row in since)
-        elsewhere = sum(row.number >= hits[0].number for row in long) - len(hits)
+        ((place, _),) = Counter(row.position % period for row in long).most_common(1)
+        hits = [row for row in long if row.position % period == place]
+        since = [row for row in rows if row.position >= hits[0].position]
+        places = sum(row.position % period == place for row in since)
+        elsewhere = sum(row.position >= hits[0].position for row in long) - len(hits)
         if len(hits) >= max(_LEAST_TIMES, _LEAST_HITS * places) and elsewhere < 0.25 * (len(since) - places):
             return f"One step in {period}", hits
     return None

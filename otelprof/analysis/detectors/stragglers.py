@@ -58,10 +58,24 @@ def find(run: Run) -> Iterator[Candidate]:
         lateness = [step[index] - usual for step, usual in zip(own, typical, strict=True)]
         if spell := longest_stretch_above(lateness, least):
             spells[index] = spell
-    if spells and (found := _late_ranks(steps, own, spells)):
-        yield found
+    for together in _overlapping(spells):
+        if found := _late_ranks(steps, own, together):
+            yield found
     if found := _imbalance(steps, [at for at in range(len(steps.processes)) if at not in spells], least):
         yield found
+
+
+def _overlapping(spells: dict[int, range]) -> list[dict[int, range]]:
+    """Ranks whose spells overlap by half of the shorter one are late together."""
+    groups: list[dict[int, range]] = []
+    start = stop = 0
+    for index, spell in sorted(spells.items(), key=lambda item: item[1].start):
+        if 2 * (min(stop, spell.stop) - spell.start) < min(len(spell), stop - start) or not groups:
+            groups.append({})
+            start = stop = spell.start
+        groups[-1][index] = spell
+        stop = max(stop, spell.stop)
+    return groups
 
 
 def _saved(steps: Joined, gains: dict[int, float]) -> float:
@@ -89,7 +103,7 @@ def _late_ranks(steps: Joined, own: list[list[int]], spells: dict[int, range]) -
     is_stage = steps.is_pipeline and is_from_start and _is_stage(late, steps.processes)
     if not others:
         return None
-    # A stage's work goes to the other stages. A slow worker's just goes.
+    # Mending a heavy stage moves its extra work to the other stages. Mending a slow worker removes that work.
     ideal = [statistics.fmean(each) if is_stage else max(each[at] for at in others) for each in own]
     saved, count = (
         _saved(steps, {at: max(own[at]) - ideal[at] for at in spell}),
@@ -104,18 +118,15 @@ def _late_ranks(steps: Joined, own: list[list[int]], spells: dict[int, range]) -
     growth = Growth.between(
         _own_work(compared, steps.name, since), _own_work(late[:_COMPARED], steps.name, since)
     )
-    ranks, one = [each.rank for each in late], len(late) == 1
+    ranks = [process.rank for process in late]
     on_host = statistics.fmean(
         statistics.fmean(steps.steps[at][index].host_ns for index in spells)
         - steps.steps[at][others[0]].host_ns
         for at in spell
     )
     is_hosts = on_host > saved / count / 2
-    doing = (
-        f"lose{'s' * one} {duration(on_host)} more to the host"
-        if is_hosts
-        else f"spend{'s' * one} {growth.describe()}"
-    )
+    lose, spend = ("loses", "spends") if len(late) == 1 else ("lose", "spend")
+    doing = f"{lose} {duration(on_host)} more to the host" if is_hosts else f"{spend} {growth.describe()}"
     title = (
         f"The others wait {duration(saved / count)} a step for {wording.ranks_called(ranks)}, which {doing}."
     )

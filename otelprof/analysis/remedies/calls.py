@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from otelprof.tables.rows import PAUSES, OpRow
+from otelprof.tables.rows import PAUSES, OpRow, grouped, total
 from otelprof.tables.site import NO_SITE, Site
 
 Shape = tuple[int, ...]
@@ -98,25 +98,31 @@ def with_any_layer(module: str) -> str:
 
 
 def of_steps(steps: Iterable[Iterable[OpRow]]) -> list[Call]:
-    """Each figure is the median over the steps, as in the profile."""
+    """Shapes may differ from step to step, so the figures are means. The host's times are then scaled so that
+    each op at each place has its median, as in the profile.
+    """
     each_step = [_of_one_step(rows) for rows in steps]
     # A capture gives only some steps their kernels, and the others would dilute those times.
-    with_kernels = [calls for calls in each_step if any(call.device_ns for call in calls.values())]
-    medians = []
-    for key, known in {key: call for calls in each_step for key, call in calls.items()}.items():
-        call, absent = Call(known.row, known.module, turns=known.turns), Call(known.row, known.module)
-        for figure in _FIGURES:
-            setattr(
-                call,
-                figure,
-                statistics.median_low(getattr(calls.get(key, absent), figure) for calls in each_step),
-            )
-        call.device_ns = statistics.median(
-            [calls.get(key, absent).device_ns for calls in with_kernels] or [0]
-        )
-        if call.calls:
-            medians.append(call)
-    return medians
+    with_kernels = sum(any(call.device_ns for call in calls.values()) for calls in each_step)
+    means: dict[tuple[object, ...], Call] = {}
+    for calls in each_step:
+        for key, call in calls.items():
+            mean = means.setdefault(key, Call(call.row, call.module))
+            for figure in _FIGURES:
+                setattr(mean, figure, getattr(mean, figure) + getattr(call, figure) / len(each_step))
+            mean.device_ns += call.device_ns / max(with_kernels, 1)
+            mean.turns = max(mean.turns, call.turns)
+    times = [total({_place_of(call): call.host_ns} for call in calls.values()) for calls in each_step]
+    for place, own in grouped(means.values(), _place_of).items():
+        median = statistics.median_low(of_step.get(place, 0) for of_step in times)
+        scale = median / max(sum(call.host_ns for call in own), 1)
+        for call in own:
+            call.host_ns *= scale
+    return list(means.values())
+
+
+def _place_of(call: Call) -> tuple[object, ...]:
+    return call.row.op, call.row.called_by, call.row.phase, call.module, call.row.site, call.row.library_site
 
 
 def _of_one_step(rows: Iterable[OpRow]) -> dict[tuple[object, ...], Call]:

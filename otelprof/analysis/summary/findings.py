@@ -18,7 +18,7 @@ def of_run(run: Run) -> list[Candidate]:
         for detector in detectors.OF_PROCESS
         for candidate in cached.found_by(detector, process)
     ]
-    candidates = critical_path.joined(of_processes, run)
+    candidates = critical_path.across_processes(of_processes, run)
     for detector_of_run in detectors.OF_RUN:
         candidates += cached.run_contained(detector_of_run, run)
     found = allocator.allocate(candidates, run)

@@ -9,7 +9,7 @@ from otelprof.analysis.remedies import peaks
 from otelprof.analysis.summary import costs, gaps, percentiles
 from otelprof.analysis.summary.schema import Function, Kind, Module, Op, Range, Steps
 from otelprof.tables.groupings import UsualStep
-from otelprof.tables.process import Process, Unplaced
+from otelprof.tables.process import NamedCost, Process
 from otelprof.tables.rows import USUAL, Line, Row, grouped, per_step, total
 from otelprof.tables.site import Site, folders_to_tell_apart
 
@@ -121,7 +121,7 @@ def _timeline(name: str, processes: list[Process]) -> list[tuple[int, int]]:
     ]
 
 
-def _costliest(table: Mapping[str, Unplaced]) -> list[Op]:
+def _costliest(table: Mapping[str, NamedCost]) -> list[Op]:
     ops = (
         Op(name, op.calls, op.host_ns, op.device_ns)
         for name, op in table.items()

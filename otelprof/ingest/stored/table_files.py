@@ -284,8 +284,13 @@ def _filled(rows: list[Row], ranges: Ranges, until_unix_ns: float) -> list[Row]:
     filled: list[Row] = []
     for sort, rolled_up in grouped(ranges.rows, _sort_of).items():
         coarse, own = ranges.evenly(rolled_up), own_by_sort.pop(sort, [])
-        firsts = [row.number for row in coarse]
-        places = [bisect.bisect_right(firsts, row.number) - 1 for row in own]
+        if any(row.offset for row in coarse):
+            # Numbers repeat, so only the times tell which coarse row holds a step.
+            ends = [row.end_unix_ns for row in coarse]
+            places = [bisect.bisect_left(ends, row.end_unix_ns) for row in own]
+        else:
+            firsts = [row.number for row in coarse]
+            places = [bisect.bisect_right(firsts, row.number) - 1 for row in own]
         counts: Counter[int] = Counter()
         for place, row in zip(places, own, strict=True):
             counts[place] += row.steps

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from otelprof.tables.process import Process, StepFacts, Unplaced, UnplacedTables
+from otelprof.tables.process import NamedCost, Process, StepFacts, UnplacedTables
 from otelprof.tables.rows import PAUSES, Line, Padding, Row, WorkerLine, total, without_pauses
 from otelprof.tables.site import Site
 
@@ -248,15 +248,15 @@ def _unplaced(usual: _Usual) -> UnplacedTables:
         steps=usual.sampled,
         flops_per_step=usual.flops / deep,
         ops={
-            name: Unplaced(op.calls / sampled, op.self_ns / sampled, op.gpu_ns / with_kernels)
+            name: NamedCost(op.calls / sampled, op.self_ns / sampled, op.gpu_ns / with_kernels)
             for name, op in usual.ops.items()
         },
         kernels={
-            name: Unplaced(kernel.calls / with_kernels, 0, kernel.gpu_ns / with_kernels)
+            name: NamedCost(kernel.calls / with_kernels, 0, kernel.gpu_ns / with_kernels)
             for name, kernel in usual.kernels.items()
         },
         modules={
-            path: Unplaced(
+            path: NamedCost(
                 host_ns=max(module.self_ns, 0) / deep,
                 device_ns=module.gpu_ns / (usual.deep_with_kernels or deep),
                 forward_ns=module.forward_ns / deep,
