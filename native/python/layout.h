@@ -45,7 +45,7 @@ struct Thread {
 void trust(bool is_right);
 bool is_trusted();
 
-// These three read the calling thread's own frames directly, so the layout must be trusted.
+// The next three functions read the calling thread's own frames directly, so the layout must be trusted.
 const void* own_innermost_frame();
 Frame own_frame(const void* address);
 // Borrowed, or null. The frame's code must have an argument.

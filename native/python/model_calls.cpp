@@ -46,7 +46,7 @@ struct ThreadCalls {
   Running running;
   // The calls that have only been counted since the last one that was recorded.
   RepeatedCalls repeats;
-  // Those with gradients off that the tracker has not been told of.
+  // The calls with gradients off that the tracker has not been told of.
   uint32_t untold_calls = 0;
   // The last two models of that row. They are only compared, and may have gone.
   std::array<const void*, 2> repeated_models{};

@@ -8,7 +8,7 @@
 
 namespace otelprof::python::model_methods {
 
-// These two need the GIL. The first is for a thread's outermost call of a module.
+// Both functions need the GIL. The first is for a thread's outermost call of a module.
 void note_call(PyTypeObject* module_class, bool with_grad) noexcept;
 // A method that is running as a backward pass begins holds the training loop, and is not the model.
 void note_backward() noexcept;

@@ -55,7 +55,7 @@ class DeepCoverage {
   std::deque<StepShape> deep_;
   std::deque<Recent> recent_;
   int64_t last_number_ = 0;
-  // These two are worked out in `add`, so that the job's thread has no loop to run.
+  // The next two members are set in `add`, so that the job's thread has no loop to run.
   bool wants_attempt_ = false;
   size_t period_ = 0;
   // The number of the step that is being attempted.

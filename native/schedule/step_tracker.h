@@ -158,7 +158,7 @@ class StepTracker {
   void end_training_step(ThreadState& thread, uint64_t optimizer);
   bool leave_to_busy_threads(uint64_t optimizer);
   StepBoundaries& boundaries_here();
-  // These four may give null.
+  // The next four functions may give null.
   Loop* own_loop();
   Loop* claim_loop(const ThreadState& thread);
   Loop* loop_of_helper();

@@ -77,7 +77,7 @@ void StepTracker::fetch_begins() {
   const StepId id = open_marked(thread.found_name,
                                 {.found = true, .tentative = thread.found_was_tentative, .fetches = true});
   if (id != 0) {
-    // It is not running until a model is called.
+    // The step is not running until a model is called.
     open_.at(id).thread = 0;
     thread.fetching = id;
   }

@@ -34,7 +34,7 @@ class Position(TypedDict):
     in_step: bool
     trains: bool
     waits_for_task: bool
-    # It has said so, just before `exec` or a forked child's `os._exit(0)`.
+    # The job has said so, just before `exec` or a forked child's `os._exit(0)`.
     has_finished: bool
     # From when a step last began or ended, until the process was last seen alive.
     idle_ns: int

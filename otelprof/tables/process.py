@@ -48,7 +48,7 @@ class StepFacts(Distribution):
 
     # With start-up and failed steps.
     steps: int = 0
-    # These two are of the timed steps.
+    # The next two fields are of the timed steps.
     longest_ns: int = 0
     first_number: int | None = None
     first_token: Distribution | None = None
@@ -157,7 +157,7 @@ class Process(Struct, kw_only=True, dict=True):
     free_host_bytes: int | None = None
     # By device, the allocations that failed.
     out_of_memory: dict[str, int] = {}
-    # These two are a snapshot's.
+    # Only a snapshot has the next two fields.
     peaks: list[Peak] = []
     failed_allocation: FailedAllocation | None = None
 

@@ -86,7 +86,7 @@ class Ranges(Struct):
         return position - position % min(max(narrow, _NARROWEST), self.width)
 
     def by_range(self, rows: Iterable[Row]) -> list[Row]:
-        """These of its rows, as one for each range."""
+        """Merges some of its rows into one for each range."""
         return _one_for_each(grouped(rows, self.start_of))
 
     def evenly(self, rows: Iterable[Row]) -> list[Row]:

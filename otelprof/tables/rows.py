@@ -174,7 +174,7 @@ class Row(Struct, gc=False, omit_defaults=True):
 
     @property
     def idle_ns_per_step(self) -> dict[str, float]:
-        """That device's, by the host's phase."""
+        """The idle time of `timed_device`, by the host's phase."""
         return per_step([self.device_idle_ns], self.paced_steps)
 
     @property

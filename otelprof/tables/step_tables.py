@@ -10,7 +10,7 @@ from otelprof.tables.rows import OpRow, RecordedStep, Row
 
 
 class Tables:
-    """These are in memory. `ingest` has others, which read files when they are asked."""
+    """Tables in memory. `ingest` has others, which read files when they are asked."""
 
     def __init__(
         self, ranges: Sequence[Ranges] = (), recent: Sequence[Row] = (), recorded: Sequence[RecordedStep] = ()

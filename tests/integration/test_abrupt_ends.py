@@ -21,7 +21,7 @@ def in_a_child(work, status=0):
         os._exit(status)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status
 """
-# It exists and may be run, so only the exec itself can tell that it is no program.
+# The file exists and may be run, so only the exec itself can tell that it is no program.
 NO_PROGRAM = """
 open("junk", "w").close()
 os.chmod("junk", 0o755)

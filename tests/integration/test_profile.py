@@ -15,7 +15,7 @@ def nested_steps():
     for _ in range(3):
         with otelprof.step("outer"):
             time.sleep(0.01)
-            # These are more than the recorder remembers one by one.
+            # The recorder remembers fewer steps than this one by one.
             for _ in range(400):
                 with otelprof.step("inner"):
                     time.sleep(0.0002)

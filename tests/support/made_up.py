@@ -26,7 +26,7 @@ def line(site, ms, phase="other", in_model=False):
 
 
 def step(number, phases, name="train", **fields):
-    """It spends so many milliseconds in each phase."""
+    """The step spends so many milliseconds in each phase."""
     phases_ns = {phase: round(ms * MS) for phase, ms in phases.items() if ms}
     return Row(
         number, name, number + 1, sum(without_pauses(phases_ns).values()), phases_ns=phases_ns, **fields

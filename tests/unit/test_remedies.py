@@ -15,7 +15,7 @@ LINE = Site("/job/model.py", 3, "f")
 
 
 def row(op, ms, phase="forward", shapes="[]", dtypes="[float]", site=LINE, **fields):
-    """It takes this long on a GPU."""
+    """The op takes this long on a GPU."""
     known = {
         "caller": op,
         "module": "",

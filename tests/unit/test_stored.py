@@ -102,7 +102,7 @@ def test_format_1_opens_whole(run):
     # Format 1 has only a histogram, whose buckets are up to 20 % wide.
     assert after["percentiles_ns"] == pytest.approx(before.pop("percentiles_ns"), rel=0.1)
     if run == "two-ranks":
-        # That release had slow steps in its means, and blamed the rank that waited.
+        # The first release had slow steps in its means, and blamed the rank that waited.
         slow_ns = sum(each["duration_ns"] - each["usual_ns"] for each in then["incidents"]) / 58
         whole_ns = sum(before.pop("phase_ns_per_step").values())
         assert sum(after["phase_ns_per_step"].values()) == pytest.approx(whole_ns - slow_ns, rel=0.03)

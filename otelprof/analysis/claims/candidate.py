@@ -78,11 +78,11 @@ class Candidate(Finding, kw_only=True):
     gain_of: tuple[int, float] | None = None
     # Findings with one name here have been set against each other by their detector, and do not overlap.
     group: str = ""
-    # It is left out if it would save less.
+    # The finding is left out if it would save less.
     least_ns: float = 0
     # 0 if it has ended the run.
     ends_run_in_ns: float | None = None
-    # It claims nothing, and is not expected to cost time either.
+    # The finding claims nothing, and is not expected to cost time either.
     is_minor: bool = False
 
     @property

@@ -44,7 +44,7 @@ class _Side:
         self.is_device_bound = idle is not None and 2 * sum(idle.values()) < self.sample.mean.time
 
     def phases(self) -> Mapping[str, float]:
-        """Those of usual steps stand in where single steps have none."""
+        """The phases of usual steps stand in where single steps have none."""
         return self.sample.mean.phases or without_pauses(self.step.phases_ns)
 
     def functions(self) -> dict[str, float]:

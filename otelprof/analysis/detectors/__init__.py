@@ -26,7 +26,7 @@ from otelprof.analysis.detectors import (
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
 
-# These need only one process's tables, so its exporter can cache what they find.
+# Detectors that need only one process's tables. Its exporter caches what they find.
 OF_PROCESS: tuple[Callable[[Process], Iterable[Candidate]], ...] = (
     change.find,
     periodic.find,
@@ -41,7 +41,7 @@ OF_PROCESS: tuple[Callable[[Process], Iterable[Candidate]], ...] = (
     waste.find,
     memory_peak.find,
 )
-# These set ranks against each other. An exporter calls them on a run of its one process.
+# Detectors that set ranks against each other. An exporter calls them on a run of its one process.
 OF_RUN: tuple[Callable[[Run], Iterable[Candidate]], ...] = (
     failures.find,
     slow_steps.find,

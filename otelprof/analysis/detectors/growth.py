@@ -121,7 +121,7 @@ class Growth:
         return wording.ADVICE[cause] if cause in ("input", *_CAUSES) else otherwise
 
     def claims(self, time_ns: float, rows: Selection, rank: int) -> list[Claim]:
-        """That time, in the phases of these rows that have grown."""
+        """Claims `time_ns` in the phases of these rows that have grown."""
         claims = spread(time_ns, rows, self.rises, rank)
         for claim in claims:
             if claim.rows.phases == (self.phase,):

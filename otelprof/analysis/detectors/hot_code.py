@@ -16,7 +16,7 @@ _LEAST_NS_A_STEP = 1_000_000
 _LEAST_SAMPLED_NS = 150_000_000
 _LEAST_SHARES = {"data": 0.2, "gc": 0.1, "compile": 0.1}
 _LEAST_FUNCTION_SHARE = 0.1
-# These have a finding of their own, are the model's work, or wait for others.
+# Phases that have a finding of their own, are the model's work, or wait for others.
 _NOT_CODE = {*_LEAST_SHARES, *PAUSES, "forward", "no_grad", "graph", "optimizer", "collective"}
 
 

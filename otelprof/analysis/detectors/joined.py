@@ -28,7 +28,7 @@ class Sample(Struct, array_like=True, gc=False):
     # Without the time in collectives, which is the next.
     own_ns: int
     waiting_ns: int
-    # These three are parts of its own time.
+    # The next three fields are parts of `own_ns`.
     host_ns: int = 0
     gc_ns: int = 0
     data_ns: int = 0

@@ -24,7 +24,7 @@ _Key = tuple[str, str]
 
 
 class Collectives(Struct):
-    """Those of one kind in one group, in the steps of one name."""
+    """The collectives of one kind in one group, in the steps of one name."""
 
     name: str
     process_group: str

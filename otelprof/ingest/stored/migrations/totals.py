@@ -177,7 +177,7 @@ def _excess_ns(name: str, cause: str, steps: Steps, process: Process) -> int:
 def _usual_of_format_1(
     phases: dict[str, int], timed: int, slow: dict[str, int], excess: dict[str, int]
 ) -> _Usual:
-    """It summed slow steps with the others. Their excess is taken out of the phase that their cause names."""
+    """Format 1 summed slow steps too. Their excess is taken out of the phase that their cause names."""
     for cause, time in excess.items():
         phase = cause if cause in phases else max(phases, key=phases.__getitem__, default="")
         phases = _less(phases, {phase: time})
