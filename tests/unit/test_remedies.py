@@ -194,3 +194,26 @@ def test_ops_whose_shapes_differ_from_step_to_step_keep_their_time():
     costs, (found,) = analysed(of_step(1, 8000), of_step(2, 8100), of_step(3, 8192))
     assert sum(floor.time_ns for floor in costs.floors) == pytest.approx(65 * MS)
     assert (found.subject, found.share) == ("mixed_precision", pytest.approx(0.55, abs=0.01))
+
+
+@pytest.mark.parametrize(("rare_ms", "is_named"), [(500, True), (20, False)])
+def test_the_waste_of_a_rare_kind_of_step_counts_by_its_share_of_all(rare_ms, is_named):
+    steps = [
+        step(number, {"forward": 100}) if number % 10 else step(number, {"forward": rare_ms}, kind=(1,))
+        for number in range(100)
+    ]
+    deep = [recorded(steps[1], [product("c10::Half", 90)]), recorded(steps[10], [product("float", rare_ms)])]
+    found = of_run.analyse(Run([of_rows(steps, deep, device_name="NVIDIA A100-SXM4-80GB")])).findings
+    titles = [each.title for each in found if each.kind == "waste"]
+    assert [title.partition(" multiply")[0] for title in titles] == is_named * [
+        "Usual steps of one kind (10 of 100)"
+    ]
+
+
+@pytest.mark.parametrize(("phase", "subjects"), [("forward", ["vectorize"]), ("no_grad", [])])
+def test_a_rollout_in_a_training_step_is_not_a_loop_to_vectorize(phase, subjects):
+    counts = {"calls": 5000, "outer_calls": 5000, "charged_calls": 5000}
+    tiny = row("aten::add", 0, phase, devices="cpu", bytes=5000 * 64, charged_host_ns=8 * MS, **counts)
+    steps = [step(number, {phase: 40, "backward": 1}, backward_passes=1) for number in range(100)]
+    found = of_run.analyse(Run([of_rows(steps, [recorded(steps[2], [tiny])])])).findings
+    assert [each.subject for each in found if each.kind == "waste"] == subjects

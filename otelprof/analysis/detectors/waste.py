@@ -22,9 +22,11 @@ _Left = dict[Call, tuple[float, float]]
 
 def find(process: Process) -> Iterator[Candidate]:
     for name in process.steps:
-        step = step_cost.of_usual_step(name, process) if name != "window" else None
-        if step and step.usual.outcome == USUAL:
-            yield from in_step(step)
+        if name == "window":
+            continue
+        for step in step_cost.of_usual_steps(name, process):
+            if step.usual.outcome == USUAL:
+                yield from in_step(step)
 
 
 def in_step(step: StepCost) -> Iterator[Candidate]:
@@ -47,8 +49,17 @@ def in_step(step: StepCost) -> Iterator[Candidate]:
 
 
 def _least_gain(step: StepCost, remedy: Remedy) -> float:
-    """Of a step without its waits for the host."""
-    return max(max(LEAST_SHARE, remedy.least_share) * step.step_ns * step.usual.own_share, _LEAST_NS)
+    """Of a step without its waits for the host. A rare kind of step must gain for the others too."""
+    every = step.process.usual[step.usual.name]
+    share = max(LEAST_SHARE, remedy.least_share)
+    return max(share * every.time_ns * every.own_share, _LEAST_NS * every.steps) / max(step.usual.steps, 1)
+
+
+def _which_steps(step: StepCost) -> str:
+    name, steps = step.usual.name, step.usual.steps
+    every = step.process.usual[name].steps
+    called = wording.steps_called(name, usual=True)
+    return called if 2 * steps > every else f"{called} of one kind ({steps:,} of {every:,})"
 
 
 def _gain(step: StepCost, remedy: Remedy, left: _Left) -> float:
@@ -81,7 +92,7 @@ def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
     ]
     return Candidate(
         kind="waste",
-        title=f"{wording.steps_called(usual.name, usual=True)} {remedy.does.replace('{at}', at(blamed))}.",
+        title=f"{_which_steps(step)} {remedy.does.replace('{at}', at(blamed))}.",
         advice=remedy.advice,
         subject=remedy.subject,
         site=blamed.row.site or blamed.row.library_site or None,

@@ -21,7 +21,9 @@ _TINY_BYTES = 16 * 2**10
 
 def _in_loops(step: StepCost) -> list[Call]:
     least = _LEAST_TURNS * max(step.backward_passes, 1)
-    return [call for call in step.calls if call.turns >= least and call.row.phase not in _OWN_LOOPS]
+    # A loop with no gradients in a training step is a rollout, in which each turn needs the last.
+    left_alone = (*_OWN_LOOPS, "no_grad") if step.backward_passes else _OWN_LOOPS
+    return [call for call in step.calls if call.turns >= least and call.row.phase not in left_alone]
 
 
 def indexing(step: StepCost) -> Iterator[Remedy]:

@@ -1,5 +1,6 @@
 """What the ops of a usual step cost, and what a step would gain if they took less."""
 
+import heapq
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies import calls, peaks
@@ -17,20 +18,22 @@ _CORE_FLOPS, _CORE_BANDWIDTH = 30e9, 10e9
 _LARGE_CALL_NS, _LARGE_CALL_BYTES = 50_000, 2**22
 # A well-tuned kernel reaches about this part of a data sheet's rates, and none takes less than this time.
 EFFICIENCY, _LEAST_KERNEL_NS = 0.6, 2000
+# Each kind of step that is looked at has its ops decoded.
+_MAX_KINDS = 2
 
 
-def of_usual_step(name: str, process: Process) -> "StepCost | None":
-    """Of the kind of step that takes most time, of those whose ops are known."""
+def of_usual_steps(name: str, process: Process) -> Iterator["StepCost"]:
+    """One for each of the costliest kinds of step whose ops are known, the costliest first."""
     recorded = process.tables.recorded(name)
     known = (
         row for row in process.usual_rows(name) if any(step.is_deep for step in like_steps(row, recorded))
     )
-    if (row := max(known, key=lambda row: row.time_ns, default=None)) is None:
-        return None
-    step = StepCost(row, process)
-    # Without kernels, a GPU's times are known only where the steps follow one stream.
-    is_known = step.has_kernels or not step.is_on_device or step.idle is not None
-    return step if step.calls and step.step_ns and is_known else None
+    for row in heapq.nlargest(_MAX_KINDS, known, key=lambda row: row.time_ns):
+        step = StepCost(row, process)
+        # Without kernels, a GPU's times are known only where the steps follow one stream.
+        is_known = step.has_kernels or not step.is_on_device or step.idle is not None
+        if step.calls and step.step_ns and is_known:
+            yield step
 
 
 class StepCost:

@@ -20,7 +20,7 @@ def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
     """The floors are those of one process, since they depend on its shapes and its device."""
     if not (deep := [step for step in usual.recorded if step.is_deep]):
         return None
-    step = step_cost.of_usual_step(usual.name, busiest)
+    step = next(step_cost.of_usual_steps(usual.name, busiest), None)
     by_kernels = step is not None and step.has_kernels and not step.is_host_bound
     costs = [_line(sites, own, by_kernels) for sites, own in usual.by(_sites_of).items() if sites]
     # The other kinds of step do not have these ops.
