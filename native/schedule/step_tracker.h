@@ -61,9 +61,9 @@ class StepTracker {
   // Automatic steps. `optimizer` is any number that tells optimizers apart.
   // Called as the optimizer's constructor begins, and again when it is done.
   void optimizer_built(bool is_done);
-  void optimizer_range_began();
+  void optimizer_range_began(uint64_t token);
   void optimizer_stepped(uint64_t optimizer);
-  void optimizer_range_ended();
+  void optimizer_range_ended(uint64_t token);
   // In the last step, another optimizer stepped after this one.
   bool expects_optimizer_after(uint64_t optimizer);
   // A lean pass gets no events on the device. A nested one runs inside another, maybe on autograd's thread.

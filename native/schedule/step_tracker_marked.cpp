@@ -58,8 +58,7 @@ StepId StepTracker::begin_found(std::string_view name, const SpanContext& parent
 
 bool StepTracker::may_serve_after_training(const ThreadState& thread, const ModelCall& call) {
   return thread.role == Role::Trains && !call.with_grad && !call.training && thread.pause.may_be_serving() &&
-         thread.optimizer_depth == 0 && !thread.in_backward && captured_here() == nullptr &&
-         running_here() == 0;
+         !thread.optimizer_range && !thread.in_backward && captured_here() == nullptr && running_here() == 0;
 }
 
 void StepTracker::in_marked_block(bool begins) {

@@ -60,10 +60,11 @@ void StepTracker::optimizer_built(bool is_done) {
   Recorder::emit(OptimizerBuilt{});
 }
 
-void StepTracker::optimizer_range_began() {
+void StepTracker::optimizer_range_began(uint64_t token) {
   const std::scoped_lock lock(mutex_);
   position_.in_phase(Phase::Optimizer, true);
-  if (threads_.own().optimizer_depth++ == 0) {
+  if (ThreadState& thread = threads_.own(); !thread.optimizer_range) {
+    thread.optimizer_range = token;
     device_.on_edge(Edge::PhaseChanges);
   }
 }
@@ -77,11 +78,16 @@ void StepTracker::optimizer_stepped(uint64_t optimizer) {
   end_training_step(thread, optimizer);
 }
 
-void StepTracker::optimizer_range_ended() {
+void StepTracker::optimizer_range_ended(uint64_t token) {
   const std::scoped_lock lock(mutex_);
   position_.in_phase(Phase::Optimizer, false);
+  // An exception can leave a range open. It then ends on whichever thread frees the traceback.
+  for (auto& [number, each] : threads_.all) {
+    if (each.optimizer_range == token) {
+      each.optimizer_range.reset();
+    }
+  }
   ThreadState& thread = threads_.own();
-  thread.optimizer_depth = std::max(thread.optimizer_depth - 1, 0);
   if (thread.stepped) {
     end_training_step(thread, *thread.stepped);
   }
@@ -162,7 +168,7 @@ void StepTracker::optimises_input() {
   const std::scoped_lock lock(mutex_);
   ThreadState& thread = threads_.own();
   thread.optimises_input = thread.role == Role::Prepares && mode_ == Origin::Train && !has_other_ranks_ &&
-                           thread.optimizer_depth == 0 && captures_.empty();
+                           !thread.optimizer_range && captures_.empty();
 }
 
 void StepTracker::scaler_updated() {
@@ -181,7 +187,7 @@ bool StepTracker::has_unapplied_gradients(const ThreadState& thread) const {
 }
 
 void StepTracker::end_training_step(ThreadState& thread, uint64_t optimizer) {
-  if (thread.optimizer_depth > 0 || thread.in_backward) {
+  if (thread.optimizer_range || thread.in_backward) {
     thread.stepped = optimizer;
     return;
   }
@@ -219,7 +225,7 @@ void StepTracker::end_training_step(ThreadState& thread, uint64_t optimizer) {
 bool StepTracker::leave_to_busy_threads(uint64_t optimizer) {
   bool is_left = false;
   for (auto& [number, thread] : threads_.all) {
-    if (thread.in_backward || (thread.optimizer_depth > 0 && thread.pass.has_backward)) {
+    if (thread.in_backward || (thread.optimizer_range && thread.pass.has_backward)) {
       is_left = true;
       // A thread that steps an optimizer itself will end its step anyway.
       if (!thread.steps_itself) {

@@ -42,7 +42,8 @@ struct ThreadState {
   TrainingPause pause;
   // An optimizer has stepped on the thread after a backward pass of the thread's own.
   bool steps_itself = false;
-  int optimizer_depth = 0;
+  // The token of the outermost optimizer step that the thread is in.
+  std::optional<uint64_t> optimizer_range;
   // Of its outermost backward pass.
   bool in_backward = false;
   bool backward_is_lean = false;

@@ -152,7 +152,7 @@ void begin_user_range(uint64_t token, const char* name, bool async) {
   }
   Recorder::emit(RangeBegin{token, Kind::Annotation, async}, text);
   if (meaning.is_optimizer_step) {
-    notify_tracker(&StepTracker::optimizer_range_began);
+    notify_tracker(&StepTracker::optimizer_range_began, token);
   } else if (meaning.phase != Phase::Other) {
     notify_tracker(&StepTracker::phase_changed, meaning.phase, true);
   }
@@ -170,7 +170,7 @@ void end_user_range(uint64_t token, const char* name) {
   }
   Recorder::emit(RangeEnd{token, false});
   if (meaning.is_optimizer_step) {
-    notify_tracker(&StepTracker::optimizer_range_ended);
+    notify_tracker(&StepTracker::optimizer_range_ended, token);
   } else if (meaning.phase != Phase::Other) {
     notify_tracker(&StepTracker::phase_changed, meaning.phase, false);
   }

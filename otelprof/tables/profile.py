@@ -103,7 +103,7 @@ class Recording:
         each_step = [_costs_by_place(tables.ops_of(step), known) for step in steps]
         # A capture gives only some steps their kernels, and the others would dilute those times.
         with_kernels = [costs for costs, step in zip(each_step, steps, strict=True) if step.has_kernels]
-        self.has_kernels = bool(with_kernels)
+        self.has_kernels = any(place.kernel for costs in with_kernels for place in costs)
         nothing = Cost()
         median: Callable[[Iterable[float]], float] = statistics.median
         median_low: Callable[[Iterable[float]], float] = statistics.median_low

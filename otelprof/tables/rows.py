@@ -260,6 +260,7 @@ class RecordedStep(Struct, gc=False, omit_defaults=True):
     row: Row
     # Its ops have their inputs, modules and lines.
     is_deep: bool = False
+    # Any kernels that it launched were recorded.
     has_kernels: bool = False
     flops: int = 0
     # By path, each module's class, and the activations that it and its submodules kept.

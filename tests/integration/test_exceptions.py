@@ -33,6 +33,22 @@ def test_exceptions_signals_and_time_outs_at_random_moments(level, main_work, co
         assert min(steps[name]["steps"] for name in ("train", "infer", "request")) > 100
 
 
+def test_steps_go_on_after_an_optimizers_range_has_ended_on_another_thread(record):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with record() as run:
+        for step in range(20):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            if step == 5:
+                # An exception on entering the range leaves it to the thread that frees the traceback.
+                traceback = [torch.profiler.record_function("Optimizer.step#SGD.step").__enter__()]
+                freeing = threading.Thread(target=traceback.clear)
+                freeing.start()
+                freeing.join()
+    assert run.summary["steps"]["train"]["steps"] == 20
+
+
 @pytest.mark.parametrize("level", ["steps", "deep"])
 def test_a_model_can_be_called_as_near_the_recursion_limit_as_without(level, job):
     body = """
