@@ -245,7 +245,7 @@ def test_the_exporter_reads_throttling_from_nvml(on_gpu):
     (file,) = run.out.glob("*/*.summary.json")
     run.totals["clocks"] |= {"watched_ns": 10**11, "throttled_ns": {"thermal": 10**11}}
     # The job's sleeping would claim the same time.
-    file.write_text(json.dumps(run.totals | {"steps": {}}))
+    file.write_text(json.dumps(run.totals | {"steps": {}, "cache": {}}))
     assert any(
         "heat for 100% of the time, down to 700 MHz" in each["title"] for each in run.summary["findings"]
     )

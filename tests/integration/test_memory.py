@@ -20,7 +20,8 @@ MODELS = ["transformer", "convolutional", "lora_with_checkpointing"]
 
 
 def simulate(job, body, status=0, **variables):
-    start = "import gpu, otelprof\nfrom loops import sized\n"
+    # torch aborts if autograd's thread still waits for the GIL as Python exits, also without otelprof.
+    start = "import atexit, time, gpu, otelprof\nfrom loops import sized\natexit.register(time.sleep, 0.2)\n"
     return job.python(start + textwrap.dedent(body), status, **doubles.variables(), **variables)
 
 

@@ -112,9 +112,10 @@ def test_an_exporter_that_takes_over_keeps_each_earlier_step_once(job):
     process = job.start("python", job.script(STEPS_IN_TURNS))
     for steps, turn in ((700, "second"), (1400, "third")):
         eventually(lambda: list(job.out.glob("*/*.rows")) and written_rows(job) == steps)  # noqa: B023
-        # A later summary shows that the rows of this one have been appended.
-        earlier = job.processes
-        eventually(lambda: job.processes != earlier)  # noqa: B023
+        # Two later summaries show that the exporter has also noted that it appended these rows.
+        for _ in range(2):
+            earlier = job.processes
+            eventually(lambda: job.processes != earlier)  # noqa: B023
         kill_the_exporter(job)
         job.touch(turn)
     job.touch("end")

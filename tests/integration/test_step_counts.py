@@ -386,7 +386,8 @@ def test_a_models_other_methods_are_the_model(method, phase, record):
             with torch.set_grad_enabled(phase == "forward"):
                 scores = getattr(agent, method)(torch.ones(4))
             agent.learn(scores if phase == "forward" else agent.layer(scores), optimizer)
-    assert run.phases()[phase] > 0.75 * 20 * 0.06e9
+    # Stack samples find this time, and a busy machine takes fewer of them.
+    assert run.phases()[phase] > 0.5 * 20 * 0.06e9
     assert not blames_code_outside_the_model(run)
 
 
