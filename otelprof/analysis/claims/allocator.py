@@ -67,7 +67,8 @@ def _wanted_within(common: Selection, claim: Claim, measure: _Measure) -> float:
     in_common_steps = structs.replace(rows, name=common.name, steps=common.steps, outcome=common.outcome)
     # Stack samples miss a function in a trace file, and the forward lines of a backward pass.
     if not measure(rows, claim.rank):
-        rows, in_common_steps = (structs.replace(each, function=NO_SITE) for each in (rows, in_common_steps))
+        rows = structs.replace(rows, function=NO_SITE)
+        in_common_steps = structs.replace(in_common_steps, function=NO_SITE)
     if not (whole := measure(rows, claim.rank)):
         return claim.time_ns
     wanted = claim.time_ns * measure(in_common_steps, claim.rank) / whole

@@ -40,7 +40,7 @@ def _common(one: tuple[_Value, ...], other: tuple[_Value, ...]) -> tuple[_Value,
     if not (one and other):
         return one or other
     members = set(other)
-    return tuple(each for each in one if each in members) or None
+    return tuple(value for value in one if value in members) or None
 
 
 def narrowness(rows: Selection) -> tuple[bool, bool, bool, int, bool, bool]:

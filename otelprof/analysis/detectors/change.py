@@ -100,7 +100,7 @@ def _change_in(rows: Sequence[Row]) -> _Change | None:
         if change is None:
             return None
         before, after = change.before, change.after
-        phase, rise = largest_rise(*(own_phases(_without_spikes(each)) for each in (before, after)))
+        phase, rise = largest_rise(own_phases(_without_spikes(before)), own_phases(_without_spikes(after)))
         if rise < 0.6 * (_typical(after) - _typical(before)):
             return change
     rest = _typical(before) - own_phases(_without_spikes(before)).get(phase, 0)
@@ -224,8 +224,8 @@ def _of_the_host(rows: list[Row], recent: list[Row], rank: int) -> Candidate | N
     # Waits of less than a fifth come and go with a host's neighbours.
     if not (change := _lasting_rise(rows, list(map(time, rows)), max(_LEAST_GROWTH_NS, own / 5))):
         return None
-    waits = (_without_spikes(each) for each in (change.before, change.after))
-    reason, _ = largest_rise(*(each.means(each.waits_ns) for each in waits))
+    earlier, later = _without_spikes(change.before), _without_spikes(change.after)
+    reason, _ = largest_rise(earlier.means(earlier.waits_ns), later.means(later.waits_ns))
     steps, name = _steps_of(change, recent, time), rows[0].name
     if reason not in wording.WAITS or not (slowed := _slowed(change, steps)):
         return None

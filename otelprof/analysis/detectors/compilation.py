@@ -43,10 +43,12 @@ def _fitting(advice: dict[str, str], reason: str) -> str:
 
 def find(process: Process) -> Iterator[Candidate]:
     frames = process.compiled_frames
-    repeated = [each for each in frames if each.gave_up_at is not None or each.recompiles > _USUAL_RECOMPILES]
+    repeated = [
+        frame for frame in frames if frame.gave_up_at is not None or frame.recompiles > _USUAL_RECOMPILES
+    ]
     if repeated:
         yield _recompiled(process, repeated)
-    if breaks := {site: reason for each in frames for site, reason in each.breaks}:
+    if breaks := {site: reason for frame in frames for site, reason in frame.breaks}:
         site, reason = next(iter(breaks.items()))
         more = f" It does so at {len(breaks):,} lines in all." if len(breaks) > 1 else ""
         yield Candidate(

@@ -53,9 +53,9 @@ def _grown_line(before: Row, after: Row, only_new: bool) -> tuple[Site, float]:
     old, new = _sites(before), _sites(after)
     if only_new:
         new = {site: time for site, time in new.items() if time > 2 * old.get(site, 0)}
-    functions = _rises(
-        *(total({site.whole_function: time} for site, time in own.items()) for own in (old, new))
-    )
+    old_by_function = total({site.whole_function: time} for site, time in old.items())
+    new_by_function = total({site.whole_function: time} for site, time in new.items())
+    functions = _rises(old_by_function, new_by_function)
     if not functions:
         return NO_SITE, 0
     function = max(functions, key=functions.__getitem__)
