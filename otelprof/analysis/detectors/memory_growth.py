@@ -10,7 +10,7 @@ from otelprof.analysis.detectors import memory, segmentation
 from otelprof.analysis.wording import duration, format_bytes
 from otelprof.tables.process import Process
 from otelprof.tables.rows import Row
-from otelprof.tables.site import NO_SITE
+from otelprof.tables.site import NO_SITE, Site
 
 _LEAST_BYTES = 48 * 2**20
 # An allocator goes on growing for as long as it meets new sizes, so a job with many must grow by more.
@@ -135,6 +135,12 @@ def _time_left_ns(where: str, growth: _Growth, last: Row, process: Process) -> f
     )
 
 
+def kept_at(rows: Sequence[Row], per_step: float) -> Site:
+    """The line whose tensors explain this growth, from the latest two deep steps in a row that show one."""
+    measured = (row.kept for row in reversed(rows) if row.kept)
+    return next((site for site, size in measured if size > per_step / 3), NO_SITE)
+
+
 def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) -> Candidate:
     onset, early, late = growth
     grown = late.bytes - early.bytes
@@ -147,8 +153,7 @@ def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) ->
         title += f", and will be full in about {duration(left)}"
         if where == "Host" and process.ranks_on_host > 1:
             title += f" if all {process.ranks_on_host} ranks on the host grow alike"
-    site, kept_bytes = next((row.kept for row in reversed(rows) if row.kept), (NO_SITE, 0))
-    site = site if kept_bytes > per_step / 3 else NO_SITE
+    site = kept_at(rows, per_step)
     in_children = [
         row.children_bytes for row in rows if early.unix_ns <= row.end_unix_ns <= late.unix_ns
     ] or [0]

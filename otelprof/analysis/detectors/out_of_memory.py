@@ -81,10 +81,8 @@ def explain(process: Process, incident: Incident, failed: FailedAllocation) -> t
             _on_larger_batch(incident, peak, room),
         )
     if cause == "growth":
-        sites = (growth.site for growth in memory_growth.find(process) if growth.site)
-        holders = recorded.holders if (recorded := own or peak) else []
-        kept = (each.site for each in holders if each.category == "unknown" and each.site)
-        site = next(sites, None) or next(kept, None)
+        rows = process.tables.ranges(incident.step_name).rows
+        site = memory_growth.kept_at(rows, size / max(sum(row.steps for row in rows), 1))
         return (
             f"{text} What it holds between steps had grown by {format_bytes(round(size))}"
             + (f": tensors from {site} are kept." if site else f".{held}"),
