@@ -39,6 +39,21 @@ class CompiledFrame(TypedDict):
     breaks: list[tuple[SiteFields, str]]
 
 
+class _Place(TypedDict):
+    site: SiteFields
+    library: str
+    class_name: str
+
+
+class Built(_Place, total=False):
+    """See `tables.process`, in which it is stored."""
+
+    missing_arguments: list[str]
+    is_torchs: bool
+    accepts_fused: bool
+    is_fused: bool
+
+
 @dataclass(frozen=True)
 class Identity:
     run_id: str
@@ -61,6 +76,7 @@ class Identity:
     peak_flops: float = 0
     peak_bandwidth: float = 0
     compiled_frames: tuple[CompiledFrame, ...] = field(default=(), hash=False)
+    built: dict[str, Built] = field(default_factory=dict, hash=False)
     # The class of the latest that was built.
     optimizer: str = ""
     # The step from which torch.profiler has been recording.

@@ -20,6 +20,7 @@ _HOOKS = (
     "threads",
     "updates",
     "loaders",
+    "construction",
     "anomalies",
     "notebook",
     "huggingface",

@@ -82,6 +82,23 @@ class CompiledFrame(Struct):
     breaks: list[tuple[Site, str]]
 
 
+class Built(Struct):
+    """Where the job built one of its objects."""
+
+    # The user's line. For what a trainer built, the line that built the trainer. For a dataset, the method
+    # that makes a sample, which may be a library's.
+    site: Site
+    # The package that built it for the user, or that the trainer or dataset is from. Otherwise empty.
+    library: str = ""
+    class_name: str = ""
+    # Of a trainer: the arguments that its release knows only by an older name.
+    missing_arguments: list[str] = []
+    # Only an optimizer has the rest.
+    is_torchs: bool = False
+    accepts_fused: bool = False
+    is_fused: bool = False
+
+
 class Cache(Struct):
     """What the analysis has derived from a process's tables. Another version of it derives that again."""
 
@@ -119,6 +136,8 @@ class Process(Struct, kw_only=True, dict=True):
     costly_settings: tuple[str, ...] = ()
     has_expandable_segments: bool = False
     optimizer: str = ""
+    # The training `loader` and its `dataset`, and the latest `optimizer` and `trainer`.
+    built: dict[str, Built] = {}
     # The most that a `DataLoader` has started for training.
     loader_workers: int | None = None
     # A trace file says only this much.
