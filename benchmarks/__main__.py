@@ -22,6 +22,7 @@ BENCHMARKS = (
     "scale",
     "catalogue",
     "waste",
+    "real",
     "memory",
     "rank_faults",
     "collectives",

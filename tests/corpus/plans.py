@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.real import programs
+from benchmarks.real.program import about
+
 
 @dataclass(frozen=True)
 class Plan:
-    # A module of `corpus.programs`, and its arguments.
+    # A module of `package`, and its arguments.
     program: str
     about: str
     findings: list[dict] = field(default_factory=list)
@@ -22,6 +25,7 @@ class Plan:
     fails: bool = False
     # Whether the trace files are kept. Their traces are then cut to a few spans.
     traces: bool = False
+    package: str = "corpus.programs"
 
     @property
     def absent(self):
@@ -49,63 +53,34 @@ _FAULTS = (
     "setting",
 )
 
-_PACKAGES = {
-    "transformers-trainer": Plan(
-        "transformers_trainer",
-        "The Trainer of transformers fine-tunes a small BERT, with accumulation, evaluation and checkpoints.",
-        # The Trainer's own Python takes about a tenth of so small a step.
-        allowed=("hot_code",),
-        needs=("transformers", "accelerate"),
-    ),
-    "transformers-generate": Plan(
-        "transformers_generate",
-        "A small Llama generates 12 tokens for each prompt, with its cache of keys and values.",
-        needs=("transformers",),
-    ),
-    "trl-sft": Plan(
-        "trl_sft",
-        "TRL fine-tunes a small Llama on batches of which 71 % is padding.",
-        [{"kind": "waste", "subject": "padding"}],
-        needs=("trl",),
-    ),
-    "lightning": Plan(
-        "lightning_autoencoder",
-        "Lightning trains an autoencoder for three epochs, and validates and saves after each.",
-        needs=("lightning",),
-    ),
-    "timm": Plan(
-        "timm_resnet",
-        "A small ResNet from timm trains with mixup and a moving average of its weights.",
-        needs=("timm",),
-    ),
-    "torchvision": Plan(
-        "torchvision_loader",
-        "torchvision augments large images for a small ShuffleNet, in a DataLoader with no workers.",
-        [{"kind": "input_bound"}],
-        needs=("torchvision",),
-    ),
-    "sb3-ppo": Plan(
-        "sb3_ppo",
-        "PPO from stable-baselines3 learns CartPole, with a rollout before every 16th update.",
-        allowed=("periodic", "hot_code"),
-        needs=("stable_baselines3", "gymnasium"),
-    ),
-    "geometric": Plan(
-        "geometric_gcn",
-        "A GCN from PyTorch Geometric trains on the whole of one random graph.",
-        needs=("torch_geometric",),
-    ),
-    "skorch": Plan(
-        "skorch_classifier",
-        "skorch fits a classifier for five epochs, and validates after each.",
-        needs=("skorch",),
-    ),
-    "diffusers": Plan(
-        "diffusers_pipeline",
-        "A pipeline from diffusers draws images with a small U-Net, in four denoising steps each.",
-        needs=("diffusers",),
-    ),
+_PADDING, _INPUT_BOUND = {"kind": "waste", "subject": "padding"}, {"kind": "input_bound"}
+# What must be found in a real program. The benchmark's trials show that each of these costs much.
+_FINDINGS_OF_REAL = {
+    "transformers-trainer": [_PADDING],
+    "trl-sft": [_PADDING],
+    "peft-lora": [_PADDING],
+    "torchvision": [_INPUT_BOUND],
+    "lightning": [_INPUT_BOUND],
 }
+# These alternate between kinds of work by design.
+_CYCLING = ("sb3-ppo", "sb3-dqn")
+
+
+def _real(name, program):
+    module = f"{programs.__name__}.{program.driver}"
+    return Plan(
+        program.driver,
+        about(module),
+        _FINDINGS_OF_REAL.get(name, []),
+        # A small model leaves much of a step to its library's Python and to its loader.
+        allowed=("hot_code", "input_bound", *(["periodic"] if name in _CYCLING else [])),
+        needs=program.needs,
+        variables={"REAL_LENGTH": "0.6", "TOKENIZERS_PARALLELISM": "false"},
+        package=programs.__name__,
+    )
+
+
+REAL = {name: _real(name, program) for name, program in programs.PROGRAMS.items()}
 
 _ONE_PROCESS = {
     "healthy": Plan("catalogue steady", "Every step does the same work."),
@@ -271,4 +246,4 @@ _SIMULATED = {
     ),
 }
 
-PLANS = _PACKAGES | _ONE_PROCESS | _RANKS | _SIMULATED
+PLANS = REAL | _ONE_PROCESS | _RANKS | _SIMULATED

@@ -1,4 +1,7 @@
-"""Records the corpus afresh: `cd tests && python -m corpus.record [NAME...]`."""
+"""Records the corpus afresh: `cd tests && PYTHONPATH=.. python -m corpus.record [NAME...]`.
+
+The name `real` stands for all the programs of `benchmarks/real/programs`.
+"""
 
 import importlib.util
 import json
@@ -15,7 +18,7 @@ from support import doubles
 from support.jobs import ROOT, eventually, exporters, free_port
 
 from corpus import neutral
-from corpus.plans import PLANS
+from corpus.plans import PLANS, REAL
 from otelprof.runtime import probe
 
 RUNS = Path(__file__).with_name("runs")
@@ -50,7 +53,7 @@ def _environment(name, plan, scratch):
     variables = {
         key: value
         for key, value in os.environ.items()
-        if key == "OTELPROF_CACHE_DIR" or not key.startswith(("OTEL_", "OTELPROF"))
+        if key == "OTELPROF_CACHE_DIR" or not key.startswith(("OTEL_", "OTELPROF", "REAL_"))
     }
     variables |= _VARIABLES | plan.variables | {"OTELPROF_RUN_ID": name, "TMPDIR": scratch}
     variables |= {"OTELPROF_MAX_SPANS": 20} if plan.traces else {}
@@ -65,7 +68,7 @@ def _environment(name, plan, scratch):
 
 def _run(name, plan, scratch, python):
     module, *arguments = plan.program.split()
-    command = [python, "-m", f"corpus.programs.{module}", *arguments]
+    command = [python, "-m", f"{plan.package}.{module}", *arguments]
     environment, log, processes = _environment(name, plan, scratch), scratch / "log", []
     with open(log, "a") as output:
         try:
@@ -109,6 +112,7 @@ def _truth(plan, scratch):
 
 
 def main(names):
+    names = [name for given in names for name in (REAL if given == "real" else [given])]
     if unknown := [name for name in names if name not in PLANS]:
         sys.exit(f"There is no run named {', '.join(unknown)}. The runs are {', '.join(PLANS)}.")
     # Otherwise the first job would build it, as a part of its start-up.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from benchmarks.catalogue.training import CASES
 from benchmarks.catalogue.wasteful import JOBS
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
 
 random.seed(0)
 name = sys.argv[1]

@@ -6,7 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
 
 
 class Model(torch.nn.Linear):

@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.catalogue.training import Training
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
 
 training = Training()
 training.model = torch.compile(training.model, backend="aot_eager", dynamic=False)

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 
 import otelprof
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
 
 model = torch.nn.TransformerEncoderLayer(128, 4, 256, batch_first=True).eval()
 

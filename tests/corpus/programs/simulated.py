@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from loops.on_gpu import Trainer, Truth
 
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
 
 
 def augment():

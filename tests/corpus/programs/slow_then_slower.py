@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.catalogue.training import Training
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
 
 
 def fetch_config():

@@ -1,4 +1,4 @@
-"""A small ResNet from timm, with timm's mixup, optimizer and moving average."""
+"""A ResNet from timm trains with timm's mixup, optimizer and moving average."""
 
 import timm
 import timm.data
@@ -7,14 +7,16 @@ import timm.optim
 import timm.utils
 import torch
 
-from corpus.programs import stopwatch
+from benchmarks.real import stopwatch
+from benchmarks.real.switches import sized
 
 timm.utils.random_seed(0)
-model = timm.create_model("test_resnet", num_classes=10)
+model = timm.create_model("resnet10t", num_classes=10)
 average = timm.utils.ModelEmaV3(model)
 optimizer = timm.optim.create_optimizer_v2(model, "sgd", lr=0.01)
 mixup, criterion = timm.data.Mixup(num_classes=10), timm.loss.SoftTargetCrossEntropy()
-samples = torch.utils.data.TensorDataset(torch.randn(480, 3, 64, 64), torch.randint(10, (480,)))
+count = 8 * sized(40)
+samples = torch.utils.data.TensorDataset(torch.randn(count, 3, 96, 96), torch.randint(10, (count,)))
 stopwatch.time_training()
 for batch in torch.utils.data.DataLoader(samples, 8):
     images, targets = mixup(*batch)

@@ -1,0 +1,119 @@
+"""Measures edits: `python -m benchmarks.real.trials MODULE EDIT...` writes `gains.json`.
+
+This process runs the program once, briefly, to import and warm up all that it uses. It then forks a copy
+for each edit and one with none. The copies take short turns, so that a change in the machine's speed reaches
+all alike.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import runpy
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from benchmarks.real import edits, stopwatch
+
+_TURN_SECONDS = 0.05
+# A copy that has had this much time is taken to hang. Compiling can take a minute.
+_LONGEST_SECONDS = 240
+_UNCHANGED = "unchanged"
+
+
+def _run(module, folder):
+    folder.mkdir()
+    os.chdir(folder)
+    stopwatch.reset()
+    return runpy.run_module(module, run_name="__main__")
+
+
+def _be_a_copy(module, edit, folder):
+    os.environ["REAL_EDIT"] = edit
+    for general, apply in edits.GENERAL.items():
+        if general.name == edit:
+            apply()
+    if edit == edits.COMPILE.name:
+        # A long job compiles once, so the trial leaves that time out.
+        _run(module, folder.with_suffix(".warm-up"))
+    # The program's objects are kept, so that freeing them is not timed.
+    _variables = _run(module, folder)
+    (folder / "clocks.json").write_text(json.dumps([stopwatch.first_step_clocks, stopwatch.clocks()]))
+
+
+class _Copy:
+    """A forked run of the program. The copy and its workers are stopped between turns."""
+
+    def __init__(self, module, edit, folder):
+        self.folder, self.turns, self.is_running = folder, [], True
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                os.setpgid(0, 0)
+                os.kill(os.getpid(), signal.SIGSTOP)
+                _be_a_copy(module, edit, folder)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        os.waitpid(self.pid, os.WUNTRACED)
+
+    def take_turn(self):
+        start = time.monotonic()
+        os.killpg(self.pid, signal.SIGCONT)
+        time.sleep(_TURN_SECONDS)
+        os.killpg(self.pid, signal.SIGSTOP)
+        self.turns.append((start, time.monotonic()))
+        has_ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if has_ended or len(self.turns) * _TURN_SECONDS > _LONGEST_SECONDS:
+            self.end()
+
+    def end(self):
+        if self.is_running:
+            self.is_running = False
+            os.killpg(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+
+    def seconds(self):
+        """The time from the first step to the program's end on each clock, or None if the program failed."""
+        with contextlib.suppress(FileNotFoundError):
+            (first, first_cpu), (last, last_cpu) = json.loads((self.folder / "clocks.json").read_text())
+            wall = sum(max(0, min(end, last) - max(start, first)) for start, end in self.turns)
+            return {"wall": wall, "cpu": last_cpu - first_cpu}
+        return None
+
+
+def measure(module, names, folder):
+    """For each edit, the share of the time that it saves on each clock, or None if its copy failed."""
+    length = os.environ.get("REAL_LENGTH", "1")
+    os.environ["REAL_LENGTH"] = "0"
+    _run(module, folder / "warm-up")
+    os.environ["REAL_LENGTH"] = length
+    gc.collect()
+    copies = {}
+    try:
+        for name in (_UNCHANGED, *names):
+            copies[name] = _Copy(module, name, folder / name)
+        while running := [copy for copy in copies.values() if copy.is_running]:
+            for copy in running:
+                copy.take_turn()
+    finally:
+        for copy in copies.values():
+            copy.end()
+    seconds = {name: copy.seconds() for name, copy in copies.items()}
+    if not (before := seconds.pop(_UNCHANGED)):
+        raise RuntimeError("the program failed with no edit")
+    return {
+        name: after and {clock: 1 - after[clock] / before[clock] for clock in after}
+        for name, after in seconds.items()
+    }
+
+
+if __name__ == "__main__":
+    scratch = Path.cwd()
+    (scratch / "gains.json").write_text(json.dumps(measure(sys.argv[1], sys.argv[2:], scratch)))
+    # Unloading the libraries would take another second.
+    os._exit(0)
