@@ -13,7 +13,7 @@ LARGE_GAIN = 0.2
 _OVERSTATED = 3
 _ANY_PROGRAM = (
     Label(
-        r"^host/|^slow_steps/(host|cpu_wait|core)",
+        r"^host/|^slow_steps/cpu: .*for a core",
         "machine",
         "the machine was busy, which is not the program's doing",
     ),

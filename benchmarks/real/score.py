@@ -10,7 +10,7 @@ from benchmarks import harness
 from benchmarks.real import judge, runner
 
 # The packages that declare programs.
-SETS = ("programs",)
+SETS = ("programs", "unseen", "unseen_spare")
 TRIAL_LENGTH = 0.3
 
 

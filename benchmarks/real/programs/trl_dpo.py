@@ -23,7 +23,7 @@ arguments = trl.DPOConfig(
     report_to="none",
 )
 if edit("no_checkpointing"):
-    arguments.gradient_checkpointing = False
+    arguments.activation_checkpointing = False
 if edit("group_by_length"):
     pairs.sort(key=lambda pair: len(pair["prompt"]) + max(len(pair["chosen"]), len(pair["rejected"])))
     arguments.train_sampling_strategy = "sequential"

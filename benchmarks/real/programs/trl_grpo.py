@@ -24,7 +24,7 @@ arguments = trl.GRPOConfig(
     report_to="none",
 )
 if edit("no_checkpointing"):
-    arguments.gradient_checkpointing = False
+    arguments.activation_checkpointing = False
 trainer = trl.GRPOTrainer(
     made_up.llama(), distinct_letters, arguments, prompts, processing_class=made_up.tokenizer()
 )

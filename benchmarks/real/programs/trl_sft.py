@@ -13,7 +13,7 @@ arguments = trl.SFTConfig("checkpoints", num_train_epochs=1, bf16=False, use_cpu
 if edit("group_by_length"):
     arguments.train_sampling_strategy = "group_by_length"
 if edit("no_checkpointing"):
-    arguments.gradient_checkpointing = False
+    arguments.activation_checkpointing = False
 trainer = trl.SFTTrainer(
     made_up.llama(), arguments, train_dataset=texts, processing_class=made_up.tokenizer()
 )
