@@ -50,7 +50,7 @@ class Assembler {
   void on(const Stamp& stamp, const LoaderEdge& edge);
   void on(const Stamp& stamp, const Padding& padding) {
     if (Step* step = step_of(stamp.thread); step != nullptr) {
-      step->evidence.padding += padding;
+      details_.pad_ids().add(*step, padding);
     }
   }
   void on(const Stamp& stamp, const Work& work) { work_.add(step_of(stamp.thread), stamp.text, work); }

@@ -68,6 +68,7 @@ void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp, const 
   // This op is how memory that torch did not allocate, such as NumPy's, becomes a tensor.
   const bool is_new = step.tree.nodes[place.node].name->text == "aten::lift_fresh";
   facts.scales = memory_.lifetimes().taken(decode_inputs(facts.inputs), stamp.time, is_new);
+  pad_ids_.learn(step, step.tree.nodes[place.node].name->text, facts.inputs);
   replace_storages(facts.inputs, [&](uint64_t address) { return memory_.identify(step, address, is_new); });
   count_flops(step, place.node, facts,
               facts.inputs.empty() ? 0 : flops_of(step.tree.nodes[place.node].name->text, facts.inputs));

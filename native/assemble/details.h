@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "assemble/memory.h"
+#include "assemble/pad_ids.h"
 
 namespace otelprof {
 
@@ -19,12 +20,14 @@ class DetailCollector {
   static void add(const Ranges::Place& place, const OpMeasures& measures);
   // Null if it is not known.
   const std::shared_ptr<const Callers>& callers_of(ThreadId thread) { return callers_[thread]; }
+  PadIds& pad_ids() { return pad_ids_; }
   void forget_all() { callers_.clear(); }
   void forget(ThreadId thread) { callers_.erase(thread); }
 
  private:
   Memory& memory_;
   Losses& losses_;
+  PadIds pad_ids_;
   std::unordered_map<ThreadId, std::shared_ptr<const Callers>> callers_;
 };
 

@@ -1,5 +1,6 @@
 #include "base/units.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -15,9 +16,23 @@ std::string to_tenths(double value) {
 }  // namespace
 
 std::string format_duration(Nanos time) {
-  const bool seconds = time >= kSecond;
-  const double value = static_cast<double>(time) / static_cast<double>(seconds ? kSecond : kMillisecond);
-  return (value < 9.95 ? to_tenths(value) : std::to_string(std::llround(value))) + (seconds ? " s" : " ms");
+  struct Unit {
+    const char* name;
+    double length;
+    // The next unit takes over at this value.
+    double limit;
+  };
+  constexpr std::array<Unit, 6> kUnits{{{" us", 1e3, 999.5},
+                                        {" ms", 1e6, 999.5},
+                                        {" s", 1e9, 179.5},
+                                        {" min", 60e9, 179.5},
+                                        {" h", 3600e9, 71.5},
+                                        {" days", 86'400e9, HUGE_VAL}}};
+  const Unit& unit = *std::ranges::find_if(
+      kUnits, [&](const Unit& own) { return std::abs(static_cast<double>(time)) < own.length * own.limit; });
+  const double value = static_cast<double>(time) / unit.length;
+  const bool has_tenths = value < 9.95 && &unit != kUnits.data();
+  return (has_tenths ? to_tenths(value) : std::to_string(std::llround(value))) + unit.name;
 }
 
 std::string format_bytes(uint64_t bytes) {

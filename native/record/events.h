@@ -299,6 +299,8 @@ struct Padding {
   uint64_t tokens = 0;
   // The positions that it would have if it were as long as its longest row.
   uint64_t trimmed = 0;
+  // The id that was taken for padding, where no mask or ignored label says so. It is negative otherwise.
+  int64_t guessed_id = -1;
 };
 
 // A notebook's cell has ended.

@@ -4,10 +4,12 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <tuple>
 #include <unordered_map>
 
 #include "base/json_writer.h"
+#include "model/dataflow.h"
 #include "model/inputs.h"
 #include "session/rows.h"
 #include "totals/modules.h"
@@ -39,6 +41,9 @@ struct Sums {
   OpTotal charged;
   // Those that Python or autograd made.
   uint64_t outer_calls = 0;
+  // See `Provenance`. Calls of one depth cannot have needed each other's results.
+  std::set<uint32_t> depths;
+  uint64_t constant_calls = 0;
   // By name, the calls and the time.
   std::map<std::string_view, std::array<int64_t, 2>> kernels;
 };
@@ -104,7 +109,11 @@ bool runs_python(const Node& node) {
 class OpTable {
  public:
   explicit OpTable(const Step& step)
-      : step_(step), tree_(step.tree), timeline_(step.phases.timeline()), contexts_(tree_.nodes.size()) {
+      : step_(step),
+        tree_(step.tree),
+        timeline_(step.phases.timeline()),
+        contexts_(tree_.nodes.size()),
+        provenance_(provenance_of(tree_, step.memory.peak_device.index >= 0)) {
     for (NodeIndex index = 1; index < tree_.nodes.size(); ++index) {
       const Node& node = tree_.nodes[index];
       inherit(index);
@@ -148,6 +157,8 @@ class OpTable {
           "range", range,
           "calls", sums.total.calls,
           "outer_calls", sums.outer_calls,
+          "rounds", sums.depths.contains(0) ? 0 : sums.depths.size(),
+          "constant_calls", sums.constant_calls,
           "host_ns", sums.total.self,
           "device_ns", sums.total.device,
           "kernels", sums.kernels,
@@ -236,6 +247,8 @@ class OpTable {
     }
     (context.costed != nullptr ? *context.costed : sums).charged += own;
     sums.outer_calls += tree_.nodes[node.parent].kind != Kind::Op ? 1 : 0;
+    sums.depths.insert(provenance_[index].depth);
+    sums.constant_calls += provenance_[index].is_constant ? 1 : 0;
   }
 
   Sums& bare_row(Text op, const Context& context, Phase phase) {
@@ -353,6 +366,7 @@ class OpTable {
   const Tree& tree_;
   std::vector<InferredPhase> timeline_;
   std::vector<Context> contexts_;
+  std::vector<Provenance> provenance_;
   Signature no_signature_;
   std::unordered_map<std::string, const Signature*> by_inputs_;
   std::unordered_map<std::string, Signature> signatures_;

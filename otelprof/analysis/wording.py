@@ -1,6 +1,7 @@
 """The advice for each cause, and the phrases that findings share."""
 
 import itertools
+import re
 from collections.abc import Sequence, Set
 
 from otelprof._native import format_bytes as format_bytes
@@ -47,10 +48,7 @@ WAITS = {
 _COMPILED_NAMES = ("triton_", "Torch-Compiled Region", "CompiledFunction")
 
 
-def duration(nanoseconds: float, exact: bool = False) -> str:
-    """With `exact`, a time under a millisecond is in microseconds."""
-    if exact and nanoseconds < 999_500:
-        return f"{nanoseconds / 1e3:.0f} us"
+def duration(nanoseconds: float) -> str:
     return format_duration(round(nanoseconds))
 
 
@@ -129,3 +127,10 @@ def on_launches(process: Process, device: str, recorded: Set[str]) -> str:
 def to_see_lines(process: Process) -> str:
     how = "run `otelprof capture PID`" if process.torch_version else "record again with with_stack=True"
     return f"To see the line, {how}."
+
+
+def op_with_inputs(op: str, shapes: str, dtypes: str) -> str:
+    """As in `mm [8,16] [16,4] float`."""
+    types = (name for name in dtypes.strip("[]").split(", ") if name and not name.startswith("Scalar"))
+    words = [op.removeprefix("aten::"), *re.findall(r"\[[\d, ]+\]", shapes)[:3], next(types, "")]
+    return " ".join(words).replace(", ", ",").replace("c10::", "")

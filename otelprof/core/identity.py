@@ -84,6 +84,8 @@ class Identity:
     # See `set_up`. The last two are 0 until the process builds an optimizer or stops.
     costly_settings: tuple[str, ...] = ()
     has_expandable_segments: bool = False
+    ops_in_tf32: tuple[str, ...] = ()
+    cpu_has_bfloat16: bool = False
     threads: int = 0
     cores: float = 0
 

@@ -2,8 +2,9 @@
 
 import os
 import sys
+from pathlib import Path
 
-from otelprof.core import cgroup
+from otelprof.core import cgroup, signals
 
 _VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "1",
@@ -31,3 +32,20 @@ def threads_and_cores() -> tuple[int, float]:
     """torch's threads in all of this host's ranks, and the cores that they have."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return sys.modules["torch"].get_num_threads() * (int(ranks) if ranks.isdecimal() else 1), cgroup.cores()
+
+
+def ops_in_tf32() -> tuple[str, ...]:
+    """Of `matmul` and `conv`, those that torch may run in TF32 on a GPU when their tensors are float32."""
+    backends = sys.modules["torch"].backends
+    # torch before 2.9 lacks these names.
+    with signals.suppress(AttributeError):
+        settings = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv}
+        return tuple(op for op, setting in settings.items() if setting.fp32_precision == "tf32")
+    return ()
+
+
+def cpu_has_bfloat16() -> bool:
+    with signals.suppress(OSError), Path("/proc/cpuinfo").open() as description:
+        flags = next((line for line in description if line.startswith("flags")), "")
+        return "avx512_bf16" in flags.split()
+    return False

@@ -255,6 +255,8 @@ class LiveSession(Session):
             device_name=cuda.device_name(),
             costly_settings=settings,
             has_expandable_segments=set_up.has_expandable_segments(),
+            ops_in_tf32=set_up.ops_in_tf32(),
+            cpu_has_bfloat16=set_up.cpu_has_bfloat16(),
             threads=threads,
             cores=cores,
         )

@@ -135,6 +135,8 @@ class Process(Struct, kw_only=True, dict=True):
     ranks_on_host: int = 1
     costly_settings: tuple[str, ...] = ()
     has_expandable_segments: bool = False
+    ops_in_tf32: tuple[str, ...] = ()
+    cpu_has_bfloat16: bool = False
     optimizer: str = ""
     # The training `loader` and its `dataset`, and the latest `optimizer` and `trainer`.
     built: dict[str, Built] = {}

@@ -238,6 +238,10 @@ class OpRow(Struct, gc=False, omit_defaults=True):
     range: str = ""
     # The calls that Python or autograd made.
     outer_calls: int = 0
+    # How many of its calls had to follow each other, each needing a tensor from the last. 0 if unknown.
+    rounds: int = 0
+    # The calls into which went no tensor from outside the step, and no random number.
+    constant_calls: int = 0
     # With the ops that its `flops` and `bytes` cover. Their own rows have 0 here.
     charged_calls: int = 0
     charged_host_ns: int = 0

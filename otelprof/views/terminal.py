@@ -8,14 +8,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from otelprof.analysis import wording
+from otelprof.analysis.wording import duration as duration
 from otelprof.core.log import printable
 
 _WIDTH = 100
-
-
-def duration(nanoseconds: float) -> str:
-    return wording.duration(nanoseconds, exact=True)
 
 
 def counted(count: int, noun: str) -> str:

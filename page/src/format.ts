@@ -14,6 +14,9 @@ export const duration = (nanoseconds: number) =>
     [1e3, "µs"],
     [1e6, "ms"],
     [1e9, "s"],
+    [60e9, "min"],
+    [3600e9, "h"],
+    [86400e9, "days"],
   ]);
 
 // With enough digits to tell it from a time that is `resolution` away.

@@ -52,6 +52,8 @@ class Finding(Struct, kw_only=True):
     advice: str
     # What mending it would save, as a share of the run after start-up, if that can be measured.
     share: float | None = None
+    # The share is only the most that could be saved.
+    share_is_bound: bool = False
     # The first and the last.
     steps: tuple[int, int] | None = None
     ranks: list[int] = []

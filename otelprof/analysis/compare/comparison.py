@@ -231,7 +231,7 @@ def title_of(name: str, verdict: str, change: float, interval: Interval | None, 
         return f"It is unclear whether {name} steps changed: {change:+.1%}{within}."
     more = "more" if change > 0 else "less"
     most = next((each for each in phases if (each.new_ns - each.base_ns) * change > 0), None)
-    size = duration(abs(most.new_ns - most.base_ns), exact=True) if most else ""
+    size = duration(abs(most.new_ns - most.base_ns)) if most else ""
     where = f" The largest change is in {most.name}, at {size} {more} a step." if most else ""
     return f"{steps} are {verdict}: they take {abs(change):.1%} {more} time{within}.{where}"
 
@@ -279,7 +279,7 @@ def _peak_memory(base: _Side, new: _Side) -> Iterator[Measure]:
 
 
 def _notes(name: str, base: _Side, new: _Side, found: noise.Estimate) -> Iterator[str]:
-    times = [duration(side.sample.mean.time, exact=True) for side in (base, new)]
+    times = [duration(side.sample.mean.time) for side in (base, new)]
     if name == "window":
         yield "The runs have only windows of time, whose length says little. Compare their ops."
     elif any(side.points[0].outcome == "start_up" for side in (base, new)):
@@ -294,7 +294,7 @@ def _notes(name: str, base: _Side, new: _Side, found: noise.Estimate) -> Iterato
         )
     if abs(found.host_waits) > 0.02:
         side = "new run" if found.host_waits > 0 else "base"
-        waited = duration(abs(found.host_waits) * base.sample.mean.time, exact=True)
+        waited = duration(abs(found.host_waits) * base.sample.mean.time)
         yield f"The {side} waited {waited} a step longer for its host. Run both on a quiet one."
     if any(paddings := [padding_share(side.usual) for side in (base, new)]):
         before, after = ("an unknown share" if each is None else f"{each:.0%}" for each in paddings)

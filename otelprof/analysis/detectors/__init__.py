@@ -70,6 +70,7 @@ KINDS_OF_ONE_PROCESS = (
     "periodic",
     "regression",
     "setting",
+    "slow_op",
     "slow_steps",
     "stalled",
     "tensor_cores",

@@ -69,7 +69,7 @@ class Waits:
         self._is_idle = f"{device} is idle {min(idle, 0.999):.{1 if idle > 0.99 else 0}%} of the time"
 
     def a_step(self, time: float) -> str:
-        return duration(time / self._steps, exact=True) + self._unit
+        return duration(time / self._steps) + self._unit
 
     def _share(self, time: float) -> float:
         return min(time / self.table.time_ns, 1)
@@ -104,13 +104,11 @@ class Waits:
             return None
         top = gaps[0]
         others = [each for each in gaps[1:3] if each.kind and each.time_ns > top.time_ns / 5]
-        then = "".join(
-            f", {duration(each.time_ns / self._steps, exact=True)} {_doing(each)}" for each in others
-        )
+        then = "".join(f", {duration(each.time_ns / self._steps)} {_doing(each)}" for each in others)
         return Candidate(
             kind="gpu_idle",
             title=f"{self._is_idle}. It waits {self.a_step(time)} for the host, which spends "
-            f"{duration(top.time_ns / self._steps, exact=True)} of that {_doing(top)}{then}.",
+            f"{duration(top.time_ns / self._steps)} of that {_doing(top)}{then}.",
             advice=_advice_on_gap(top, self._process) if top.time_ns > time / 10 else self._on_launches(),
             subject="host",
             blamed=top.name,
@@ -128,8 +126,8 @@ class Waits:
         return Candidate(
             kind="gpu_idle",
             title=f"{self._is_idle}, and {self.a_step(time)} of that is before kernels too small for their "
-            f"launches: {count / self._steps:,.0f} of them run for {duration(own / count, exact=True)} each, "
-            f"after a wait of {duration(time / count, exact=True)}"
+            f"launches: {count / self._steps:,.0f} of them run for {duration(own / count)} each, "
+            f"after a wait of {duration(time / count)}"
             + (f". Most come from {', '.join(ops)}." if ops else "."),
             advice=self._on_launches(),
             subject="launches",

@@ -172,8 +172,8 @@ def _describe(
     )
     return Candidate(
         kind="slow_network",
-        title=f"{key[1]} of {format_bytes(size)} a step in {group} takes {duration(now, exact=True)} with no "
-        f"waiting, against {duration(usual, exact=True)} "
+        title=f"{key[1]} of {format_bytes(size)} a step in {group} takes {duration(now)} with no "
+        f"waiting, against {duration(usual)} "
         f"{f'before step {steps.numbers[first]}' if is_change else 'in like groups'}."
         + (f" Its bus bandwidth is {new / 1e9:.3g} GB/s, against {old / 1e9:.3g}." if old and new else ""),
         advice=_ADVICE,

@@ -1,4 +1,4 @@
-"""`waste`: usual steps do work that a known change would save."""
+"""`waste`: usual steps do work that a known change would save. `slow_op`: no known change fits."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,8 +14,7 @@ from otelprof.tables.rows import USUAL, total
 from otelprof.tables.site import NO_SITE
 
 # A smaller gain is within the error of its estimate.
-LEAST_SHARE, _LEAST_NS = 0.05, 1_000_000
-_MOST_SHARE = 0.95
+LEAST_SHARE = 0.05
 # The parts of each call's work and launches that no earlier remedy has saved.
 _Left = dict[Call, tuple[float, float]]
 
@@ -35,16 +34,17 @@ def in_step(step: StepCost) -> Iterator[Candidate]:
     for look in REMEDIES:
         remedies = list(look(step))
         while remedies:
-            remedy = max(remedies, key=lambda each: _gain(step, each, left))
+            remedy = max(remedies, key=lambda candidate: _gain(step, candidate, left))
             remedies.remove(remedy)
             gain = _gain(step, remedy, left)
             if gain * step.usual.own_share < _least_gain(step, remedy):
                 continue
             for call, part, launch in remedy.savings:
                 left[call] = left[call][0] * (1 - part), left[call][1] * (1 - launch)
-            # A finding is known by its subject, so only the best of each is named.
-            if remedy.subject not in named:
-                named.add(remedy.subject)
+            # A finding is known by its subject, so only the best of each is named. So is only one slow op.
+            key = remedy.subject if remedy.kind == "waste" else remedy.kind
+            if key not in named:
+                named.add(key)
                 yield _describe(step, remedy, gain)
 
 
@@ -52,7 +52,7 @@ def _least_gain(step: StepCost, remedy: Remedy) -> float:
     """Of a step without its waits for the host. A rare kind of step must gain for the others too."""
     every = step.process.usual[step.usual.name]
     share = max(LEAST_SHARE, remedy.least_share)
-    return max(share * every.time_ns * every.own_share, _LEAST_NS * every.steps) / max(step.usual.steps, 1)
+    return share * every.time_ns * every.own_share / max(step.usual.steps, 1)
 
 
 def _which_steps(step: StepCost) -> str:
@@ -65,7 +65,7 @@ def _which_steps(step: StepCost) -> str:
 def _gain(step: StepCost, remedy: Remedy, left: _Left) -> float:
     saved = remedy.more_work_ns + sum(call.work * part * left[call][0] for call, part, _ in remedy.savings)
     launches = sum(call.launch * part * left[call][1] for call, _, part in remedy.savings)
-    return min(step.gain(saved, launches) + sum(remedy.more_ns.values()), _MOST_SHARE * step.step_ns)
+    return min(step.gain(saved, launches) + sum(remedy.more_ns.values()), step.step_ns)
 
 
 def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
@@ -91,11 +91,12 @@ def _describe(step: StepCost, remedy: Remedy, gain: float) -> Candidate:
         for (phase, function), time in places.items()
     ]
     return Candidate(
-        kind="waste",
+        kind=remedy.kind,
         title=f"{_which_steps(step)} {remedy.does.replace('{at}', at(blamed))}.",
         advice=remedy.advice,
         subject=remedy.subject,
-        site=blamed.row.site or blamed.row.library_site or None,
+        share_is_bound=True,
+        site=remedy.site or blamed.row.site or blamed.row.library_site or None,
         step_name=usual.name,
         blamed=blamed.row.caller,
         claims=claims,

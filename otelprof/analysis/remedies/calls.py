@@ -16,9 +16,12 @@ from otelprof.tables.site import NO_SITE, Site
 
 Shape = tuple[int, ...]
 
-_FIGURES = ("calls", "outer_calls", "charged_calls", "flops", "bytes", "host_ns")
+_FIGURES = ("calls", "outer_calls", "charged_calls", "rounds", "constant_calls", "flops", "bytes", "host_ns")
+# The bits that a number in TF32 has.
+TF32 = 19
 _PRODUCT = re.compile(r"aten::((add|b|badd|baddb)?mm$|convolution|_scaled_dot_product_)")
 _WIDTHS = {"double": 64, "float": 32, "c10::Half": 16, "c10::BFloat16": 16}
+_SHAPE = re.compile(r"\[\d[\d, ]*\]")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -42,6 +45,11 @@ class Call:
     # Those that Python or autograd made, and all that its times cover.
     outer_calls: float = 0
     charged_calls: float = 0
+    # See `OpRow`.
+    rounds: float = 0
+    constant_calls: float = 0
+    # The share of the recorded steps that have it, with these shapes.
+    presence: float = 0
     flops: float = 0
     bytes: float = 0
     host_ns: float = 0
@@ -60,6 +68,11 @@ class Call:
     def shapes(self) -> list[Shape]:
         """Of its tensors that have dimensions."""
         return [shape for shape, _ in _tensors(self.row.shapes, self.row.dtypes)]
+
+    @property
+    def listed_shapes(self) -> list[Shape]:
+        """Of all its tensors, also those within lists."""
+        return [tuple(json.loads(shape)) for shape in _SHAPE.findall(self.row.shapes)]
 
     @functools.cached_property
     def width(self) -> int:
@@ -111,6 +124,7 @@ def of_steps(steps: Iterable[Iterable[OpRow]]) -> list[Call]:
             for figure in _FIGURES:
                 setattr(mean, figure, getattr(mean, figure) + getattr(call, figure) / len(each_step))
             mean.device_ns += call.device_ns / max(with_kernels, 1)
+            mean.presence += 1 / len(each_step)
             mean.turns = max(mean.turns, call.turns)
     times = [total({_place_of(call): call.host_ns} for call in calls.values()) for calls in each_step]
     for place, own in grouped(means.values(), _place_of).items():
@@ -136,6 +150,8 @@ def _of_one_step(rows: Iterable[OpRow]) -> dict[tuple[object, ...], Call]:
         call.calls += row.calls
         call.outer_calls += row.outer_calls
         call.charged_calls += row.charged_calls
+        call.rounds += row.rounds
+        call.constant_calls += row.constant_calls
         call.flops += row.flops
         call.bytes += row.bytes
         call.host_ns += row.charged_host_ns

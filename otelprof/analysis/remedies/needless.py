@@ -1,6 +1,7 @@
 """Work whose result is never used, or is known already."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call
@@ -12,9 +13,13 @@ from otelprof.tables.rows import grouped
 # A backward formula never calls these, so in a backward pass they are the forward pass again.
 _LAYERS = ("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d")
 # It leaves room for larger batches, and for gaps between the allocator's blocks.
-_MOST_OF_DEVICE = 0.8
+_MOST_OF_MEMORY = 0.8
 _TABLES = ("aten::arange", "aten::linspace", "aten::eye", "aten::tril", "aten::triu")
-_RANDOM = ("aten::uniform_", "aten::normal_", "aten::bernoulli_", "aten::random_", "aten::randperm")
+# The ops with which torch.distributions checks a constraint.
+_CHECKS = frozenset(
+    f"aten::{op}"
+    for op in ("_is_all_true", "is_nonzero", "all", "eq", "ge", "gt", "le", "lt", "__and__", "remainder")
+)
 
 
 def unused_gradients(step: StepCost) -> Iterator[Remedy]:
@@ -45,7 +50,7 @@ def recomputation(step: StepCost) -> Iterator[Remedy]:
     # An op writes at most about half of the bytes that it moves.
     needed = sum(call.bytes for call in again) / 2 / max(step.backward_passes, 1)
     if needed < _spare_bytes(step):
-        how = ", or pass gradient_checkpointing=False to a Trainer" * uses_transformers(step)
+        how = ", or pass gradient_checkpointing=False to a Trainer" if uses_transformers(step) else ""
         yield Remedy(
             "no_checkpointing",
             "run their forward pass again during the backward pass, mostly{at}",
@@ -62,31 +67,47 @@ def _signature(call: Call) -> tuple[str, str, str]:
 
 
 def _spare_bytes(step: StepCost) -> float:
-    """The host's limit is unknown, so there only a small rise counts as safe."""
+    process = step.process
     if not step.is_on_device:
-        return step.process.host_memory.peak_bytes / 4
+        used_bytes = process.host_memory.peak_bytes
+        room_bytes = (process.free_host_bytes or 0) / process.ranks_on_host
+        return _MOST_OF_MEMORY * (used_bytes + room_bytes) - used_bytes
     devices = step.process.device_memory.values()
-    used = max(devices, key=lambda each: each.peak_bytes, default=None)
-    return _MOST_OF_DEVICE * used.capacity_bytes - used.peak_bytes if used else 0
+    used = max(devices, key=lambda memory: memory.peak_bytes, default=None)
+    return _MOST_OF_MEMORY * used.capacity_bytes - used.peak_bytes if used else 0
 
 
 def constants(step: StepCost) -> Iterator[Remedy]:
-    # Only a backward pass shows which lines do not depend on the model.
-    if not any(call.is_backward for call in step.calls):
-        return
-    placed = (call for call in step.calls if call.line and call.row.phase in ("forward", "backward"))
-    for calls in grouped(placed, lambda call: call.line.whole_function).values():
-        is_part_of_model = any(call.is_backward for call in calls)
-        for own in grouped(calls, lambda call: call.line).values() if is_part_of_model else [calls]:
-            table = next((call for call in own if call.row.caller in _TABLES), None)
-            if table and not any(
-                call.is_backward or call.is_product or call.row.op in _RANDOM for call in own
-            ):
-                yield Remedy(
-                    "precompute",
-                    f"build tensors from {table.row.caller}{{at}}, and those get no gradient",
-                    "If they are the same in every step, build them once and keep them with register_buffer.",
-                    [Saving(call, 1, 1) for call in own],
-                    table,
-                    least_share=0.1,
-                )
+    constant = (
+        call
+        for call in step.calls
+        if call.line and not call.is_backward and math.isclose(call.constant_calls, call.calls)
+    )
+    for calls in grouped(constant, lambda call: call.line.whole_function).values():
+        table = next((call for call in calls if call.row.caller in _TABLES), None)
+        # Shapes that follow the batch show that the values do too.
+        if table and len(step.recording.steps) > 1 and all(math.isclose(call.presence, 1) for call in calls):
+            yield Remedy(
+                "precompute",
+                f"build tensors from {table.row.caller}{{at}}, of the same shapes each time and from no "
+                "input or weight",
+                "Build them once, and keep them with register_buffer.",
+                [Saving(call, 1, 1) for call in calls],
+                table,
+                least_share=0.1,
+            )
+
+
+def validation(step: StepCost) -> Iterator[Remedy]:
+    """In torch, only `torch.distributions` calls `_is_all_true` outside another op."""
+    checks = [call for call in step.calls if call.row.op == "aten::_is_all_true" and call.outer_calls]
+    lines = {call.line for call in checks}
+    if checks:
+        yield Remedy(
+            "no_validation",
+            f"check the arguments of torch.distributions {sum(call.calls for call in checks):,.0f} times, "
+            "mostly{at}",
+            "Call torch.distributions.Distribution.set_default_validate_args(False) at the start. A NaN in "
+            "a distribution then raises no error.",
+            [Saving(call, 1, 1) for call in step.calls if call.line in lines and call.row.caller in _CHECKS],
+        )

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from otelprof.analysis.claims.candidate import Part
 from otelprof.analysis.remedies.calls import Call
 from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.tables.site import NO_SITE, Site
 
 NUMERICS = "This changes the numerics."
 
 
 class Saving(NamedTuple):
-    """The parts of a call's work and of its launches that a change would save."""
+    """The parts of a call's work and of its launches that a change could save at most."""
 
     call: Call
     work: float
@@ -35,6 +36,9 @@ class Remedy:
     least_share: float = 0
     # The part of the account that it saves from, if a finding of another kind may claim the same.
     part: Part = ()
+    # The line to edit, if that is not where the ops run.
+    site: Site = NO_SITE
+    kind: str = "waste"
 
 
 def at(call: Call) -> str:

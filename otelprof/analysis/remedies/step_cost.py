@@ -1,23 +1,22 @@
 """What the ops of a usual step cost, and what a step would gain if they took less."""
 
 import heapq
+import re
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies import calls, peaks
-from otelprof.analysis.remedies.calls import Call
+from otelprof.analysis.remedies.calls import TF32, Call
 from otelprof.tables.process import Process
 from otelprof.tables.profile import like_steps
 from otelprof.tables.rows import COMPUTING, OpRow, Row, grouped, without_pauses
 
-# On the host: what dispatching an op takes, and what Python takes around a call.
-_DISPATCH_NS = 1000
-_LEAST_PYTHON_NS, _MOST_PYTHON_NS = 2000, 10_000
 # Any core with 256-bit vectors reaches these.
 _CORE_FLOPS, _CORE_BANDWIDTH = 30e9, 10e9
 # Smaller calls say little of the machine's rates.
 _LARGE_CALL_NS, _LARGE_CALL_BYTES = 50_000, 2**22
-# A well-tuned kernel reaches about this part of a data sheet's rates, and none takes less than this time.
-EFFICIENCY, _LEAST_KERNEL_NS = 0.6, 2000
+# No kernel takes less than this time.
+_LEAST_KERNEL_NS = 2000
+_TF32_KERNEL = re.compile("tf32|s1688")
 # Each kind of step that is looked at has its ops decoded.
 _MAX_KINDS = 2
 
@@ -52,6 +51,9 @@ class StepCost:
         self.is_on_device = self.has_kernels or any(on_device)
         self.phases = without_pauses(usual.means(usual.phases_ns))
         self.step_ns = sum(self.phases.values())
+        self.peaks = peaks.of(process.device_name)
+        for call in filter(self._runs_in_tf32, self.calls):
+            call.width = TF32
         self._time_host()
         self._find_rates()
         if self.is_on_device and not self.has_kernels:
@@ -72,35 +74,62 @@ class StepCost:
     def is_host_bound(self) -> bool:
         return not self.is_on_device or self.gain(0, self.launch_ns) > self.work_ns
 
+    def _runs_in_tf32(self, call: Call) -> bool:
+        if not (self.is_on_device and call.is_product and call.width == 32):
+            return False
+        if call.row.kernels:
+            return any(_TF32_KERNEL.search(kernel) for kernel in call.row.kernels)
+        op = "conv" if call.row.op.startswith("aten::convolution") else "matmul"
+        return op in self.process.ops_in_tf32 and bool(self.peaks.tf32_flops or not self.peaks.flops)
+
     def _time_host(self) -> None:
-        """Splits each call's time into its work and its launch. The rest of a phase is Python's."""
+        """Splits each call's time into its work and its launch, which includes the Python around it."""
         for phase, own in self._by_phase.items():
             scale = self.recording.scale(self.usual, phase) / max(self.usual.steps, 1)
             for call in own:
                 call.host_ns *= scale
-            spare = self.phases.get(phase, 0) - sum(call.host_ns for call in own)
-            python = min(max(spare, 0) / max(sum(call.outer_calls for call in own), 1), _MOST_PYTHON_NS)
+        if self.is_on_device:
+            # A device's phases say nothing of Python's time in them.
+            for call in self.calls:
+                call.work, call.launch = call.device_ns, call.host_ns
+            return
+        # The quickest op that computes shows what any op takes, however small its tensors are.
+        least_ns = min(
+            (call.host_ns / call.charged_calls for call in self.calls if call.flops and call.host_ns),
+            default=0,
+        )
+        for phase, own in self._by_phase.items():
+            python_ns = self._python_ns(phase, own) / max(sum(call.outer_calls for call in own), 1)
             for call in own:
-                if self.is_on_device:
-                    # A device's phases say nothing of the host's time in them.
-                    call.work = call.device_ns
-                    call.launch = call.host_ns + min(python, _LEAST_PYTHON_NS) * call.outer_calls
-                else:
-                    dispatch = min(_DISPATCH_NS * call.charged_calls, call.host_ns)
-                    call.work, call.launch = call.host_ns - dispatch, dispatch + python * call.outer_calls
+                dispatch_ns = min(least_ns * call.charged_calls, call.host_ns)
+                call.work, call.launch = (
+                    call.host_ns - dispatch_ns,
+                    dispatch_ns + python_ns * call.outer_calls,
+                )
+
+    def _python_ns(self, phase: str, own: list[Call]) -> float:
+        """A phase's time outside its ops, without the lines that stack samples found to run no op."""
+        lines_with_ops = {call.row.site for call in own}
+        elsewhere_ns = sum(
+            line.time_ns
+            for line in self.usual.lines
+            if line.phase == phase and not line.thread and not line.in_model
+            if line.site not in lines_with_ops
+        )
+        outside_ops_ns = self.phases.get(phase, 0) - sum(call.host_ns for call in own)
+        return max(outside_ops_ns - elsewhere_ns / max(self.usual.steps, 1), 0)
 
     def _find_rates(self) -> None:
         """Those that the device is known to reach, or the best of this run if that is more."""
-        process = self.process
-        known = peaks.of(process.device_name)
+        process, known = self.process, self.peaks
         self.knows_rates = not self.is_on_device or bool(
             (process.peak_flops or known.flops) and (process.peak_bandwidth or known.bandwidth)
         )
-        large = [each for each in self.calls if each.work > _LARGE_CALL_NS * each.calls]
+        large = [call for call in self.calls if call.work > _LARGE_CALL_NS * call.calls]
 
         def best(width: int) -> float:
-            products = (each for each in large if each.is_product and each.width == width)
-            return max((1e9 * each.flops / each.work for each in products), default=0)
+            products = (call for call in large if call.is_product and call.width == width)
+            return max((1e9 * call.flops / call.work for call in products), default=0)
 
         if self.is_on_device:
             # Only the ratios of an unknown device matter, and those of an A100 are typical.
@@ -117,26 +146,25 @@ class StepCost:
         self.flops_by_width = {
             64: max(single / 2, best(64)),
             32: single,
+            TF32: max(known.tf32_flops or narrow / 2, best(TF32)),
             16: narrow,
             8: max(2 * narrow, best(8)),
         }
         streaming = (
-            each for each in large if not each.is_product and each.bytes > _LARGE_CALL_BYTES * each.calls
+            call for call in large if not call.is_product and call.bytes > _LARGE_CALL_BYTES * call.calls
         )
         # What fits in a device's cache is faster than its memory.
-        seen = max((1e9 * each.bytes / each.work for each in streaming), default=0) * (not known.bandwidth)
+        seen = max((1e9 * call.bytes / call.work for call in streaming), default=0) * (not known.bandwidth)
         self.bandwidth = process.peak_bandwidth or max(bandwidth, seen, _CORE_BANDWIDTH)
 
     def _estimate_kernels(self) -> None:
         """With no kernel times, the device's time in each phase is divided by the floors of its ops."""
         idle = self.idle or {}
         for phase, own in self._by_phase.items():
-            own = [each for each in own if each.bytes and each.is_on_one_device]
-            times = [max(self.floor_of(each), _LEAST_KERNEL_NS * each.calls) for each in own]
+            own = [call for call in own if call.bytes and call.is_on_one_device]
+            times = [max(self.floor_of(call), _LEAST_KERNEL_NS * call.calls) for call in own]
             busy = max(self.phases.get(phase, 0) - idle.get(phase, 0), 0)
             scale = busy / max(sum(times), 1)
-            # The rest is taken by ops that have no formula.
-            scale = min(scale, 2 / EFFICIENCY) if self.knows_rates else scale
             for call, time in zip(own, times, strict=True):
                 call.work = scale * time
 
@@ -158,5 +186,5 @@ class StepCost:
         starved = sum(time for phase, time in (self.idle or {}).items() if phase in COMPUTING)
         host = self.launch_ns if self.idle is None else min(self.launch_ns, self.work_ns)
         host = self.work_ns + starved if starved > self.work_ns / 10 else host
-        saved_on_host = launches * min(host / max(self.launch_ns, 1), 2)
+        saved_on_host = launches * host / max(self.launch_ns, 1)
         return max(host, self.work_ns) - max(host - saved_on_host, self.work_ns - work)

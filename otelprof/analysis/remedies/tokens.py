@@ -1,7 +1,6 @@
 """Tokens that need not be computed: padding, and those that have been computed before."""
 
 import itertools
-import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from otelprof.analysis.remedies.remedy import Remedy, uses_transformers, with_fe
 from otelprof.analysis.remedies.step_cost import StepCost
 
 # Samples of different lengths always leave some.
-_LEAST_PADDING = 1 / 3
+_LEAST_PADDING = 1 / 4
 _LEAST_TOKENS = 4
 _MODEL_PHASES = ("forward", "backward", "no_grad", "prefill", "decode", "other")
 
@@ -34,9 +33,14 @@ def padding(step: StepCost) -> Iterator[Remedy]:
         advice, saved = "Pad each batch only to its longest sample", trimmed
         advice += ', with padding="longest" or DataCollatorWithPadding.' if uses_transformers(step) else "."
     else:
-        # Groups of like length still keep about a tenth.
-        advice, saved = "Put samples of like length in one batch, or pack them.", share - 0.1 * (1 - share)
-    sizes = {size for call in lookups for size in (call.shapes[1][1], math.prod(call.shapes[1]))}
+        advice, saved = "Put samples of like length in one batch, or pack them.", share
+    # A language model's head leaves out the last position, which predicts nothing.
+    sizes = {
+        rows * length
+        for batch, positions in (call.shapes[1] for call in lookups)
+        for length in (positions, positions - 1)
+        for rows in (1, batch)
+    }
     calls = (
         call
         for call in step.calls
@@ -52,7 +56,7 @@ def padding(step: StepCost) -> Iterator[Remedy]:
 
 
 def no_cache(step: StepCost) -> Iterator[Remedy]:
-    if step.backward_passes or not (lookups := _lookups(step)):
+    if step.backward_passes or not (lookups := _lookups(step)) or not _predicts_tokens(step, lookups):
         return
     does = "run the model{at} on all the tokens so far for each new one"
     advice = (
@@ -69,6 +73,12 @@ def no_cache(step: StepCost) -> Iterator[Remedy]:
         yield Remedy(
             "kv_cache", does, advice, with_fewer_tokens(step, later, saved), lookups[0].at_users_line()
         )
+
+
+def _predicts_tokens(step: StepCost, lookups: list[Call]) -> bool:
+    """A product gives a score to each token of the vocabulary. An encoder has none, and no cache either."""
+    vocabulary = max(call.shapes[0][0] for call in lookups)
+    return any(call.is_product and call.shapes and call.shapes[-1][-1] == vocabulary for call in step.calls)
 
 
 def _grows_from_step_to_step(step: StepCost) -> bool:

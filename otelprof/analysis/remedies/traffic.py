@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call, Shape
-from otelprof.analysis.remedies.remedy import Remedy, Saving, uses_transformers
+from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to, uses_transformers
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.tables.groupings import UsualStep
 from otelprof.tables.rows import grouped
@@ -20,7 +20,9 @@ def _beside(step: StepCost, call: Call, shape: Shape) -> list[Call]:
     """The calls of the same function that take a tensor like this."""
     function = call.line.whole_function
     return [
-        each for each in step.calls if each.has_tensor_like(shape) and each.line.whole_function == function
+        other
+        for other in step.calls
+        if other.has_tensor_like(shape) and other.line.whole_function == function
     ]
 
 
@@ -32,11 +34,14 @@ def attention(step: StepCost) -> Iterator[Remedy]:
     )
     for own in grouped(weights, lambda call: call.line.whole_function).values():
         scores = {call.shapes[0] for call in own if len(call.shapes[0]) > 2}
-        calls = list(dict.fromkeys(each for shape in scores for each in _beside(step, own[0], shape)))
-        # On the CPU, torch has no fused attention with dropout.
-        falls_back = not step.is_on_device and any(call.row.op == "aten::bernoulli_" for call in calls)
+        calls = list(dict.fromkeys(other for shape in scores for other in _beside(step, own[0], shape)))
+        # On the CPU, torch has no fused attention with dropout, or with a bias that is trained.
+        falls_back = not step.is_on_device and any(
+            call.row.op == "aten::bernoulli_" or (call.is_backward and call.row.op == "aten::sum")
+            for call in calls
+        )
         if any(call.row.op == "aten::bmm" for call in calls) and not falls_back:
-            library = ' In transformers, pass attn_implementation="sdpa".' * uses_transformers(step)
+            library = ' In transformers, pass attn_implementation="sdpa".' if uses_transformers(step) else ""
             # That module averages the weights of its heads, in order to return them.
             if any(call.row.caller == "aten::mean" for call in calls):
                 library += " In nn.MultiheadAttention, pass need_weights=False."
@@ -45,50 +50,60 @@ def attention(step: StepCost) -> Iterator[Remedy]:
                 f"compute attention by hand{{at}}, and write scores of {list(max(scores, key=math.prod))}",
                 "Use torch.nn.functional.scaled_dot_product_attention, which also "
                 f"needs less memory.{library}",
-                [Saving(call, 0.25 if call.is_product else 0.85, 0.7) for call in calls],
+                [Saving(call, down_to(call, step.compute_ns(call)), 1 - 1 / len(calls)) for call in calls],
                 own[0],
+                least_share=0.1,
             )
 
 
 def one_hot(step: StepCost) -> Iterator[Remedy]:
     for call in step.calls:
         if call.row.caller == "aten::one_hot" and call.row.op == "aten::scatter_" and call.shapes:
-            calls = _beside(step, call, call.shapes[0])
-            if any(each.is_product and not each.is_backward for each in calls):
+            calls, classes = _beside(step, call, call.shapes[0]), call.shapes[0][-1]
+            if classes < _LEAST_BLOW_UP:
+                continue
+            if any(other.is_product and not other.is_backward for other in calls):
                 yield Remedy(
                     "embedding",
-                    f"multiply one-hot vectors of {call.shapes[0][-1]:,}{{at}} with a matrix",
+                    f"multiply one-hot vectors of {classes:,}{{at}} with a matrix",
                     "Look the rows up, with nn.Embedding or by indexing.",
-                    [Saving(each, 0.95) for each in calls],
+                    [Saving(other, 1 - 1 / classes) for other in calls],
                     call,
                 )
-            elif any(each.row.op == "aten::mul" for each in calls):
+            elif any(other.row.op == "aten::mul" for other in calls):
                 yield Remedy(
                     "gather",
-                    f"pick values by multiplying with one-hot vectors of {call.shapes[0][-1]:,}{{at}}",
+                    f"pick values by multiplying with one-hot vectors of {classes:,}{{at}}",
                     "Use gather(), or give F.cross_entropy the indices of the classes.",
-                    [Saving(each, 0.9) for each in calls if each.line == call.line and not each.is_product],
+                    [
+                        Saving(other, 1 - 1 / classes)
+                        for other in calls
+                        if other.line == call.line and not other.is_product
+                    ],
                     call,
                 )
 
 
 def broadcast(step: StepCost) -> Iterator[Remedy]:
     for call in (
-        each for each in step.calls if each.row.op in ("aten::sub", "aten::mul") and not each.is_backward
+        other for other in step.calls if other.row.op in ("aten::sub", "aten::mul") and not other.is_backward
     ):
         sizes = itertools.zip_longest(*(shape[::-1] for shape in call.shapes), fillvalue=1)
         result = tuple(map(max, sizes))[::-1]
-        if len(result) < 3 or math.prod(result) < _LEAST_BLOW_UP * max(map(math.prod, call.shapes)):
+        blow_up = math.prod(result) / max(max(map(math.prod, call.shapes), default=0), 1)
+        if len(result) < 3 or blow_up < _LEAST_BLOW_UP:
             continue
         calls = [call, *_beside(step, call, result)]
-        if any(each.row.caller in ("aten::sum", "aten::mean", "aten::linalg_vector_norm") for each in calls):
+        if any(
+            other.row.caller in ("aten::sum", "aten::mean", "aten::linalg_vector_norm") for other in calls
+        ):
             # Its gradient is as large, before it is summed.
-            calls += [each for each in step.calls if each.is_backward and each.line == call.line]
+            calls += [other for other in step.calls if other.is_backward and other.line == call.line]
             yield Remedy(
                 "matrix_product",
                 f"broadcast two tensors to {list(result)}{{at}}, and then reduce that",
                 "Use a matrix product, torch.einsum or torch.cdist, which never hold that tensor.",
-                [Saving(each, 0.95) for each in dict.fromkeys(calls) if not each.is_product],
+                [Saving(other, 1 - 1 / blow_up) for other in dict.fromkeys(calls) if not other.is_product],
                 call,
             )
 
@@ -110,7 +125,7 @@ def copies(step: StepCost) -> Iterator[Remedy]:
                 f"copy tensors of {list(top.shapes[0])} {what}{{at}}",
                 "Keep one layout and one type throughout, convert what does not change once before the loop, "
                 "and use views such as expand() where they do.",
-                [Saving(call, 0.9, 0.9) for call in own + backward],
+                [Saving(call, 1, 1) for call in own + backward],
                 top,
                 least_share=0.2,
             )
@@ -151,12 +166,12 @@ def elementwise_chain(step: StepCost) -> Iterator[Remedy]:
             chain = [call for call in own if call.flops and call.outer_calls and not call.is_backward]
             if len({call.row.op for call in chain}) < 3 or any(call.is_product for call in own):
                 continue
-            if _passes(chain) >= _LEAST_CHAIN / 2:
+            if (passes := _passes(chain)) >= _LEAST_CHAIN / 2:
                 yield Remedy(
                     "fuse_elementwise",
                     "pass over the same tensors many times, with one elementwise op after another{at}",
                     "Use a built-in that does it in one op, such as F.gelu, F.layer_norm or F.cross_entropy, "
                     "or wrap that function in torch.compile.",
-                    [Saving(call, 0.75, 0.75) for call in own],
+                    [Saving(call, 1 - 1 / passes, 1 - 1 / len(chain)) for call in own],
                     least_share=0.15,
                 )

@@ -8,8 +8,10 @@ from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving, uses_tra
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.tables.rows import grouped
 
-# The part of its memory traffic that one kernel saves: over an op at a time, and over torch's `foreach` ops.
-_FUSED = {"Adam": (0.7, 0.55), "AdamW": (0.7, 0.55), "Adagrad": (0.5, 0)}
+# A fused update reads a parameter, its gradient and its state, and writes all but the gradient.
+_FUSED_PASSES = {"Adam": 7, "AdamW": 7, "Adagrad": 5}
+# `addcdiv_` reads three tensors and writes one, each as large as the parameters.
+_PASSES_OF_ADDCDIV = 4
 _MOST_ROWS_USED = 0.1
 
 
@@ -18,23 +20,30 @@ def fused_optimizer(step: StepCost) -> Iterator[Remedy]:
         found = re.fullmatch(r"Optimizer\.step#(\w+)\.step", name)
         # A closure runs the model inside the optimizer's range.
         calls = [call for call in calls if call.row.phase == "optimizer" and not call.module]
-        # Another library's optimizer may have the same name.
-        is_torchs = any(call.row.op.removeprefix("aten::_foreach_").endswith("addcdiv_") for call in calls)
-        if found and is_torchs and (saved := _FUSED.get(found[1], (0, 0))[step.is_on_device]):
-            how = f"Pass fused=True to {found[1]}"
-            yield Remedy(
-                "fused_optimizer",
-                f"update their parameters with {found[1]}{{at}}, which is not fused and "
-                "reads each of them many times",
-                how + (', or optim="adamw_torch_fused" to a Trainer.' if uses_transformers(step) else "."),
-                [Saving(call, saved, 0.8) for call in calls],
-            )
+        # Another library's optimizer may have the same name, but not this op.
+        last_ops = [call for call in calls if call.row.op.endswith("addcdiv_") and call.bytes]
+        if not (found and found[1] in _FUSED_PASSES and last_ops):
+            continue
+        # torch has a fused Adagrad only for the CPU.
+        if found[1] == "Adagrad" and step.is_on_device:
+            continue
+        parameter_bytes = sum(call.bytes for call in last_ops) / _PASSES_OF_ADDCDIV
+        saved = max(1 - _FUSED_PASSES[found[1]] * parameter_bytes / sum(call.bytes for call in calls), 0)
+        how = f"Pass fused=True to {found[1]}"
+        yield Remedy(
+            "fused_optimizer",
+            f"update their parameters with {found[1]}{{at}}, which is not fused and "
+            "reads each of them many times",
+            how + (', or optim="adamw_torch_fused" to a Trainer.' if uses_transformers(step) else "."),
+            [Saving(call, saved, 1) for call in calls],
+        )
 
 
 def zeroed_gradients(step: StepCost) -> Iterator[Remedy]:
     zeroing = [call for call in step.calls if call.row.range.startswith("Optimizer.zero_grad#")]
     # On the host, new gradients cost page faults, which can take longer than zeroing the old ones.
-    if zeroing and step.is_on_device:
+    # A CUDA graph needs its gradients to stay where they are.
+    if zeroing and step.is_on_device and not step.process.has_phase("graph"):
         adding = (
             call for call in step.calls if call.row.backward_node.endswith("AccumulateGrad") and call.bytes
         )
@@ -49,7 +58,10 @@ def zeroed_gradients(step: StepCost) -> Iterator[Remedy]:
 
 
 def sparse_gradients(step: StepCost) -> Iterator[Remedy]:
-    if not any(call.row.op.endswith("dense_backward") for call in step.calls):
+    ops = {call.row.op for call in step.calls}
+    # Neither NCCL nor the clipping of gradients takes sparse tensors.
+    needs_dense = "aten::_foreach_norm" in ops or (step.is_on_device and step.process.world_size > 1)
+    if needs_dense or not any(op.endswith("dense_backward") for op in ops):
         return
     lookups = (
         call
@@ -74,7 +86,7 @@ def sparse_gradients(step: StepCost) -> Iterator[Remedy]:
                 f"at least {math.floor(100 * (1 - used))}% get only zeros",
                 "Give the embedding sparse=True, and update it with SparseAdam, Adagrad or plain SGD. Rows "
                 f"that are not used then get no momentum or weight decay. {NUMERICS}",
-                [Saving(call, 1 - 3 * used) for call in later],
+                [Saving(call, 1 - used) for call in later],
                 own[0],
                 least_share=0.25,
             )
@@ -85,8 +97,8 @@ def gradient_sync(step: StepCost) -> Iterator[Remedy]:
     wrapped = [call for call in step.calls if call.row.range == "DistributedDataParallel.forward"]
     if passes < 2 or not (wrapped and memory and memory.gradient_bytes and step.recent):
         return
-    sums = [each for row in step.recent for each in row.collectives if each.kind == "all_reduce"]
-    reduced = sum(each.bytes for each in sums) / len(step.recent)
+    sums = [own for row in step.recent for own in row.collectives if own.kind == "all_reduce"]
+    reduced = sum(own.bytes for own in sums) / len(step.recent)
     # A hook may send half as many bytes.
     if reduced > max(0.45 * passes, 1.5) * memory.gradient_bytes:
         saved = 1 - 1 / passes

@@ -32,7 +32,7 @@ def _with_its_gain(candidate: Candidate, is_one_of_several: bool) -> Candidate:
     if candidate.gain_of:
         steps, step_ns = candidate.gain_of
         saved_ns = candidate.claimed_ns / steps
-        gain = f" Changing that would save about {duration(saved_ns)} a step, or {saved_ns / step_ns:.0%}."
+        gain = f" Changing that would save up to {duration(saved_ns)} a step, or {saved_ns / step_ns:.0%}."
     elif (
         candidate.stated_ns
         and candidate.share is not None

@@ -1,0 +1,51 @@
+"""An op that takes far longer than its arithmetic and its memory traffic explain."""
+
+from collections.abc import Iterator
+
+from otelprof.analysis.remedies.calls import Call
+from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to
+from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.analysis.wording import duration, op_with_inputs
+from otelprof.tables.rows import grouped
+
+# Ordinary kernels take a few times their floor.
+_LEAST_FLOORS = 8
+_LEAST_SHARE = 0.15
+# A shorter call is mostly the fixed cost of any op.
+_LEAST_CALL_NS = 50_000
+
+
+def far_above_floor(step: StepCost) -> Iterator[Remedy]:
+    # Without kernels, the time of an op on a device is not measured.
+    if step.is_on_device and not (step.has_kernels and step.knows_rates):
+        return
+    slow = (
+        call
+        for call in step.calls
+        if call.bytes and call.work >= max(_LEAST_FLOORS * step.floor_of(call), _LEAST_CALL_NS * call.calls)
+    )
+    for op, calls in grouped(slow, lambda call: call.row.op).items():
+        top = max(calls, key=lambda call: call.work)
+        time_ns, floor_ns = sum(call.work for call in calls), sum(map(step.floor_of, calls))
+        caller = top.row.called_by.removeprefix("aten::")
+        called_by = f" for {caller}" if top.row.called_by != op else ""
+        yield Remedy(
+            op,
+            f"spend {duration(time_ns)} in {op.removeprefix('aten::')}{called_by}, although its arithmetic "
+            f"and memory traffic need only {duration(floor_ns)}. The costliest call is "
+            f"{op_with_inputs(op, top.row.shapes, top.row.dtypes)}{{at}}",
+            _advice(top, step),
+            [Saving(call, down_to(call, step.floor_of(call))) for call in calls],
+            top,
+            least_share=_LEAST_SHARE,
+            kind="slow_op",
+        )
+
+
+def _advice(call: Call, step: StepCost) -> str:
+    if call.row.op == "aten::bernoulli_" and not step.is_on_device:
+        return (
+            "Random numbers are costly on a CPU. Apply dropout to fewer values, such as only those that are "
+            "not zero, or in fewer places."
+        )
+    return "Give it fewer elements, or measure it with another memory layout, type or implementation."
