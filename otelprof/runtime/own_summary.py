@@ -18,8 +18,11 @@ class Figures(dict[str, Any]):
         return f"<otelprof summary: {self['verdict']!r}>"
 
 
-def summary() -> Figures | None:
-    """Print this process's summary, and return its figures. After a stop, it is of what was recorded last."""
+def summary(*, all: bool = False) -> Figures | None:
+    """Print this process's summary, and return its figures. After a stop, it is of what was recorded last.
+
+    With `all`, every table is printed, and not only one screen.
+    """
     from otelprof.export.report import ExportCounts
 
     if session := THIS_PROCESS.session:
@@ -56,5 +59,5 @@ def summary() -> Figures | None:
     elif packed.left_out:
         log.say(f"the tables are large, so this summary leaves out {packed.left_out}. Run `otelprof summary`")
     found = of_run.analyse(Run([process], is_whole=False))
-    screen.show(found)
+    screen.show(found, in_full=all)
     return Figures(schema.as_json(found))

@@ -1,10 +1,9 @@
 """The sections of a summary that say where a usual step's time goes, and what to change."""
 
-import re
-
 from otelprof.analysis.claims.candidate import Finding
 from otelprof.analysis.detectors.waste import LEAST_SHARE
-from otelprof.analysis.summary.schema import OpFloor, Steps, Summary
+from otelprof.analysis.summary.schema import LineCost, Steps, Summary
+from otelprof.analysis.wording import op_with_inputs
 from otelprof.views.terminal import Terminal, counted, duration
 
 _ROWS = 8
@@ -27,12 +26,9 @@ def short_module(name: str) -> str:
     return name if short == name else f"...{short}"
 
 
-def _described(each: OpFloor) -> str:
-    """As in `mm [8, 16] [16, 4] float`."""
-    shapes = re.findall(r"\[[\d, ]+\]", each.shapes)[:3]
-    types = (name for name in each.dtypes.strip("[]").split(", ") if name and not name.startswith("Scalar"))
-    text = " ".join([each.op.removeprefix("aten::"), *shapes, next(types, "").removeprefix("c10::")])
-    return text.replace(", ", ",")
+def line_and_op(line: LineCost) -> tuple[str, str]:
+    op = " in ".join(filter(None, (line.op.removeprefix("aten::"), short_module(line.module))))
+    return str(line.library_site or line.site), op
 
 
 def _kind_and_subject(finding: Finding) -> str:
@@ -52,7 +48,7 @@ class CostScreen(Terminal):
                 {"saves": True, "finding": False, "where": False},
                 (
                     (
-                        f"{each.share:.0%} of the run",
+                        f"{'up to ' if each.share_is_bound else ''}{each.share:.0%} of the run",
                         _kind_and_subject(each),
                         str(each.site or ""),
                     )
@@ -60,7 +56,7 @@ class CostScreen(Terminal):
                 ),
             )
         elif not gains and any(each.costs and each.name != "window" for each in summary.steps):
-            self.line(f"No known change would save {LEAST_SHARE:.0%} of a usual step, and at least 1 ms.")
+            self.line(f"No known change would save {LEAST_SHARE:.0%} of a step.")
 
     def _lines(self, steps: Steps) -> None:
         if not ((costs := steps.costs) and costs.lines):
@@ -76,8 +72,7 @@ class CostScreen(Terminal):
             {"line": False, "mostly": False, "forward": True, "backward": True},
             (
                 (
-                    str(each.library_site or each.site),
-                    " in ".join(filter(None, (each.op.removeprefix("aten::"), short_module(each.module)))),
+                    *line_and_op(each),
                     *(duration(time) if time else "" for time in (each.forward_ns, each.backward_ns)),
                 )
                 for each in costs.lines[:_ROWS]
@@ -104,7 +99,7 @@ class CostScreen(Terminal):
             {"op": False, "line": False, "calls": True, "time": True, "floor": True, "bound by": False},
             (
                 (
-                    _described(each),
+                    op_with_inputs(each.op, each.shapes, each.dtypes),
                     each.site.place(),
                     f"{each.calls:,.0f}",
                     duration(each.time_ns),

@@ -50,20 +50,20 @@ def _breakdown_row(device: Device) -> list[str]:
 
 
 class RankScreen(Terminal):
-    def _ranks(self, summary: Summary) -> None:
+    def _ranks(self, summary: Summary, most: int) -> None:
         if summary.missing_ranks:
             self.heading(
                 f"No {summary.source or 'summary'} here from these ranks: {spans_of(summary.missing_ranks)}"
             )
             if not summary.source:
                 self.line("  They write to another folder or host, or ended before their first step.")
-        if len(summary.ranks) < 2 or summary.source:
+        if len(summary.ranks) < 2 or summary.source or not most:
             return
         late = summary.late_rank
         self.heading("Ranks" + (f": rank {late} is the late one" if late is not None else ""))
         latest = (each for each in summary.ranks if each.attempt == summary.attempt)
         ranks = sorted(latest, key=lambda rank: (rank.rank != late, rank.waiting_ns_per_step))
-        own = total(without_pauses(rank.phase_ns_per_step) for rank in ranks[:_ROWS])
+        own = total(without_pauses(rank.phase_ns_per_step) for rank in ranks[:most])
         phases = [
             phase for phase in own if phase not in ("collective", "rank", "process", "steps", "waiting")
         ][:_PHASE_COLUMNS]
@@ -82,7 +82,7 @@ class RankScreen(Terminal):
                     duration(rank.waiting_ns_per_step),
                     *(duration(rank.phase_ns_per_step.get(phase, 0)) for phase in phases),
                 )
-                for rank in ranks[:_ROWS]
+                for rank in ranks[:most]
             ),
         )
 

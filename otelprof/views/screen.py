@@ -1,4 +1,4 @@
-"""The sections of a summary on a terminal."""
+"""A summary in full, on a terminal."""
 
 import re
 from collections import defaultdict
@@ -7,32 +7,24 @@ from collections.abc import Mapping
 from otelprof._native import format_bytes
 from otelprof.analysis.summary.schema import Module, Op, Steps, Summary
 from otelprof.tables.rows import COMPUTING, without_pauses
+from otelprof.views import overview
 from otelprof.views.costs import CostScreen, short_module
 from otelprof.views.memory import MemoryScreen
 from otelprof.views.ranks import RankScreen
+from otelprof.views.steps import StepScreen, name_of_part, worth_showing
 from otelprof.views.terminal import counted, duration
 
 _ROWS = 8
 _MODULE_ROWS = 12
 _WAITS = {"core": "busy cores", "quota": "the CPU quota", "paused": "pauses", "gil": "the GIL"}
-_PARTS = {
-    "start_up": "start-up",
-    "between_steps": "between steps",
-    "between_attempts": "between attempts",
-    "eval": "evaluation",
-    "checkpoint": "checkpoints",
-    "after_last_step": "after the last step",
-}
 
 
-def show(summary: Summary, stderr: bool = False) -> None:
-    _Screen(stderr).show(summary)
-
-
-def _worth_showing(every: list[Steps]) -> list[Steps]:
-    """Windows beside other steps hold only the ops between those, which often take next to no time."""
-    most = max((steps.count * steps.mean_ns for steps in every), default=0)
-    return [steps for steps in every if steps.name != "window" or steps.count * steps.mean_ns >= most / 100]
+def show(summary: Summary, stderr: bool = False, in_full: bool = False) -> None:
+    # Dumps and snapshots have no steps, and their few tables are all that there is to show.
+    if in_full or summary.source:
+        _Screen(stderr).show(summary)
+    else:
+        overview.show(summary, stderr)
 
 
 def _cost(module: Module) -> float:
@@ -72,23 +64,19 @@ def _gpu_time(op: Op) -> str:
     return duration(op.gpu_ns_per_step) if op.gpu_ns_per_step else ""
 
 
-class _Screen(CostScreen, MemoryScreen, RankScreen):
+class _Screen(StepScreen, CostScreen, MemoryScreen, RankScreen):
     def show(self, summary: Summary) -> None:
-        self.line(summary.verdict, "bold")
-        if summary.advice:
-            self.line(f"Try: {summary.advice}")
-        if summary.findings[1:]:
+        if others := self._verdict(summary):
             self.heading("Other findings")
-        for finding in summary.findings[1:_ROWS]:
-            self.indented(finding.title, by=2, style="")
-            self.indented(f"Try: {finding.advice}")
+        for finding in others:
+            self._finding(finding)
         self._best_changes(summary)
-        shown = _worth_showing(summary.steps)
+        shown = worth_showing(summary.steps)
         for steps in shown:
             self._steps(steps)
         self._incidents(summary)
         self._run(summary)
-        self._ranks(summary)
+        self._ranks(summary, _ROWS)
         self._collectives(summary)
         for steps in shown:
             self._functions(steps)
@@ -106,22 +94,9 @@ class _Screen(CostScreen, MemoryScreen, RankScreen):
             self._footer(summary)
 
     def _steps(self, steps: Steps) -> None:
-        start_up = f", of which the first took {duration(steps.start_up_ns)}" if steps.start_up_ns else ""
-        self.heading(f"{steps.name}: {counted(steps.count, 'step')}{start_up}")
-        for gap in steps.gaps:
-            self.indented(gap, by=2, style="yellow")
+        self._step_time(steps)
         if not steps.percentiles_ns:
             return
-        for title, times in (
-            ("", steps.percentiles_ns),
-            ("to the first token:  ", steps.time_to_first_token_ns),
-            ("each further token:  ", steps.time_per_output_token_ns),
-        ):
-            if times:
-                self.line(
-                    f"  {title}" + "   ".join(f"{label} {duration(time)}" for label, time in times.items())
-                )
-        self._plot(steps.timeline, steps.percentiles_ns["max"])
         self._phases(steps)
         self.table(
             {"kind of step": False, "steps": True, "comes": False, "takes": True, "mostly": False},
@@ -200,9 +175,8 @@ class _Screen(CostScreen, MemoryScreen, RankScreen):
                     else ""
                 )
             )
-            names = {**_PARTS, "steps": "steps" if share is None else "training"}
             self._shares(
-                "part", "time", {names.get(part, part): time for part, time in summary.run_ns.items()}
+                "part", "time", {name_of_part(part, summary): time for part, time in summary.run_ns.items()}
             )
 
     def _functions(self, steps: Steps) -> None:
@@ -232,21 +206,6 @@ class _Screen(CostScreen, MemoryScreen, RankScreen):
             )
             if steps.timed_devices:
                 self.line("  Forward and backward are the host's times here.", "dim")
-
-    def _plot(self, timeline: list[tuple[int, int]], longest: int) -> None:
-        """Each column shows the longest of its steps, so that one slow step is never averaged away."""
-        if len(timeline) < 2:
-            return
-        width = min(len(timeline), self.width - 4)
-        edges = [column * len(timeline) // width for column in range(width + 1)]
-        peaks = [max(time for _, time in timeline[edges[i] : edges[i + 1]]) for i in range(width)]
-        levels = len(self.bars)
-        heights = [max(round(2 * levels * peak / max(longest, 1)), 1) for peak in peaks]
-        for floor in (levels, 0):
-            row = "".join(self.bars[min(h - floor, levels) - 1] if h > floor else " " for h in heights)
-            self.line("  " + row, "cyan")
-        first, last = f"step {timeline[0][0]}", f" {timeline[-1][0]}"
-        self.line(f"  {first}{last.rjust(width - len(first))}", "dim")
 
     def _incidents(self, summary: Summary) -> None:
         incidents = summary.incidents
@@ -334,16 +293,9 @@ class _Screen(CostScreen, MemoryScreen, RankScreen):
             self.line(f"Padding: {padding:.0%} of the positions in batches")
         for unit, amount in summary.work.items():
             rate = summary.work_per_second.get(unit)
-            self.line(
-                f"Work: {amount:,.0f} {unit}"
-                + (f", {rate:,.{0 if rate >= 100 else 2}f} a second" if rate else "")
-            )
+            self.line(f"Work: {amount:,.0f} {unit}" + (f", {self._rate(rate)} a second" if rate else ""))
         dropped = ", ".join(f"{count:,} {what}" for what, count in summary.dropped.items()) or "nothing"
-        died = any(incident.kind == "died" for incident in summary.incidents)
-        state = "" if summary.finished else ", did not finish" if died else ", still running or killed"
-        torch = f", torch {summary.torch_version}" if summary.torch_version else ""
-        attempt = f", attempt {summary.attempt}" if summary.attempt else ""
-        self.line(f"Run {summary.run_id} of {summary.service}{attempt}{torch}{state}", "dim")
+        self.line(self._run_called(summary), "dim")
         if summary.overhead_share:
             self.line(_own_cost(summary), "dim")
         self.line(f"otelprof exported {counted(summary.exported_spans, 'span')} and dropped {dropped}", "dim")

@@ -1,7 +1,8 @@
 """Lines and tables on a terminal of up to 100 columns. Whatever they hold stays text."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import ParamSpec
 
 from rich.console import Console
 from rich.padding import Padding
@@ -12,6 +13,7 @@ from otelprof.analysis.wording import duration as duration
 from otelprof.core.log import printable
 
 _WIDTH = 100
+_Arguments = ParamSpec("_Arguments")
 
 
 def counted(count: int, noun: str) -> str:
@@ -27,6 +29,14 @@ class Terminal:
 
     def indented(self, text: str, by: int = 4, style: str = "dim") -> None:
         self._console.print(Padding(self._text(text, style), (0, 0, 0, by), expand=False))
+
+    def height_of(
+        self, show: Callable[_Arguments, None], *arguments: _Arguments.args, **keywords: _Arguments.kwargs
+    ) -> int:
+        """The number of lines that the call would print."""
+        with self._console.capture() as captured:
+            show(*arguments, **keywords)
+        return captured.get().count("\n")
 
     def clear(self) -> None:
         """Output that is not a terminal keeps what it has."""

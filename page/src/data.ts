@@ -10,6 +10,7 @@ export interface Finding {
   title: string;
   advice: string;
   share: number | null;
+  share_is_bound: boolean;
   steps: [number, number] | null;
   ranks: number[];
   trace_id: string | null;

@@ -18,7 +18,7 @@ function card(finding: Finding, evidence: Evidence[], first: number, place: numb
     "article",
     { class: `card ${FATAL.includes(finding.kind) ? "bad" : "warn"}` },
     h("span", { class: "tag" }, finding.kind.replaceAll("_", " ")),
-    finding.share !== null && h("span", { class: "quiet" }, ` ${percent(finding.share)} of the run`),
+    finding.share !== null && h("span", { class: "quiet" }, ` ${finding.share_is_bound ? "up to " : ""}${percent(finding.share)} of the run`),
     place >= 0 && h("strong", {}, ` · ${["The best", "The second best", "The third best"][place]} change`),
     h("p", { class: "title" }, finding.title),
     h(
@@ -51,8 +51,9 @@ export function addFindings(): void {
 export function findingsSection(): HTMLElement {
   const { findings, verdict, advice } = report.summary;
   // The verdict also says if recording ended early, or if ranks are missing.
-  const rest = verdict.replace(findings[0]?.title ?? "", "").trim();
-  const plain = findings.length
+  const given = findings.find((finding) => verdict.includes(finding.title));
+  const rest = given && verdict.replace(given.title, "").trim();
+  const plain = given
     ? rest && note(rest)
     : h(
         "article",

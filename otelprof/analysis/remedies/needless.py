@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call
-from otelprof.analysis.remedies.remedy import Remedy, Saving, uses_transformers
+from otelprof.analysis.remedies.remedy import Remedy, Saving, with_trainers_option
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.analysis.wording import format_bytes
 from otelprof.tables.rows import grouped
@@ -50,16 +50,16 @@ def recomputation(step: StepCost) -> Iterator[Remedy]:
     # An op writes at most about half of the bytes that it moves.
     needed = sum(call.bytes for call in again) / 2 / max(step.backward_passes, 1)
     if needed < _spare_bytes(step):
-        how = ", or pass gradient_checkpointing=False to a Trainer" if uses_transformers(step) else ""
-        yield Remedy(
+        remedy = Remedy(
             "no_checkpointing",
             "run their forward pass again during the backward pass, mostly{at}",
-            f"Switch activation checkpointing off{how}. That needs up to {format_bytes(round(needed))} more "
-            "memory.",
+            "Switch activation checkpointing off.",
             [Saving(call, 1, 1) for call in again],
             forward[_signature(max(layers, key=lambda call: call.work))],
             least_share=0.1,
         )
+        caveat = f"That needs up to {format_bytes(round(needed))} more memory."
+        yield with_trainers_option(remedy, step, "no_checkpointing", caveat)
 
 
 def _signature(call: Call) -> tuple[str, str, str]:

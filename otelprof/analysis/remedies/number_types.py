@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from otelprof.analysis.claims.candidate import PRECISION
 from otelprof.analysis.remedies.calls import TF32, Call
-from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving, down_to
+from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving, down_to, with_trainers_option
 from otelprof.analysis.remedies.step_cost import StepCost
 
 # With instructions of its own, a narrow type is no slower than float32.
@@ -63,14 +63,16 @@ def mixed_precision(step: StepCost) -> Iterator[Remedy]:
     # Devices before Ampere have neither TF32 nor bfloat16.
     is_old = step.peaks.flops and not step.peaks.tf32_flops
     how = "torch.float16), with a GradScaler" if is_old else "torch.bfloat16)"
-    yield Remedy(
+    remedy = Remedy(
         "mixed_precision",
         f"multiply matrices in {name}, mostly{{at}}",
-        f'Run the forward pass under torch.autocast("cuda", dtype={how}. {NUMERICS}',
+        f'Run the forward pass under torch.autocast("cuda", dtype={how}.',
         # Each product then launches at least one cast.
         [Saving(call, _saved_by_narrowing(step, call, 16), -1) for call in wide],
         part=PRECISION,
     )
+    # The trainers' options are for bfloat16.
+    yield with_trainers_option(remedy, step, "" if is_old else "autocast", NUMERICS)
 
 
 def bfloat16_on_cpu(step: StepCost) -> Iterator[Remedy]:
@@ -80,12 +82,13 @@ def bfloat16_on_cpu(step: StepCost) -> Iterator[Remedy]:
     casts_ns = {call: step.memory_ns(call) * 6 / 4 + 2 * call.launch for call in wide}
     # The instructions multiply at least twice as many numbers at once. Small products lose more than that.
     if sum(call.work / 2 - casts_ns[call] for call in wide) >= _LEAST_SHARE_ON_CPU * step.step_ns:
-        yield Remedy(
+        remedy = Remedy(
             "mixed_precision",
             "multiply large matrices in float32, mostly{at}, on a CPU that has instructions for bfloat16",
-            f'Run the forward pass under torch.autocast("cpu", dtype=torch.bfloat16). {NUMERICS}',
+            'Run the forward pass under torch.autocast("cpu", dtype=torch.bfloat16).',
             [Saving(call, down_to(call, casts_ns[call])) for call in wide],
         )
+        yield with_trainers_option(remedy, step, "autocast", NUMERICS)
 
 
 def cast_weights(step: StepCost) -> Iterator[Remedy]:

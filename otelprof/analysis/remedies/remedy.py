@@ -1,10 +1,11 @@
 """What the remedies share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from otelprof.analysis.claims.candidate import Part
+from otelprof.analysis.edits import edit_for
 from otelprof.analysis.remedies.calls import Call
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.tables.site import NO_SITE, Site
@@ -67,3 +68,10 @@ def with_fewer_tokens(step: StepCost, calls: Iterable[Call], saved: float) -> li
 
 def uses_transformers(step: StepCost) -> bool:
     return any("/transformers/" in call.row.library_site.file for call in step.calls)
+
+
+def with_trainers_option(remedy: Remedy, step: StepCost, change: str, caveat: str) -> Remedy:
+    """Where a trainer has an option for the change, that option and its line replace the advice."""
+    edit = edit_for(step.process, change)
+    advice = f"{edit.instruction}." if edit.option else remedy.advice
+    return replace(remedy, advice=f"{advice} {caveat}", site=edit.site if edit.option else NO_SITE)

@@ -6,7 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call
-from otelprof.analysis.remedies.remedy import Remedy, uses_transformers, with_fewer_tokens
+from otelprof.analysis.remedies.remedy import (
+    Remedy,
+    uses_transformers,
+    with_fewer_tokens,
+    with_trainers_option,
+)
 from otelprof.analysis.remedies.step_cost import StepCost
 
 # Samples of different lengths always leave some.
@@ -30,10 +35,11 @@ def padding(step: StepCost) -> Iterator[Remedy]:
         return
     trimmed = 1 - counts.trimmed / counts.positions
     if trimmed > share / 2:
-        advice, saved = "Pad each batch only to its longest sample", trimmed
+        advice, saved, change = "Pad each batch only to its longest sample", trimmed, ""
         advice += ', with padding="longest" or DataCollatorWithPadding.' if uses_transformers(step) else "."
     else:
-        advice, saved = "Put samples of like length in one batch, or pack them.", share
+        advice = "Put samples of like length in one batch, or pack them."
+        saved, change = share, "group_by_length"
     # A language model's head leaves out the last position, which predicts nothing.
     sizes = {
         rows * length
@@ -46,13 +52,15 @@ def padding(step: StepCost) -> Iterator[Remedy]:
         for call in step.calls
         if call.row.phase in _MODEL_PHASES and any(sizes.intersection(shape) for shape in call.shapes)
     )
-    yield Remedy(
+    remedy = Remedy(
         "padding",
         f"compute {share:.0%} of their tokens{{at}} only for padding",
-        advice + " Shapes then vary, which torch.compile and CUDA graphs must allow for.",
+        advice,
         with_fewer_tokens(step, calls, saved),
         lookups[0].at_users_line(),
     )
+    caveat = "Shapes then vary, which torch.compile and CUDA graphs must allow for."
+    yield with_trainers_option(remedy, step, change, caveat)
 
 
 def no_cache(step: StepCost) -> Iterator[Remedy]:

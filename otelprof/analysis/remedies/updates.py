@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving, uses_transformers
+from otelprof.analysis.edits import edit_for
+from otelprof.analysis.remedies.remedy import NUMERICS, Remedy, Saving
 from otelprof.analysis.remedies.step_cost import StepCost
 from otelprof.tables.rows import grouped
 
@@ -29,13 +30,16 @@ def fused_optimizer(step: StepCost) -> Iterator[Remedy]:
             continue
         parameter_bytes = sum(call.bytes for call in last_ops) / _PASSES_OF_ADDCDIV
         saved = max(1 - _FUSED_PASSES[found[1]] * parameter_bytes / sum(call.bytes for call in calls), 0)
-        how = f"Pass fused=True to {found[1]}"
+        edit = edit_for(step.process, "fused_optimizer")
+        built = step.process.built.get("optimizer")
+        if built and built.class_name == found[1] and not built.accepts_fused:
+            continue
         yield Remedy(
             "fused_optimizer",
-            f"update their parameters with {found[1]}{{at}}, which is not fused and "
-            "reads each of them many times",
-            how + (', or optim="adamw_torch_fused" to a Trainer.' if uses_transformers(step) else "."),
+            f"update their parameters with {found[1]}, which is not fused and passes over each many times",
+            f"{edit.instruction or f'Pass fused=True to {found[1]}'}.",
             [Saving(call, saved, 1) for call in calls],
+            site=edit.site,
         )
 
 

@@ -8,7 +8,7 @@ from otelprof.analysis.detectors import incidents, memory, restarts, transfers
 from otelprof.analysis.detectors.incidents import RankedIncident, waited_for
 from otelprof.analysis.summary import findings, own_cost, ranks, steps
 from otelprof.analysis.summary.schema import Device, Rank, Steps, Summary
-from otelprof.analysis.summary.verdict import without_findings
+from otelprof.analysis.summary.verdict import is_worth_a_verdict, without_findings
 from otelprof.analysis.wording import format_bytes
 from otelprof.tables.memory import Peak
 from otelprof.tables.process import CompiledFrame, Process
@@ -86,7 +86,8 @@ def _verdict(run: Run, found: list[Finding], by_name: list[Steps], peaks: list[P
         return "No collective in these dumps is unfinished, and the ranks agree on all of them.", ""
     if source == "snapshot" and not found:
         return _on_snapshot(peaks), ""
-    text, advice = (found[0].title, found[0].advice) if found else without_findings(by_name, is_file)
+    worthy = next(filter(is_worth_a_verdict, found), None)
+    text, advice = (worthy.title, worthy.advice) if worthy else without_findings(by_name, is_file)
     if is_file and not advice and not any(process.devices for process in run.processes):
         advice = "The trace has no GPU work. If the job has some, record it with ProfilerActivity.CUDA."
     return text, advice

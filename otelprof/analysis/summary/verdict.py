@@ -1,10 +1,18 @@
-"""The verdict on a run in which nothing was found."""
+"""The verdict on a run in which nothing was found that is worth one."""
 
+from otelprof.analysis.claims.candidate import Finding
 from otelprof.analysis.summary.schema import Steps
 from otelprof.analysis.wording import duration
 from otelprof.tables.rows import PAUSES, without_pauses
 
 _LEAST_EXCESS_NS = 20_000_000
+_LEAST_SHARE = 0.02
+# These matter however little time they took.
+_FAILURES = ("failed", "died", "stalled", "mismatch")
+
+
+def is_worth_a_verdict(finding: Finding) -> bool:
+    return finding.share is None or finding.share >= _LEAST_SHARE or finding.kind in _FAILURES
 
 
 def without_findings(steps: list[Steps], is_file: bool) -> tuple[str, str]:
@@ -24,9 +32,11 @@ def _all_clear(steps: Steps) -> str:
     phases = without_pauses(steps.phase_ns_per_step)
     (phase, time), median = next(iter(phases.items())), steps.percentiles_ns["p50"]
     text = (
-        f"No slow steps. A usual one takes {duration(median)}, and {time / sum(phases.values()):.0%} of "
-        f"the time is {phase}."
+        f"Slow steps cost under {_LEAST_SHARE:.0%} of the run. Most take"
+        if any(steps.slow.values())
+        else "No slow steps. A typical one takes"
     )
+    text += f" {duration(median)}, and {time / sum(phases.values()):.0%} of the time is {phase}."
     if steps.host_bound_share is not None:
         text += f" The GPU is busy for {1 - steps.host_bound_share:.0%} of it."
     long, whole = (
