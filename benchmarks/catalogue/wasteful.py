@@ -322,7 +322,7 @@ def positions_in_every_step(mended):
 
 
 def reading_tokens(batches):
-    model, batches = nn.Sequential(nn.Embedding(1000, 128), mlp(128, 512, 128)), iter(batches)
+    model, batches = nn.Sequential(nn.Embedding(1000, 128, padding_idx=0), mlp(128, 512, 128)), iter(batches)
     return training(model, lambda: model(next(batches)).mean())
 
 

@@ -18,17 +18,17 @@ _PARTS = {
 _TIMED_BY = {"host": "", "kernels": ", by kernel time", "shapes": ", with GPU times estimated from shapes"}
 
 
-def short_module(name: str) -> str:
+def short_module(name: str, most: int = _MODULE_CHARACTERS) -> str:
     """Without as many of its first parts as it takes."""
     parts = name.split(".")
     tails = (".".join(parts[at:]) for at in range(len(parts)))
-    short = next((each for each in tails if len(each) <= _MODULE_CHARACTERS), parts[-1])
+    short = next((each for each in tails if len(each) <= most), parts[-1])
     return name if short == name else f"...{short}"
 
 
-def line_and_op(line: LineCost) -> tuple[str, str]:
-    op = " in ".join(filter(None, (line.op.removeprefix("aten::"), short_module(line.module))))
-    return str(line.library_site or line.site), op
+def line_and_op(line: LineCost, most: int = _MODULE_CHARACTERS) -> tuple[str, str]:
+    op = " in ".join(filter(None, (line.op.removeprefix("aten::"), short_module(line.module, most))))
+    return str(line.library_site or line.site), op or "time outside ops"
 
 
 def _kind_and_subject(finding: Finding) -> str:

@@ -14,6 +14,7 @@ _SCREEN_LINES = 40
 # The numbers of further findings and of rows, in the order in which they are tried until all fits.
 _SIZES = ((3, 8), (2, 8), (2, 5), (1, 5), (1, 3), (0, 5), (0, 3), (0, 0))
 _OTHER_NAMES = 2
+_MODULE_CHARACTERS = 16
 _LEAST_SHARE = 0.01
 
 
@@ -38,7 +39,10 @@ def _places(steps: Steps) -> tuple[str, list[tuple[float, str, str]]]:
     if is_device_bound and not by_kernels:
         return "phase", []
     if costs and costs.lines:
-        rows = [(line.forward_ns + line.backward_ns, *line_and_op(line)) for line in costs.lines]
+        rows = [
+            (line.forward_ns + line.backward_ns, *line_and_op(line, _MODULE_CHARACTERS))
+            for line in costs.lines
+        ]
         return ("line, by kernel time" if by_kernels else "line"), rows
     if steps.kernels:
         return "kernel", [(kernel.gpu_ns_per_step, kernel.name, "") for kernel in steps.kernels]
@@ -99,6 +103,5 @@ class _Overview(StepScreen, RankScreen):
             self.line(", ".join(f"{self._rate(rate)} {unit} a second" for unit, rate in rates.items()))
 
     def _last_line(self, summary: Summary) -> None:
-        cost = f" otelprof cost {summary.overhead_share:.2%} of it." if summary.overhead_share else ""
-        lost = " Some data was dropped." if summary.dropped else ""
-        self.line(f"{self._run_called(summary)}.{cost}{lost} Add --all for every table.", "dim")
+        cost = f" otelprof cost {summary.overhead_share:.2%}." if summary.overhead_share else ""
+        self.line(f"{self._run_called(summary)}.{cost} --all has more.", "dim")

@@ -19,11 +19,10 @@ def far_above_floor(step: StepCost) -> Iterator[Remedy]:
     # Without kernels, the time of an op on a device is not measured.
     if step.is_on_device and not (step.has_kernels and step.knows_rates):
         return
-    slow = (
-        call
-        for call in step.calls
-        if call.bytes and call.work >= max(_LEAST_FLOORS * step.floor_of(call), _LEAST_CALL_NS * call.calls)
-    )
+    # The floor of fused attention leaves out its exponentials.
+    costed = (call for call in step.calls if call.bytes and "scaled_dot_product" not in call.row.op)
+    places = grouped(costed, lambda call: (call.row.op, call.line, call.row.called_by)).values()
+    slow = (call for calls in places if _is_slow(calls, step) for call in calls)
     for op, calls in grouped(slow, lambda call: call.row.op).items():
         top = max(calls, key=lambda call: call.work)
         time_ns, floor_ns = sum(call.work for call in calls), sum(map(step.floor_of, calls))
@@ -42,10 +41,19 @@ def far_above_floor(step: StepCost) -> Iterator[Remedy]:
         )
 
 
+def _is_slow(calls: list[Call], step: StepCost) -> bool:
+    """A wait for a core lengthens whichever op is running, and is no fault of that op's."""
+    own_share = min(row.own_share for row in (step.usual, *(own.row for own in step.recording.steps)))
+    least_ns = max(
+        _LEAST_FLOORS * sum(map(step.floor_of, calls)), _LEAST_CALL_NS * sum(call.calls for call in calls)
+    )
+    return own_share * sum(call.work for call in calls) >= least_ns
+
+
 def _advice(call: Call, step: StepCost) -> str:
     if call.row.op == "aten::bernoulli_" and not step.is_on_device:
         return (
-            "Random numbers are costly on a CPU. Apply dropout to fewer values, such as only those that are "
-            "not zero, or in fewer places."
+            "Draw fewer random numbers, as by applying dropout only to values that are not zero. Or draw the "
+            "mask with torch.rand_like(x) > p, which takes fewer random bits."
         )
     return "Give it fewer elements, or measure it with another memory layout, type or implementation."

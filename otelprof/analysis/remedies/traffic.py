@@ -14,6 +14,7 @@ from otelprof.tables.rows import grouped
 _COPYING = re.compile(r"aten::(contiguous|clone|reshape|flatten|to|type_as|repeat|copy_)$")
 _LEAST_BLOW_UP = 16
 _LEAST_CHAIN = 5
+_LEAST_CHAIN_BYTES = 2**18
 
 
 def _beside(step: StepCost, call: Call, shape: Shape) -> list[Call]:
@@ -157,21 +158,29 @@ def _passes(chain: list[Call]) -> float:
     return sum(call.bytes for call in alike) / runs / (largest.bytes / largest.calls)
 
 
+def _is_elementwise(call: Call, step: StepCost) -> bool:
+    """Of those that Python called. On the host, small tensors stay in the cache, and cost no traffic."""
+    is_large = step.is_on_device or call.bytes >= _LEAST_CHAIN_BYTES * call.calls
+    return bool(call.flops and call.outer_calls) and is_large and not call.is_product
+
+
 def elementwise_chain(step: StepCost) -> Iterator[Remedy]:
     models = (call for call in step.calls if call.line and call.row.phase not in ("optimizer", "data"))
     for calls in grouped(models, lambda call: call.line.whole_function).values():
         # Ops on both sides of a product cannot be fused, so there only single lines count.
         has_products = any(call.is_product for call in calls)
         for own in grouped(calls, lambda call: call.line).values() if has_products else [calls]:
-            chain = [call for call in own if call.flops and call.outer_calls and not call.is_backward]
+            chain = [call for call in own if _is_elementwise(call, step) and not call.is_backward]
             if len({call.row.op for call in chain}) < 3 or any(call.is_product for call in own):
                 continue
+            lines = {call.line for call in chain}
+            backward = [call for call in own if call.is_backward and call.line in lines]
             if (passes := _passes(chain)) >= _LEAST_CHAIN / 2:
                 yield Remedy(
                     "fuse_elementwise",
                     "pass over the same tensors many times, with one elementwise op after another{at}",
                     "Use a built-in that does it in one op, such as F.gelu, F.layer_norm or F.cross_entropy, "
                     "or wrap that function in torch.compile.",
-                    [Saving(call, 1 - 1 / passes, 1 - 1 / len(chain)) for call in own],
+                    [Saving(call, 1 - 1 / passes, 1 - 1 / len(chain)) for call in chain + backward],
                     least_share=0.15,
                 )
