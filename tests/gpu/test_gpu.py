@@ -208,7 +208,7 @@ def test_events_find_a_host_bound_job_and_retries_of_the_allocator(on_gpu):
     said = {each["kind"]: each["title"] for each in run.summary["findings"]}
     assert "host-bound" in said["gpu_idle"]
     assert "no room 15 times" in said["allocator_retries"]
-    assert "`otelprof capture PID` records" in run.run("otelprof", "summary").stdout
+    assert "`otelprof capture PID` records" in run.run("otelprof", "summary", "--all").stdout
 
 
 def test_live_kernels_name_the_synchronising_line(on_gpu):

@@ -106,7 +106,7 @@ def test_two_devices_in_one_process_get_no_verdict(job):
     (steps,) = job.summary["steps"]
     assert (steps["host_bound_share"], len(steps["timed_devices"])) == (None, 1)
     assert {each["kind"] for each in job.summary["findings"]} <= {"host"}, job.summary["findings"]
-    assert "no verdict" in " ".join(job.run("otelprof", "summary").stdout.split())
+    assert "no verdict" in " ".join(job.run("otelprof", "summary", "--all").stdout.split())
 
 
 def test_a_slower_device_changes_no_line_or_op_of_the_host(job):

@@ -159,5 +159,5 @@ def test_the_summary_gives_the_time_of_otelprofs_threads_and_exporter_beside_its
     job.python("train(time.sleep(0.01) for _ in range(30))")
     summary = job.summary
     assert 0 < summary["own_cpu_ns"]["threads"] < summary["own_cpu_ns"]["exporter"]
-    printed = " ".join(job.run("otelprof", "summary").stdout.split())
+    printed = " ".join(job.run("otelprof", "summary", "--all").stdout.split())
     assert f"otelprof cost about {summary['overhead_share']:.2%} of the job's time. Beside the job" in printed

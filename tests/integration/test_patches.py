@@ -67,7 +67,7 @@ def test_a_recursion_goes_as_deep_as_without(record):
 
 
 def test_a_loader_is_still_followed_after_another_tool_has_restored_its_method(record):
-    training, batches = Training(lambda: nn.Embedding(9, 2)), [torch.tensor([5, 0, 0, 0])] * 40
+    training, batches = Training(lambda: nn.Embedding(9, 2, padding_idx=0)), [torch.tensor([5, 0, 0, 0])] * 40
     with record() as run:
         method = _BaseDataLoaderIter.__next__
         _BaseDataLoaderIter.__next__ = lambda iterator: method(iterator)

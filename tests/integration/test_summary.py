@@ -201,7 +201,7 @@ def test_a_damaged_file_costs_one_line_and_missing_ranks_are_named(tmp_path, cap
     for rank in range(3):
         text = json.dumps({**whole, "rank": rank, "world_size": 8})
         (tmp_path / f"run/rank{rank}.summary.json").write_text(damage(text) if rank == 1 else text)
-    shown = CliRunner().invoke(main, ["summary", str(tmp_path)], catch_exceptions=False).stdout
+    shown = CliRunner().invoke(main, ["summary", str(tmp_path), "--all"], catch_exceptions=False).stdout
     assert "covers only 2 of 8 ranks" in " ".join(shown.split())
     assert "ranks: 1, 3-7" in shown
     (line,) = capfd.readouterr().err.splitlines()

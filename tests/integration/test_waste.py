@@ -92,7 +92,7 @@ def catalogued(job, name, mended):
 def test_real_waste_is_named_with_its_line_and_not_in_its_twin(name, subject, job):
     found = next(each for each in catalogued(job, name, False) if each["subject"] == subject)
     assert found["site"].startswith("wasteful.py:")
-    assert "Best changes" in job.run("otelprof", "summary").stdout
+    assert "Best changes" in job.run("otelprof", "summary", "--all").stdout
     assert subject not in [each["subject"] for each in catalogued(job, name, True)]
 
 
@@ -175,7 +175,7 @@ def test_compile_names_the_break_the_guard_and_the_limit(job):
     )
     assert "Python value" in found["recompile_limit"]["advice"]
     assert "item()" in found["graph_break"]["title"]
-    assert "eager from" in job.run("otelprof", "summary").stdout
+    assert "eager from" in job.run("otelprof", "summary", "--all").stdout
 
 
 def test_a_gpu_job_gets_remedies_with_no_kernels_recorded(job):

@@ -1,5 +1,7 @@
 """Floors and remedies, on made-up ops."""
 
+import re
+
 import msgspec
 import pytest
 from support.made_up import MS, made_up, of_rows, recorded, step
@@ -42,17 +44,17 @@ def product(dtype, ms):
     return row("aten::mm", ms, shapes=shapes, dtypes=dtypes, flops=2 * 8192**3, bytes=3 * 4 * 8192**2)
 
 
-def analysed(*rows, **fields):
+def analysed(*rows, kind="waste", **fields):
     steps = [step(number, {"forward": 70, "optimizer": 30}) for number in range(100)]
     deep = [recorded(steps[number], ops) for number, ops in grouped(rows, lambda op: op.number).items()]
     summary = of_run.analyse(Run([of_rows(steps, deep, **{"device_name": "NVIDIA A100-SXM4-80GB"} | fields)]))
-    return summary.steps[0].costs, summary.findings
+    return summary.steps[0].costs, [finding for finding in summary.findings if finding.kind == kind]
 
 
 def test_float32_products_on_a_gpu_and_their_floor():
     costs, (found,) = analysed(product("float", 65))
     assert (found.subject, found.site) == ("mixed_precision", LINE)
-    assert found.share == pytest.approx(0.55, abs=0.01)
+    assert (found.share, found.share_is_bound) == (pytest.approx(0.65 * (1 - 19.5 / 312)), True)
     assert "numerics" in found.advice
     (floor,) = costs.floors
     assert (floor.bound, floor.floor_ns) == ("compute", pytest.approx(2 * 8192**3 / 19.5e12 * 1e9))
@@ -124,13 +126,17 @@ def test_two_remedies_do_not_claim_the_same_ops():
         "phase": "optimizer",
         "range": "Optimizer.step#AdamW.step",
         "shapes": "[[4096, 4096]]",
-        "bytes": 1,
+        "dtypes": "[double]",
     }
-    _, found = analysed(row("aten::addcdiv_", 30, dtypes="[double]", **updating), product("c10::Half", 70))
-    assert {each.subject: round(each.share, 2) for each in found} == {
-        "float32": 0.15,
-        "fused_optimizer": 0.08,
-    }
+    # The two ops make 14 passes over the parameters, of which a fused update needs half.
+    update = (
+        row("aten::addcdiv_", 10, bytes=4 * 2**27, **updating),
+        row("aten::mul_", 20, bytes=10 * 2**27, **updating),
+    )
+    _, found = analysed(*update, product("c10::Half", 70))
+    assert {finding.subject: finding.share for finding in found} == pytest.approx(
+        {"float32": 0.15, "fused_optimizer": 0.075}
+    )
 
 
 def test_changes_of_layout_around_convolutions():
@@ -157,12 +163,19 @@ def test_checkpointing_is_questioned_only_where_there_is_room(peak_gib, subjects
     assert [each.subject for each in found] == subjects
 
 
-def test_a_table_is_constant_only_without_gradients_or_chance():
-    model = row("aten::mul", 1, "backward", site=Site("/job/model.py", 9, "g"), backward_node="Mul")
-    table = [row("aten::arange", 1), row("aten::sin", 20, bytes=1, flops=1), model]
-    assert [each.subject for each in analysed(*table)[1]] == ["precompute"]
-    for other in (row("aten::uniform_", 1), row("aten::cos", 1, "backward", backward_node="Sin")):
-        assert analysed(*table, other)[1] == []
+@pytest.mark.parametrize(
+    ("constant_calls", "second_shapes", "subjects"),
+    [(1, "[[512]]", ["precompute"]), (0, "[[512]]", []), (1, "[[384]]", [])],
+    ids=["constant", "made from an input", "its size follows the batch"],
+)
+def test_only_a_table_that_is_always_the_same_can_be_precomputed(constant_calls, second_shapes, subjects):
+    def of_step(number, shapes):
+        sine = row("aten::sin", 20, shapes=shapes, bytes=1, flops=1, constant_calls=constant_calls)
+        ops = row("aten::arange", 1, constant_calls=1), sine
+        return [msgspec.structs.replace(op, number=number) for op in ops]
+
+    _, found = analysed(*of_step(2, "[[512]]"), *of_step(3, second_shapes))
+    assert [finding.subject for finding in found] == subjects
 
 
 def test_zeroed_gradients_count_only_on_a_device():
@@ -193,7 +206,7 @@ def test_ops_whose_shapes_differ_from_step_to_step_keep_their_time():
 
     costs, (found,) = analysed(of_step(1, 8000), of_step(2, 8100), of_step(3, 8192))
     assert sum(floor.time_ns for floor in costs.floors) == pytest.approx(65 * MS)
-    assert (found.subject, found.share) == ("mixed_precision", pytest.approx(0.55, abs=0.01))
+    assert (found.subject, found.share) == ("mixed_precision", pytest.approx(0.61, abs=0.01))
 
 
 @pytest.mark.parametrize(("rare_ms", "is_named"), [(500, True), (20, False)])
@@ -210,10 +223,100 @@ def test_the_waste_of_a_rare_kind_of_step_counts_by_its_share_of_all(rare_ms, is
     ]
 
 
-@pytest.mark.parametrize(("phase", "subjects"), [("forward", ["vectorize"]), ("no_grad", [])])
-def test_a_rollout_in_a_training_step_is_not_a_loop_to_vectorize(phase, subjects):
-    counts = {"calls": 5000, "outer_calls": 5000, "charged_calls": 5000}
-    tiny = row("aten::add", 0, phase, devices="cpu", bytes=5000 * 64, charged_host_ns=8 * MS, **counts)
-    steps = [step(number, {phase: 40, "backward": 1}, backward_passes=1) for number in range(100)]
-    found = of_run.analyse(Run([of_rows(steps, [recorded(steps[2], [tiny])])])).findings
-    assert [each.subject for each in found if each.kind == "waste"] == subjects
+def in_a_loop(op, phase="forward", rounds=1, turns=5000):
+    counts = {"calls": turns, "outer_calls": turns, "charged_calls": turns, "rounds": rounds}
+    return row(op, 0, phase, devices="cpu", flops=turns, bytes=turns * 64, charged_host_ns=8 * MS, **counts)
+
+
+@pytest.mark.parametrize(
+    ("ops", "subjects"),
+    [
+        ([in_a_loop("aten::mul")], ["vectorize"]),
+        ([in_a_loop("aten::mul"), in_a_loop("aten::add", rounds=5000)], ["vectorize"]),
+        ([in_a_loop("aten::mul", rounds=5000)], []),
+        ([in_a_loop("aten::mul", rounds=0)], []),
+        ([in_a_loop("aten::mul"), in_a_loop("aten::item")], []),
+        ([in_a_loop("aten::mul", "no_grad")], []),
+    ],
+    ids=["independent", "a running sum", "a recurrence", "unknown", "Python reads each result", "a rollout"],
+)
+def test_a_loop_is_vectorized_only_if_no_turn_waits_for_the_last(ops, subjects):
+    steps = [step(number, {ops[0].phase: 40, "backward": 1}, backward_passes=1) for number in range(100)]
+    found = of_run.analyse(Run([of_rows(steps, [recorded(steps[2], ops)])])).findings
+    assert [finding.subject for finding in found if finding.kind == "waste"] == subjects
+
+
+@pytest.mark.parametrize(
+    ("fields", "kernels"),
+    [({"ops_in_tf32": ("matmul",)}, {}), ({}, {"sm80_xmma_gemm_tf32f32_f32": (1, 10 * MS)})],
+    ids=["by torch's setting", "by the kernel's name"],
+)
+def test_tf32_is_not_priced_as_float32(fields, kernels):
+    costs, (found,) = analysed(msgspec.structs.replace(product("float", 20), kernels=kernels), **fields)
+    assert ("in TF32" in found.title, found.share) == (True, pytest.approx(0.1))
+    assert costs.floors[0].floor_ns == pytest.approx(2 * 8192**3 / 156e12 * 1e9)
+
+
+def test_a_device_without_bfloat16_is_told_to_use_float16():
+    _, (found,) = analysed(product("float", 80), device_name="Tesla V100-SXM2", ops_in_tf32=("matmul",))
+    assert "in float32" in found.title
+    assert "torch.float16), with a GradScaler" in found.advice
+
+
+def on_host(op, ms, **fields):
+    times = {"host_ns": int(ms * MS), "charged_host_ns": int(ms * MS)}
+    return row(op, 0, devices="cpu", **times | fields)
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "megabytes", "subjects"),
+    [(True, 20, ["mixed_precision"]), (False, 20, []), (True, 200, [])],
+    ids=["large products", "no instructions", "the casts would cost more"],
+)
+def test_bfloat16_on_a_cpu_needs_instructions_and_large_products(has_bfloat16, megabytes, subjects):
+    inputs = {"shapes": "[[8, 8], [8, 8]]", "dtypes": "[float, float]"}
+    ops = on_host("aten::mm", 60, flops=3 * 10**9, bytes=megabytes * 10**6, **inputs)
+    _, found = analysed(ops, on_host("aten::neg", 0.001, flops=1), cpu_has_bfloat16=has_bfloat16)
+    assert [finding.subject for finding in found] == subjects
+
+
+@pytest.mark.parametrize(("megabytes", "shares"), [(10, [0.59]), (200, [])])
+def test_an_op_far_above_its_floor_is_named_with_its_line_and_shapes(megabytes, shares):
+    _, found = analysed(
+        on_host("aten::bernoulli_", 60, shapes="[[2700, 1400]]", bytes=megabytes * 10**6), kind="slow_op"
+    )
+    assert [round(finding.share, 2) for finding in found] == shares
+    assert all("bernoulli_ [2700,1400] float at model.py:3 in f" in finding.title for finding in found)
+
+
+def test_a_gain_counts_by_its_share_however_short_the_step():
+    steps = [step(number, {"forward": 0.5}) for number in range(100)]
+    op = on_host("aten::add", 0.4, shapes="[[64]]", dtypes="[double]", flops=1, bytes=10**6)
+    ops = [op, on_host("aten::neg", 0.001, flops=1)]
+    summary = of_run.analyse(Run([of_rows(steps, [recorded(steps[2], ops)])]))
+    assert re.search(r"float64.* would save up to (199|200) us a step, or 40%", summary.verdict)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "subjects"), [(30_000, ["kv_cache"]), (512, [])], ids=["decoder", "encoder"]
+)
+def test_only_a_model_that_predicts_tokens_can_cache_them(outputs, subjects):
+    ops = []
+    for length in range(20, 30):
+        shapes = f"[[{length}, 64], [64, {outputs}]]"
+        ops.append(
+            row("aten::embedding", 0.1, shapes=f"[[30000, 64], [1, {length}]]", dtypes="[float, long]")
+        )
+        ops.append(row("aten::mm", 6, shapes=shapes, dtypes="[c10::Half, c10::Half]", flops=10**12, bytes=1))
+    assert [finding.subject for finding in analysed(*ops)[1]] == subjects
+
+
+def test_weights_that_autocast_converts_for_each_token():
+    layer = {"caller": "aten::linear", "module": "head"}
+    linear = row("aten::linear", 0, shapes="[[2, 64], [900, 64]]", dtypes="[float, float]", **layer)
+
+    def cast(shape, ms):
+        return row("aten::copy_", ms, shapes=f"[{shape}, {shape}]", dtypes="[c10::BFloat16, float]", **layer)
+
+    _, (found,) = analysed(linear, cast([900, 64], 30), cast([2, 64], 10))
+    assert (found.subject, found.share) == ("cast_weights_once", pytest.approx(0.3))
