@@ -15,6 +15,8 @@ from otelprof.tables.site import NO_SITE
 
 # A smaller gain is within the error of its estimate.
 LEAST_SHARE = 0.05
+# In steps that do little but wait for the host, a share of the rest is next to nothing.
+_LEAST_OWN_SHARE = 0.1
 # The parts of each call's work and launches that no earlier remedy has saved.
 _Left = dict[Call, tuple[float, float]]
 
@@ -52,7 +54,7 @@ def _least_gain(step: StepCost, remedy: Remedy) -> float:
     """Of a step without its waits for the host. A rare kind of step must gain for the others too."""
     every = step.process.usual[step.usual.name]
     share = max(LEAST_SHARE, remedy.least_share)
-    return share * every.time_ns * every.own_share / max(step.usual.steps, 1)
+    return share * every.time_ns * max(every.own_share, _LEAST_OWN_SHARE) / max(step.usual.steps, 1)
 
 
 def _which_steps(step: StepCost) -> str:
@@ -63,7 +65,7 @@ def _which_steps(step: StepCost) -> str:
 
 
 def _gain(step: StepCost, remedy: Remedy, left: _Left) -> float:
-    saved = remedy.more_work_ns + sum(call.work * part * left[call][0] for call, part, _ in remedy.savings)
+    saved = sum(call.work * part * left[call][0] for call, part, _ in remedy.savings)
     launches = sum(call.launch * part * left[call][1] for call, _, part in remedy.savings)
     return min(step.gain(saved, launches) + sum(remedy.more_ns.values()), step.step_ns)
 

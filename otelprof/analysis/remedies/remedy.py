@@ -30,9 +30,8 @@ class Remedy:
     savings: list[Saving]
     # The call whose line is to change. By default, that of the forward pass which saves most.
     blamed: Call | None = None
-    # What it saves apart from ops, by phase, and on the device.
+    # What it saves apart from ops, by phase.
     more_ns: dict[str, float] = field(default_factory=dict)
-    more_work_ns: float = 0
     # A change that takes effort, or that may not be possible, is named only from this share of a step.
     least_share: float = 0
     # The part of the account that it saves from, if a finding of another kind may claim the same.

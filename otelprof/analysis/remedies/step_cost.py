@@ -1,7 +1,9 @@
 """What the ops of a usual step cost, and what a step would gain if they took less."""
 
+import functools
 import heapq
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies import calls, peaks
@@ -74,11 +76,20 @@ class StepCost:
     def is_host_bound(self) -> bool:
         return not self.is_on_device or self.gain(0, self.launch_ns) > self.work_ns
 
+    @functools.cached_property
+    def _kernels_by_caller(self) -> dict[str, set[str]]:
+        """A convolution's kernels are launched by an op within it."""
+        kernels = defaultdict(set)
+        for place in self.recording.costs:
+            if place.kernel:
+                kernels[place.caller].add(place.kernel)
+        return kernels
+
     def _runs_in_tf32(self, call: Call) -> bool:
         if not (self.is_on_device and call.is_product and call.width == 32):
             return False
-        if call.row.kernels:
-            return any(_TF32_KERNEL.search(kernel) for kernel in call.row.kernels)
+        if kernels := self._kernels_by_caller.get(call.row.called_by):
+            return any(_TF32_KERNEL.search(kernel) for kernel in kernels)
         op = "conv" if call.row.op.startswith("aten::convolution") else "matmul"
         return op in self.process.ops_in_tf32 and bool(self.peaks.tf32_flops or not self.peaks.flops)
 

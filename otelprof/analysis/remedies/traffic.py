@@ -137,15 +137,14 @@ def channels_last(step: StepCost) -> Iterator[Remedy]:
     moving = sum(
         kernel.device_ns for name, kernel in kernels.items() if re.search("nchwToNhwc|nhwcToNchw", name)
     )
-    convolutions = [call for call in step.calls if call.row.op == "aten::convolution"]
-    if moving and convolutions:
+    convolutions = [call for call in step.calls if call.row.op.startswith("aten::convolution")]
+    if moving and (convolving := sum(call.work for call in convolutions)):
         yield Remedy(
             "channels_last",
             "change the layout of images before and after each convolution, as{at}",
             "Call to(memory_format=torch.channels_last) on the model and on its inputs.",
-            [],
+            [Saving(call, min(moving / convolving, 1)) for call in convolutions],
             max(convolutions, key=lambda call: call.work),
-            more_work_ns=moving,
         )
 
 
