@@ -33,18 +33,18 @@ def _as_shares(times: Mapping[str, float]) -> str:
 
 def _places(steps: Steps) -> tuple[str, list[tuple[float, str, str]]]:
     """The finest grouping that is known: its name, and the time, the place and the op of each row."""
-    costs, is_device_bound = steps.costs, (steps.host_bound_share or 0) < 0.5 and bool(steps.timed_devices)
+    costs, is_host_bound = steps.costs, (steps.host_bound_share or 0) > 0.5
     by_kernels = costs is not None and costs.lines_timed_by == "kernels"
-    # The host's time at a line says nothing of a step that follows its device.
-    if is_device_bound and not by_kernels:
+    # The host's time at a line says nothing of a step that follows its device, and the reverse holds too.
+    if steps.timed_devices and not is_host_bound and not by_kernels:
         return "phase", []
-    if costs and costs.lines:
+    if costs and costs.lines and not (by_kernels and is_host_bound):
         rows = [
             (line.forward_ns + line.backward_ns, *line_and_op(line, _MODULE_CHARACTERS))
             for line in costs.lines
         ]
         return ("line, by kernel time" if by_kernels else "line"), rows
-    if steps.kernels:
+    if steps.kernels and not is_host_bound:
         return "kernel", [(kernel.gpu_ns_per_step, kernel.name, "") for kernel in steps.kernels]
     if functions := [function for function in steps.functions if not function.thread]:
         return "function", [(function.ns_per_step, function.site, "") for function in functions]
@@ -74,7 +74,7 @@ class _Overview(StepScreen, RankScreen):
         for finding in findings[:most]:
             self._finding(finding)
         if left_out := len(findings[most:]):
-            self.line(f"  --all has {counted(left_out, 'more finding')}.", "dim")
+            self.line(f"  And {counted(left_out, 'more finding')}.", "dim")
 
     def _where(self, steps: Steps, most: int) -> None:
         phases = without_pauses(steps.phase_ns_per_step)
@@ -104,4 +104,5 @@ class _Overview(StepScreen, RankScreen):
 
     def _last_line(self, summary: Summary) -> None:
         cost = f" otelprof cost {summary.overhead_share:.2%}." if summary.overhead_share else ""
-        self.line(f"{self._run_called(summary)}.{cost} --all has more.", "dim")
+        self.line(f"{self._run_called(summary)}.{cost}", "dim")
+        self.line("`otelprof summary --all` has every finding and table.", "dim")

@@ -1,6 +1,7 @@
 """What `otelprof import` makes of a trace's events."""
 
 import json
+import re
 import time
 
 import pytest
@@ -262,7 +263,7 @@ def test_a_call_that_spans_steps_is_the_site_of_ops_in_each(imported):
 
 def test_a_costly_kernel_that_comes_late_is_named(imported):
     run = imported(document(*(kernel(f"warm{n}", n, 1) for n in range(100)), kernel("late", 5 * 10**6, 900)))
-    assert "late" in run.screen.partition("Top kernels")[2]
+    assert re.search(r"us +late", run.screen), run.screen
 
 
 def test_shifting_puts_no_file_far_into_the_future(tmp_path, imported):

@@ -111,7 +111,7 @@ def test_format_1_opens_whole(run):
         assert [(each["ranks"], each["site"]) for each in now["findings"]] == [
             ([1], "train.py:10 in <module>")
         ]
-        del then["verdict"], then["advice"]
+    del then["verdict"], then["advice"]
     assert holds(now, then)
     assert {step.name for step in steps_in(DATA / run)} == {"train"}
 
