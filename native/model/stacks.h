@@ -40,6 +40,10 @@ struct ThreadStack {
   std::vector<PythonFrame> frames;
   // It is in the top level of the script that called `otelprof.start`, and outside its loops.
   bool is_idle = false;
+  // The loop that trains is known, and none of the frames is inside it.
+  bool is_past_loop = false;
+  // Linux's number for the thread. Python 3.10 does not keep it, so there it is 0.
+  uint64_t system_thread = 0;
   // Python started the thread. Autograd's threads are not Python's.
   bool is_pythons = true;
   // The exception for which an `except` or `finally` block is running, and where it was raised.

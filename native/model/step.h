@@ -94,6 +94,9 @@ struct Progress {
   // From the latest stack sample. See `ThreadStack`.
   Site site;
   std::string handling;
+  bool is_past_loop = false;
+  // When a sample last found the thread at work, after it had left the loop that trains.
+  Nanos last_work_past_loop = 0;
   // Its `DataLoader` has run out, and no model has been called since.
   bool out_of_batches = false;
   // While this training step was open: when a marked step or another loop's step first began, and when one

@@ -158,6 +158,10 @@ void bind_engine(py::module_& module) {
            [](Interpreter& self, py::handle file, std::vector<int> lines) {
              self.set_idle_lines(utf8_of(file), std::move(lines));
            })
+      .def("add_training_loop",
+           [](Interpreter& self, py::handle file, int first_line, int last_line) {
+             self.add_training_loop(utf8_of(file), first_line, last_line);
+           })
       .def("add_loader_worker", &Interpreter::add_worker)
       .def("own_stack", [](Interpreter& self) { return format_stack({.frames = self.own_frames()}); })
       .def_static("trust_layout", layout::trust);
@@ -203,7 +207,7 @@ void bind_engine(py::module_& module) {
       .def(
           "capture_graph", [](Engine& engine, bool begins) { engine.gpu().capture_graph(begins); },
           Unlocked())
-      .def("begin_run_earlier", &Engine::begin_run_earlier, Unlocked())
+      .def("begin_with_process", &Engine::begin_with_process, Unlocked())
       .def("completed_steps", [](Engine& engine) { return engine.tracker().completed_steps(); })
       .def("call_on_main_thread", call_on_main_thread);
 }

@@ -1,6 +1,7 @@
 // What `otelprof/hooks` installs in torch. Those on the path of every step use Python's C API: they
 // cost less, and have no Python frame for torch.compile to trace.
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "python/bindings.h"
@@ -21,12 +22,29 @@ namespace {
 bool stepped_in_backward = false;
 // An `otelprof.hooks.updates.Updates`, for as long as the job has no optimizer.
 PyObject* ends_step_by_hand = nullptr;
+// An `otelprof.hooks.training_loops.TrainingLoops`, and the backward passes since it was given.
+PyObject* loop_finder = nullptr;
+uint64_t passes_seen = 0;
 // Stands for the optimizer of a job that updates its parameters by hand.
 constexpr uint64_t kNoOptimizer = 1;
 
 using callbacks::notify_tracker;
 
+// The first pass may be a warm-up outside the loop, and another loop may follow. False if Python has raised.
+bool find_training_loops() {
+  if (loop_finder == nullptr || !std::has_single_bit(++passes_seen) || callbacks::is_compiling()) {
+    return true;
+  }
+  static PyObject* const method = PyUnicode_InternFromString("find");
+  PyObject* answer = call_guarded(method, {loop_finder});
+  Py_XDECREF(answer);
+  return answer != nullptr;
+}
+
 PyObject* run_backward(const Call& call) {
+  if (!find_training_loops()) {
+    return nullptr;
+  }
   const bool is_nested = callbacks::in_backward() && found_steps::is_in_graph_task();
   bool is_updated_by_hand = false;
   if (ends_step_by_hand != nullptr && call.positional() > 3 && call.arguments[3] == Py_False && !is_nested) {
@@ -203,6 +221,10 @@ void bind_hooks(py::module_& module) {
     if (callbacks::awake()) {
       Recorder::emit(WentIdle{});
     }
+  });
+  module.def("find_loops_with", [](const py::object& finder) {
+    Py_XSETREF(loop_finder, finder.is_none() ? nullptr : finder.inc_ref().ptr());
+    passes_seen = 0;
   });
   module.def("find_updates_with", [](const py::object& ends_step) {
     Py_XSETREF(ends_step_by_hand, ends_step.is_none() ? nullptr : ends_step.inc_ref().ptr());

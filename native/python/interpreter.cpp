@@ -54,6 +54,21 @@ void Interpreter::set_idle_lines(std::string file, std::vector<int> lines) {
   idle_lines_ = std::move(lines);
 }
 
+void Interpreter::add_training_loop(std::string file, int first_line, int last_line) {
+  const std::scoped_lock lock(reading_);
+  training_loops_.push_back({std::move(file), first_line, last_line});
+}
+
+bool Interpreter::is_past_loop(const ThreadStack& stack) const {
+  const auto is_in_loop = [&](const PythonFrame& frame) {
+    return std::ranges::any_of(training_loops_, [&](const Loop& loop) {
+      return loop.first_line <= frame.line && frame.line <= loop.last_line &&
+             loop.file == frame.function->file;
+    });
+  };
+  return !training_loops_.empty() && std::ranges::none_of(stack.frames, is_in_loop);
+}
+
 std::optional<std::string> Interpreter::name_of(uint64_t thread) {
   const std::scoped_lock lock(naming_);
   const auto found = names_.find(thread);
@@ -201,7 +216,7 @@ std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
   }
   // The oldest come first, so that the limit never leaves out the main thread.
   const std::vector<layout::Thread> threads = layout::list_threads();
-  for (const auto& [address, id, holds, handlers] : threads | std::views::reverse) {
+  for (const auto& [address, id, holds, handlers, system_id] : threads | std::views::reverse) {
     const bool own = id == thread;
     const std::optional<std::string> name = name_of(id);
     if (!own && !holds && !others && name) {
@@ -216,6 +231,8 @@ std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {
       const auto& [function, line, method] = stack.frames.front();
       stack.is_idle = function->file == script_ && function->name == "<module>" &&
                       std::ranges::count(idle_lines_, line) != 0;
+      stack.is_past_loop = own && is_past_loop(stack);
+      stack.system_thread = system_id;
       stack.is_pythons = name || stack.frames.back().function->name == "_bootstrap";
       stack.handling = own ? exception_handled_by(handlers) : "";
     }

@@ -34,6 +34,8 @@ class Interpreter {
   void name_thread(uint64_t thread, std::string name);
   // See `ThreadStack::is_idle`. `lines` are those outside the script's loops.
   void set_idle_lines(std::string file, std::vector<int> lines);
+  // See `ThreadStack::is_past_loop`. These lines of the file are a loop around an optimizer's step.
+  void add_training_loop(std::string file, int first_line, int last_line);
   // See `ReadStacks`. There are no frames unless the layout is trusted.
   std::vector<ThreadStack> read(uint64_t thread, bool others);
   void add_worker(pid_t pid, bool is_forked) { workers_.add(pid, is_forked); }
@@ -51,6 +53,12 @@ class Interpreter {
     std::string line_table;
   };
 
+  struct Loop {
+    std::string file;
+    int first_line = 0;
+    int last_line = 0;
+  };
+
   struct Walk {
     std::vector<PythonFrame> frames;
     // The stack changed while it was read, so frames are missing.
@@ -60,6 +68,7 @@ class Interpreter {
   const Code* code_at(const void* address);
   Walk frames_from(const void* innermost);
   std::vector<PythonFrame> frames_of(const void* thread_state);
+  [[nodiscard]] bool is_past_loop(const ThreadStack& stack) const;
   std::string exception_handled_by(const void* handlers);
   // Empty for a thread that Python did not start.
   std::optional<std::string> name_of(uint64_t thread);
@@ -70,6 +79,7 @@ class Interpreter {
   std::unordered_map<const void*, Code> codes_;
   std::string script_;
   std::vector<int> idle_lines_;
+  std::vector<Loop> training_loops_;
   // The job's threads take this one, so it is never held for long.
   std::mutex naming_;
   std::map<uint64_t, std::string> names_;

@@ -265,6 +265,9 @@ std::vector<Thread> list_threads() {
       break;
     }
     threads.push_back({address, state->thread_id, holds_gil(address, *state), state->exc_info});
+#if PY_VERSION_HEX >= 0x030B0000
+    threads.back().system_id = state->native_thread_id;
+#endif
     address = state->next;
   }
   return threads;

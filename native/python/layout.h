@@ -38,6 +38,8 @@ struct Thread {
   uint64_t id = 0;
   bool holds_gil = false;
   const void* exception_handlers = nullptr;
+  // See `ThreadStack::system_thread`.
+  uint64_t system_id = 0;
 };
 
 // The layout is private, so `hooks/threads.py` checks it at each start. Until it has passed, it is used for

@@ -147,7 +147,10 @@ SpanContext span_context_of(py::handle context) {
                     .low = PyLong_AsUnsignedLongLongMask(trace.ptr())},
           .span = context.attr("span_id").cast<uint64_t>(),
           .sampled = context.attr("sampled").cast<bool>(),
-          .remote = context.attr("remote").cast<bool>()};
+          .remote = context.attr("remote").cast<bool>(),
+          .unix_start = context.attr("start_unix_ns").cast<int64_t>(),
+          .ended_unix_start = context.attr("ended_start_unix_ns").cast<int64_t>(),
+          .ended_unix_end = context.attr("ended_end_unix_ns").cast<int64_t>()};
 }
 
 void bind_steps(py::module_& module) {

@@ -101,6 +101,11 @@ struct SpanContext {
   uint64_t span = 0;
   bool sampled = false;
   bool remote = false;
+  // When the application's span began, or 0 if that is not known.
+  int64_t unix_start = 0;
+  // An earlier request whose span has ended. Each is told once. Both are 0 if there is none.
+  int64_t ended_unix_start = 0;
+  int64_t ended_unix_end = 0;
 };
 
 // What was decided about a step before it began.

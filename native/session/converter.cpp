@@ -123,6 +123,8 @@ void Converter::on_finished(Step& step) {
   totals_.overhead +=
       cost.fixed_cost + cost.op_cost - step.counts.own_time.fixed - step.counts.own_time.of_ops;
   totals_.start_up_overhead += step.begin.first ? cost.fixed_cost + cost.op_cost : 0;
+  run_lines_.add(step, unix_offset_);
+  totals_.add_request(step.begin.parent);
   limit_steps_under_parent(step);
   count_and_publish(step, cost.op_cost, {unix_offset_});
 }
@@ -285,6 +287,7 @@ void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
       .handling = stall ? step.progress.handling : "",
       .waits_for_ranks = stall && std::ranges::any_of(stall->open_ranges, names_collective),
       .out_of_batches = stall && step.progress.out_of_batches,
+      .after_loop = stall && step.progress.is_past_loop,
       .trace = trace,
       .has_parent = static_cast<bool>(step.begin.parent.trace)};
   if (step.ran_out_of_memory()) {

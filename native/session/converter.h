@@ -16,6 +16,7 @@
 #include "schedule/planner.h"
 #include "session/early_steps.h"
 #include "session/op_rows.h"
+#include "totals/run_lines.h"
 #include "totals/totals.h"
 #include "trace/fields.h"
 #include "trace/span_budget.h"
@@ -95,10 +96,13 @@ class Converter {
 
   // There is something to export. Loading a model is not enough.
   [[nodiscard]] bool has_results() const { return has_results_; }
+  // The job is at work on its first step, and must leave a run even if it is killed before that ends.
+  void expect_results() { has_results_ = true; }
   BoundedQueue<Trace>& traces() { return traces_; }
   BoundedQueue<OpRows>& op_rows() { return op_rows_; }
   BoundedQueue<Notice>& notices() { return notices_; }
   Totals& totals() { return totals_; }
+  RunLines& run_lines() { return run_lines_; }
   Losses& losses() { return losses_; }
   [[nodiscard]] const SlowStepDetector& detector() const { return detector_; }
   [[nodiscard]] const CostModel& costs() const { return costs_; }
@@ -138,6 +142,7 @@ class Converter {
   CostModel costs_;
   SlowStepDetector detector_;
   Totals totals_;
+  RunLines run_lines_;
   SpanWriter writer_;
   SpanBudget span_budget_;
   std::array<RateLimit, kKeepLabels.size()> limits_;

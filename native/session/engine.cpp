@@ -1,11 +1,14 @@
 #include "session/engine.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "base/json_writer.h"
 #include "session/callbacks.h"
 #include "session/collectives.h"
+#include "sources/host/helper_threads.h"
 
 namespace otelprof {
 namespace {
@@ -39,6 +42,7 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
     : Pipeline(options.convert, options.exporter, {scheduling, &scheduling->planner},
                callbacks::calibrate(probe), options.of_profiles),
       scheduling_(scheduling),
+      read_stacks_(options.read_stacks),
       watchdog_(converter_, scheduling_->planner,
                 {.set_level = std::bind_front(&Engine::set_level, this),
                  .cut_window = std::bind_front(&StepTracker::cut_window, &scheduling_->tracker),
@@ -51,14 +55,16 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                        return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);
                      },
                  .is_in_repeated_call =
-                     [](ThreadId thread) { return Recorder::instance().is_in_repeated_call(thread); }},
+                     [](ThreadId thread) { return Recorder::instance().is_in_repeated_call(thread); },
+                 .read_cpu_time = cpu_time_of},
                 options.stall_after),
       flight_recorder_(probe),
       host_(options.host),
       scale_(ClockReading::now()) {
   converter_.add_host_evidence = std::bind_front(&Engine::add_host_evidence, this);
   history_.add(scale_.latest());
-  begin_run_earlier(0);
+  converter_.totals().run.begin_at(monotonic_now());
+  converter_.run_lines().set_main_thread(static_cast<uint64_t>(pthread_self()));
   callbacks::connect(
       probe, {scheduling_, &scheduling_->tracker}, [this] { wake(); }, options.convert.step_ranges);
   scheduling_->tracker.start();
@@ -71,6 +77,7 @@ void Engine::set_level(StepId id, Level level) {
 }
 
 void Engine::wake() {
+  take_early_samples();
   scheduling_->tracker.share_position(channel());
   collectives::share_through(channel());
   Pipeline::wake();
@@ -99,9 +106,18 @@ void Engine::add_host_evidence(Step& step) {
   step.evidence.in_children = publisher_.channel()->control().children_bytes;
 }
 
-void Engine::begin_run_earlier(Nanos time) {
+void Engine::begin_with_process(Nanos age) {
+  early_sampler_.start(read_stacks_);
   const std::scoped_lock lock(mutex_);
-  converter_.totals().run.begin_at(monotonic_now() - time);
+  converter_.totals().run.begin_at(monotonic_now() - age);
+  converter_.run_lines().set_time_before_session(age);
+}
+
+void Engine::take_early_samples() {
+  if (std::optional<SampleLog> log = early_sampler_.stop()) {
+    const std::scoped_lock lock(mutex_);
+    converter_.run_lines().begin_with(std::move(*log));
+  }
 }
 
 void Engine::set_alarm(Nanos time, std::function<void()> action) {
@@ -219,6 +235,7 @@ void Engine::stop() {
     return;
   }
   callbacks::disconnect();
+  take_early_samples();
   collectives::share_through(nullptr);
   gpu().stop();
   scheduling_->tracker.stop();

@@ -42,8 +42,8 @@ class Engine final : public Pipeline {
 
   StepTracker& tracker() { return scheduling_->tracker; }
   Gpu& gpu() { return *scheduling_->gpu; }
-  // The run began this long ago. What came before the session is start-up.
-  void begin_run_earlier(Nanos time);
+  // The run began with the process, this long ago. The calling thread is sampled from now on.
+  void begin_with_process(Nanos age);
   // Calls `action` on the drain thread at that time, unless another alarm replaces it.
   void set_alarm(Nanos time, std::function<void()> action);
 
@@ -65,12 +65,15 @@ class Engine final : public Pipeline {
   HostMemory host_memory() override { return host_.memory(); }
   void give_up() override { scheduling_->tracker.stop(); }
   int64_t number_for(std::string_view name) override;
+  void take_early_samples();
   void set_level(StepId id, Level level);
   void add_host_evidence(Step& step);
   Nanos drain();
   void take(Gpu::Results results);
 
   std::shared_ptr<Scheduling> scheduling_;
+  ReadStacks read_stacks_;
+  EarlySampler early_sampler_;
   Watchdog watchdog_;
   FlightRecorderReader flight_recorder_;
   uint64_t stalls_seen_ = 0;

@@ -174,7 +174,7 @@ void write(Json& out, const Incident& incident) {
              incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "detail",
              incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "handling",
              incident.handling, "waits_for_ranks", incident.waits_for_ranks, "site", incident.site,
-             "out_of_batches", incident.out_of_batches, "memory",
+             "out_of_batches", incident.out_of_batches, "after_loop", incident.after_loop, "memory",
              incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt, "held_before_bytes",
              incident.held_before, "footprint",
              incident.memory.bytes != 0 ? std::optional(incident.footprint) : std::nullopt, "input_shape",
@@ -186,6 +186,18 @@ void write(Json& out, const Exemplar& exemplar) {
             exemplar.per_output_token);
 }
 
+// A line outside steps, with the label of its phase.
+struct PhasedLine {
+  const RunLine& line;
+  std::string_view phase;
+};
+
+void write(Json& out, const PhasedLine& phased) {
+  const RunLine& line = phased.line;
+  out.array(line.site, line.library_site, phased.phase,
+            kActivityLabels.at(static_cast<size_t>(line.activity)), line.time, line.gaps);
+}
+
 std::string to_json(const Snapshot& snapshot) {
   const Totals& totals = snapshot.totals;
   const std::vector<std::string_view> labels = phase_labels(snapshot.own_phases);
@@ -193,11 +205,18 @@ std::string to_json(const Snapshot& snapshot) {
   for (const auto& [name, each] : totals.steps) {
     steps.emplace(name, PhasedTotals{each, labels});
   }
+  std::map<std::string_view, std::vector<PhasedLine>> run_lines;
+  for (const auto& [part, lines] : snapshot.run_lines) {
+    for (const RunLine& line : lines) {
+      run_lines[part].push_back({line, labels.at(index(line.phase))});
+    }
+  }
   return json_object(
-      "steps", steps, "run_ns", snapshot.run_time, "timed_work", totals.timed_work, "incidents",
-      totals.incidents, "dropped", snapshot.losses.counts(), "devices", totals.gpu.devices, "device_memory",
-      totals.gpu.memory, "out_of_memory", snapshot.out_of_memory, "work", snapshot.work, "last_number",
-      totals.last_number, "last_step_unix_ns", totals.last_unix_end, "last_activity_unix_ns",
+      "run_lines", run_lines, "request_times_ns", totals.requests, "start_up_fetches",
+      totals.start_up_fetches, "steps", steps, "run_ns", snapshot.run_time, "timed_work", totals.timed_work,
+      "incidents", totals.incidents, "dropped", snapshot.losses.counts(), "devices", totals.gpu.devices,
+      "device_memory", totals.gpu.memory, "out_of_memory", snapshot.out_of_memory, "work", snapshot.work,
+      "last_number", totals.last_number, "last_step_unix_ns", totals.last_unix_end, "last_activity_unix_ns",
       snapshot.last_unix_activity, "pause",
       snapshot.pause == Phase::Other ? "" : kPhaseLabels[index(snapshot.pause)], "stalled", snapshot.stalled,
       "compilations", totals.compilations, "stalls", totals.stalls, "overhead_ns", totals.overhead,

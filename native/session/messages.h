@@ -23,6 +23,7 @@ struct Snapshot {
   // The labels of the user's own phases.
   std::vector<std::string> own_phases;
   std::map<std::string_view, Nanos> run_time;
+  RunLines::ByPart run_lines;
   Nanos last_unix_activity = 0;
   // Evaluation, a checkpoint, compilation or idling, if an open step is in one.
   Phase pause = Phase::Other;

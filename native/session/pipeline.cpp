@@ -201,6 +201,7 @@ Snapshot Pipeline::take_snapshot() {
   }
   snapshot.own_phases = assembler.own_phases();
   snapshot.run_time = snapshot.totals.run.parts(assembler.after_last_step(snapshot.totals.run.end()));
+  snapshot.run_lines = converter_.run_lines().by_part();
   snapshot.stalled = has_stalled_step();
   snapshot.host_memory = host_memory();
   snapshot.collectives_started = assembler.collectives_started();

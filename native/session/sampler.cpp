@@ -7,8 +7,6 @@
 namespace otelprof {
 namespace {
 
-// A read takes about a microsecond, so deep stacks and many threads are sampled less often.
-constexpr Nanos kPeriodPerRead = 600 * kMicrosecond;
 constexpr size_t kMaxThreadsKnown = 256;
 // A step that may turn out slow is worth more samples.
 constexpr Nanos kOverdueSpeedUp = 8;
@@ -113,10 +111,51 @@ void StackSampler::sample(const Assembler::OpenSteps& steps, Nanos now) {
   // that.
   const Nanos time = last_ != 0 ? now - last_ : 0;
   last_ = due_ = now;
+  in_marked_steps_.clear();
+  for (const auto& [id, step] : steps) {
+    if (step->begin.origin == Origin::Marked) {
+      in_marked_steps_.insert(step->begin.python_thread);
+    }
+  }
   for (const auto& [id, step] : steps) {
     const bool is_waiting = step->threads.yield && step->threads.helpers.empty();
     if (step->begin.origin != Origin::Window && step->phases.pause() != Phase::Idle && !is_waiting) {
       due_ += kPeriodPerRead * sample(*step, now, time);
+    }
+  }
+}
+
+// An automatic step may turn out to be start-up, the time between marked steps, or what follows the last
+// step.
+void StackSampler::add_to_run(Step& step, const ThreadStack& stack, Phase phase, Nanos now, Nanos time) {
+  if (in_marked_steps_.contains(step.begin.python_thread)) {
+    return;
+  }
+  RunLine line = run_line_of(stack, stack.holds_gil || is_inside_op_(step.root().thread), time);
+  line.phase = phase == Phase::Other && step.passes.open_call ? Phase::Forward : phase;
+  line.in_training = true;
+  run_lines_.add(step.begin.python_thread, now, line);
+  // A parent may build an optimizer for its children, and never train.
+  const bool awaits_children =
+      phase != Phase::Data && std::ranges::any_of(stack.frames, [](const PythonFrame& frame) {
+        return frame.function->file.find("/multiprocessing/") != std::string::npos &&
+               (frame.function->name == "join" || frame.function->name == "start");
+      });
+  if (step.begin.first && trains_ && line.activity != Activity::Import && !awaits_children) {
+    start_up_work_ += time;
+  }
+}
+
+void StackSampler::watch_loop(Step& step, const ThreadStack& stack, Nanos now) {
+  if (step.phases.inside(Phase::Backward) || step.phases.inside(Phase::Optimizer)) {
+    knows_loop_ = !stack.is_past_loop;
+  }
+  step.progress.is_past_loop = knows_loop_ && stack.is_past_loop && !step.passes.in_forward &&
+                               !step.phases.saw_backward() && step.phases.current() == Phase::Other;
+  if (step.progress.is_past_loop) {
+    const Site innermost = site_of(stack.frames.front());
+    if (std::exchange(last_innermost_, innermost) != innermost || stack.holds_gil) {
+      step.progress.last_work_past_loop = now;
     }
   }
 }
@@ -137,6 +176,10 @@ int StackSampler::sample(Step& step, Nanos now, Nanos time) {
 
   const Phase phase =
       step.passes.run_evaluates && step.phases.pause() == Phase::Eval ? Phase::Eval : step.phases.current();
+  if (step.begin.origin == Origin::Train) {
+    add_to_run(step, *own, phase, now, time);
+    watch_loop(step, *own, now);
+  }
   for (const ThreadStack& other : stacks | std::views::drop(1)) {
     if (phase != Phase::Backward && !other.is_pythons && !other.holds_gil &&
         not_autograds_.size() < kMaxThreadsKnown) {

@@ -12,6 +12,8 @@ constexpr Nanos kHeartbeatAfter = 5 * kSecond;
 // Saving and compiling are silent by nature, and slow on large models.
 constexpr Nanos kLongestPause = 1800 * kSecond;
 constexpr Nanos kLongestIdleRecording = kSecond;
+// The exporter starts with the end of the first step, or once that has taken this long.
+constexpr Nanos kLongFirstStep = kSecond;
 
 constexpr Nanos kWindowIdle = 50 * kMillisecond;
 constexpr size_t kWindowNodes = 100'000;
@@ -42,12 +44,17 @@ Watchdog::Watchdog(Converter& converter, Planner& planner, StepControls controls
     : converter_(converter),
       planner_(planner),
       controls_(std::move(controls)),
-      sampler_(controls_.read_stacks, controls_.read_worker, controls_.is_inside_op,
+      sampler_(converter.run_lines(), controls_.read_stacks, controls_.read_worker, controls_.is_inside_op,
                controls_.is_in_repeated_call),
+      gap_sampler_(converter.run_lines(), controls_.read_stacks, controls_.is_inside_op,
+                   controls_.read_cpu_time),
       stall_after_(stall_after) {}
 
 void Watchdog::check(Nanos now) {
   const bool trains = converter_.assembler().trains();
+  if (trains) {
+    sampler_.job_trains();
+  }
   for (const auto& [id, open] : converter_.assembler().open_steps()) {
     Step& step = *open;
     if (step.begin.origin == Origin::Window || (step.begin.first && !trains)) {
@@ -59,10 +66,12 @@ void Watchdog::check(Nanos now) {
       watch_silence(step, now);
       watch_left_behind(step, now);
     }
+    watch_first_step(step, now);
     watch_budget(step, now);
     set_level(step, now);
   }
   sampler_.sample(converter_.assembler().open_steps(), now);
+  gap_sampler_.sample(converter_.assembler().open_steps(), now);
   std::erase_if(watches_,
                 [&](const auto& each) { return converter_.assembler().find(each.first) == nullptr; });
   last_check_ = now;
@@ -73,6 +82,20 @@ bool Watchdog::has_stalled_step() const {
     const Step* step = converter_.assembler().find(each.first);
     return step != nullptr && each.second.stalled_at > step->progress.last_activity;
   });
+}
+
+void Watchdog::watch_first_step(const Step& step, Nanos now) {
+  const bool is_start_up = step.begin.first && step.begin.origin == Origin::Train;
+  if (is_start_up) {
+    int& fetches = converter_.totals().start_up_fetches;
+    fetches = std::max(fetches, step.passes.fetches_since_call);
+  }
+  const bool is_under_way =
+      is_start_up ? sampler_.start_up_work() >= kLongFirstStep
+                  : step.begin.origin == Origin::Marked && now - step.root().start >= kLongFirstStep;
+  if (is_under_way) {
+    converter_.expect_results();
+  }
 }
 
 void Watchdog::watch_overdue(Step& step, Nanos now) {
@@ -111,7 +134,8 @@ void Watchdog::watch_silence(Step& step, Nanos now) {
     return;
   }
   const Nanos timeout = pausing(step) ? std::max(stall_after_, kLongestPause) : stall_after_;
-  if (now - step.progress.last_activity >= timeout && watch(step).stalled_at < step.progress.last_activity) {
+  const Nanos silent_since = std::max(step.progress.last_activity, step.progress.last_work_past_loop);
+  if (now - silent_since >= timeout && watch(step).stalled_at < step.progress.last_activity) {
     const std::vector<ThreadStack> stacks = controls_.read_stacks(step.begin.python_thread, true);
     if (!went_idle(step, stacks.front())) {
       watch(step).stalled_at = now;

@@ -19,6 +19,7 @@ struct StepControls {
   ReadWorker read_worker;
   std::function<bool(ThreadId)> is_inside_op;
   std::function<bool(ThreadId)> is_in_repeated_call;
+  ReadCpuTime read_cpu_time;
 };
 
 // Watches the open steps. It samples their stacks, records the ops of those that are overdue, reports those
@@ -42,6 +43,7 @@ class Watchdog {
   Watch& watch(const Step& step) {
     return watches_.try_emplace(step.begin.id, Watch{step.begin.plan.level}).first->second;
   }
+  void watch_first_step(const Step& step, Nanos now);
   void watch_overdue(Step& step, Nanos now);
   void watch_budget(Step& step, Nanos now);
   void watch_silence(Step& step, Nanos now);
@@ -53,6 +55,7 @@ class Watchdog {
   Planner& planner_;
   StepControls controls_;
   StackSampler sampler_;
+  GapSampler gap_sampler_;
   Nanos stall_after_;
   std::map<StepId, Watch> watches_;
   Nanos last_check_ = 0;

@@ -1,6 +1,8 @@
 #include "totals/run_time.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 namespace otelprof {
 namespace {
@@ -41,6 +43,10 @@ Nanos RunTime::add_to_its_thread(const Step& step) {
 void RunTime::add(const Step& step) {
   const Interval span = step.span();
   const Interval known = all_steps_.value_or(span);
+  if (step.begin.origin != Origin::Window && !std::exchange(has_steps_, true) && begin_ && all_steps_) {
+    const Nanos paused = std::reduce(paused_.begin(), paused_.end());
+    start_up_ = std::max(start_up_, span.start - known.start - working_ - paused);
+  }
   all_steps_ = {std::min(known.start, span.start), std::max(known.end, span.end)};
   Nanos left = by_any_thread_.add(span);
   for (const Phase pause : kPauses) {

@@ -43,6 +43,8 @@ class RunTime {
   std::optional<Interval> all_steps_;
   CoveredTime by_any_thread_;
   std::map<ThreadId, CoveredTime> by_thread_;
+  // Windows do not end start-up.
+  bool has_steps_ = false;
   Nanos start_up_ = 0;
   Nanos working_ = 0;
   PhaseTimes paused_{};

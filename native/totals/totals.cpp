@@ -270,6 +270,12 @@ bool Totals::keep_details_of(size_t names) {
   return true;
 }
 
+void Totals::add_request(const SpanContext& parent) {
+  if (parent.ended_unix_end > parent.ended_unix_start) {
+    requests.add(parent.ended_unix_end - parent.ended_unix_start);
+  }
+}
+
 void Totals::add(const Incident& incident) {
   if (incidents.size() == kMaxIncidents) {
     // The older half loses its least important, so the worst outlive any number of lesser ones.

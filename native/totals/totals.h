@@ -117,6 +117,8 @@ struct Incident {
   // It stalled or failed inside a collective.
   bool waits_for_ranks = false;
   bool out_of_batches = false;
+  // It stalled after its thread had left the loop that trains.
+  bool after_loop = false;
   // Its bytes are 0 unless the step ran out of memory.
   OutOfMemory memory;
   // These four are of such a step too. The first is what that device held as it began.
@@ -145,6 +147,8 @@ struct Totals {
   // Adds only to the series that need recorded ops.
   void add_sample(const Step& step);
   void add(const Incident& incident);
+  // Counts the earlier request that a step's parent tells of, if there is one.
+  void add_request(const SpanContext& parent);
   // Empties the tables of ops, kernels, functions and peaks, except for this many of the step names that
   // took longest. False if there are no more names than that.
   bool keep_details_of(size_t names);
@@ -153,6 +157,10 @@ struct Totals {
   std::deque<Incident> incidents;
   DeviceTotals gpu;
   RunTime run;
+  // The lengths of the application's server spans that had steps.
+  Distribution requests;
+  // The most batches that start-up was seen to fetch with no call of a model between them.
+  int start_up_fetches = 0;
   // In steps, without start-up.
   HostUse host;
   // The most that a `DataLoader` has started for training.

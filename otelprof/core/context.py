@@ -19,6 +19,10 @@ class SpanContext(NamedTuple):
     span_id: int
     sampled: bool
     remote: bool
+    # See `SpanContext` in `native/record/events.h`.
+    start_unix_ns: int = 0
+    ended_start_unix_ns: int = 0
+    ended_end_unix_ns: int = 0
 
 
 class _ThisThread(threading.local):
@@ -55,7 +59,7 @@ def note_inside(step: _native.MarkedStep, is_inside: bool) -> None:
     _inside.set(tuple(map(weakref.ref, [*others, step] if is_inside else others)))
 
 
-def _current_span() -> Any:
+def current_span() -> Any:
     # The module may be missing, or half imported by another thread.
     get_current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     return get_current_span() if get_current_span else None
@@ -63,12 +67,12 @@ def _current_span() -> Any:
 
 def current() -> SpanContext | None:
     handed = this_thread.handed_span
-    return _context_of(_current_span()) or (handed() if handed else None)
+    return _context_of(current_span()) or (handed() if handed else None)
 
 
 def for_another_thread() -> Callable[[], SpanContext | None] | None:
     """Gives the current span for as long as it is open. A thread can outlive the request that started it."""
-    span = _current_span()
+    span = current_span()
     if (context := _context_of(span)) is None:
         return this_thread.handed_span
     return lambda: context if span.is_recording() else None
@@ -107,7 +111,7 @@ class TimeWithSpan(float):
 
 def _received(time: float, span: SpanContext | None) -> TimeWithSpan:
     received = TimeWithSpan(time)
-    received.span = span._replace(remote=True) if span else None
+    received.span = SpanContext(span.trace_id, span.span_id, span.sampled, remote=True) if span else None
     this_thread.handed_span = lambda: received.span
     return received
 

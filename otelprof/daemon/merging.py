@@ -10,6 +10,7 @@ from otelprof.export.totals import StepTotals
 from otelprof.tables.devices import DeviceMemory, HostCost
 from otelprof.tables.memory import HostMemory, Memory
 from otelprof.tables.rows import grouped
+from otelprof.tables.run_lines import RunLine
 from otelprof.tables.site import Site
 
 _Value = TypeVar("_Value")
@@ -27,6 +28,7 @@ _LARGEST = {
     "loader_workers",
     "longest_ns",
     "first_number",
+    "start_up_fetches",
 }
 
 
@@ -74,7 +76,7 @@ def _merged_list(earlier: Any, later: list[Any], field: str) -> list[Any]:
         return [a + b for a, b in zip(earlier, later, strict=True)]
     if field == "dropped":
         return [(*key, count) for key, count in _sums(((what, why), n) for what, why, n in both).items()]
-    if field == "times_ns":
+    if field in ("times_ns", "request_times_ns"):
         # Three digits keep a percentile within 0.5 %.
         digits = 3 if len(both) > _MAX_TIMES else 19
         return sorted(_sums((round(time, digits - len(str(time))), n) for time, n in both).items())
@@ -82,6 +84,10 @@ def _merged_list(earlier: Any, later: list[Any], field: str) -> list[Any]:
         alike = grouped(both, lambda cost: (cost.kind, cost.name, cost.call, cost.site))
         costs = (functools.reduce(merged, own) for own in alike.values())
         return sorted(costs, key=lambda cost: -cost.time_ns)[:_MAX_ENTRIES]
+    if both and isinstance(both[0], RunLine):
+        same = grouped(both, lambda line: (line.site, line.library_site, line.phase, line.activity))
+        lines = (functools.reduce(merged, own) for own in same.values())
+        return sorted(lines, key=lambda line: -line.time_ns)[:_MAX_ENTRIES]
     return both[-_MAX_ENTRIES:]
 
 

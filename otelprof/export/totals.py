@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from otelprof.tables.devices import Clocks, Device, DeviceMemory
 from otelprof.tables.incidents import Incident, OpenStep
 from otelprof.tables.memory import HostMemory, Memory, Peak
+from otelprof.tables.run_lines import RunLine
 
 
 class OpTotal(Struct, gc=False):
@@ -77,6 +78,12 @@ class Totals(Struct):
     fault: str = ""
     # The parts of the wall time.
     run_ns: dict[str, int] = {}
+    # By part, the costliest lines outside usual steps.
+    run_lines: dict[str, list[RunLine]] = {}
+    # The most batches that start-up was seen to fetch with no call of a model between them.
+    start_up_fetches: int = 0
+    # The lengths of the application's request spans that had steps, and how many had each.
+    request_times_ns: list[tuple[int, int]] = []
     # `work`, without that of start-up.
     timed_work: dict[str, float] = {}
     host_waits_ns: dict[str, int] = {}

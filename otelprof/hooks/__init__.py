@@ -19,6 +19,7 @@ _HOOKS = (
     "distributed",
     "threads",
     "updates",
+    "training_loops",
     "loaders",
     "construction",
     "anomalies",

@@ -1,13 +1,13 @@
 """When a person, and not the job, decides what runs next."""
 
 import contextlib
-import dis
 import functools
 from types import CodeType, ModuleType
 
 from otelprof import _native
 from otelprof.core import signals
 from otelprof.hooks.patch import Target, when_imported
+from otelprof.hooks.training_loops import loops_in
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -29,12 +29,7 @@ def _watch_cells(undo: contextlib.ExitStack, ipython: ModuleType) -> None:
 
 def lines_outside_loops(script: CodeType) -> list[int]:
     """A script that waits at one of these is between two stretches of training, as a notebook is."""
-    jumps = {*dis.hasjrel, *dis.hasjabs}
-    loops = [
-        range(each.argval, each.offset + 1)
-        for each in dis.get_instructions(script)
-        if each.opcode in jumps and each.argval <= each.offset and "NO_INTERRUPT" not in each.opname
-    ]
+    loops = loops_in(script)
     starts = [(offset, line) for offset, _, line in script.co_lines() if line is not None]
     inside = {line for offset, line in starts if any(offset in loop for loop in loops)}
     return sorted({line for _, line in starts} - inside)

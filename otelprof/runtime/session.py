@@ -19,6 +19,7 @@ from otelprof.core.errors import InheritedLock
 from otelprof.core.identity import Identity
 from otelprof.core.job import Job
 from otelprof.core.options import Options
+from otelprof.core.requests import Requests
 from otelprof.core.settings import Settings
 from otelprof.hooks import cuda, notebook, profiling
 from otelprof.hooks.patch import Target
@@ -67,6 +68,7 @@ class Session:
         )
         self._run_is_named = bool(options.run_id)
         self._knows_application = False
+        self._requests: Requests | None = Requests()
         self._job: Job = {
             "identity": {},
             "dir": str(options.dir),
@@ -108,6 +110,10 @@ class Session:
                 service = identity.clean(context.service_name())
                 self.identity = dataclasses.replace(self.identity, application_service=service)
                 self._describe()
+        if parent is not None and (requests := self._requests):
+            with log.contained("timing requests"):
+                return requests.with_times(parent)
+            self._requests = None
         return parent
 
     def _describe(self) -> None:
@@ -192,7 +198,7 @@ class Session:
 
 
 class LiveSession(Session):
-    """Records from the moment it is made, but has no thread until the process shows that it runs a model."""
+    """Records from the moment it is made, but drains nothing until the process shows that it runs a model."""
 
     is_live = True
 
@@ -287,7 +293,7 @@ class LiveSession(Session):
         """Start-up then includes the imports that came before otelprof's."""
         # After an exec, the process is older than its program. After a fork, it is younger.
         age_of_program = time.monotonic_ns() - autostart.LOADED_AT_NS
-        self._engine.begin_run_earlier(min(identity.age_of_this_process(), age_of_program))
+        self._engine.begin_with_process(min(identity.age_of_this_process(), age_of_program))
 
     def was_started_by(self, caller: FrameType) -> None:
         """A script that starts otelprof in its top level may pause there, as a notebook does."""

@@ -34,6 +34,8 @@ class Incident(Struct):
     site: Site = NO_SITE
     # Its `DataLoader` had run out, and no model had been called since.
     out_of_batches: bool = False
+    # It stalled after its thread had left the loop that trains.
+    after_loop: bool = False
     memory: FailedAllocation | None = None
     # The kind of its cause, and the op or kernel.
     detail: str = ""

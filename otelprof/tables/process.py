@@ -11,6 +11,7 @@ from otelprof.tables.memory import FailedAllocation, HostMemory, Memory, Peak
 from otelprof.tables.merging import merged
 from otelprof.tables.profile import Profile
 from otelprof.tables.rows import USUAL, Row, grouped, total
+from otelprof.tables.run_lines import RunLine
 from otelprof.tables.site import Site
 from otelprof.tables.step_tables import Tables
 
@@ -152,6 +153,12 @@ class Process(Struct, kw_only=True, dict=True):
     start_unix_ns: int = 0
     # The parts of its life, by the clock.
     run_ns: dict[str, int] = {}
+    # By part, the costliest lines outside usual steps.
+    run_lines: dict[str, list[RunLine]] = {}
+    # The most batches that start-up was seen to fetch with no call of a model between them.
+    start_up_fetches: int = 0
+    # The lengths of the application's request spans that had steps, and how many had each.
+    request_times_ns: list[tuple[int, int]] = []
     # The rollup's rows, merged over the whole run.
     overall: list[Row] = []
     # By name.
@@ -198,7 +205,7 @@ class Process(Struct, kw_only=True, dict=True):
 
     @functools.cached_property
     def profile(self) -> Profile:
-        return Profile(self.tables, self.overall, self.run_ns)
+        return Profile(self.tables, self.overall, self.run_ns, self.run_lines)
 
     @functools.cached_property
     def rows_by_name(self) -> dict[str, list[Row]]:

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from otelprof.tables.rows import PAUSES, USUAL, Line, OpRow, RecordedStep, Row, grouped, total
+from otelprof.tables.run_lines import RunLine
 from otelprof.tables.site import NO_SITE, Site
 from otelprof.tables.step_tables import Tables
 
@@ -255,11 +256,49 @@ def _busy_ns(row: Row, phase: str) -> float:
     return max(row.phases_ns.get(phase, 0) - idle, 0)
 
 
+def _by_place(lines: list[RunLine]) -> dict[Place, float]:
+    return total(
+        {
+            Place("import" if line.is_before_session else line.phase, line.site, line.library_site): float(
+                line.time_ns
+            )
+        }
+        for line in lines
+    )
+
+
+def _of_start_up(row: Row, unplaced: dict[Place, float]) -> dict[Place, Cost]:
+    """Divides the first step by samples alone, and takes what it uses out of `unplaced`.
+
+    Its recorded ops would have no lines. A sample cannot tell which phase undecided time will become, so what
+    does not fit in its own phase fills the others.
+    """
+    costs: dict[Place, Cost] = defaultdict(Cost)
+    room: dict[str, float] = dict(row.phases_ns or {"": row.time_ns})
+    for is_own_phase in (True, False):
+        for phase in room:
+            fitting = {
+                place: time
+                for place, time in unplaced.items()
+                if (place.phase == phase if is_own_phase else place.phase != "import")
+            }
+            for place, time in _within(fitting, max(room[phase], 0)).items():
+                costs[place._replace(phase=phase)].host_ns += time
+                unplaced[place] = max(unplaced[place] - time, 0)
+                room[phase] -= time
+    for phase, time in room.items():
+        costs[Place(phase)] = Cost(host_ns=max(time, 0), device_ns=_busy_ns(row, phase))
+    return {place: cost for place, cost in costs.items() if cost.host_ns >= 1e-3 or cost.device_ns}
+
+
 class Profile:
     """A process's account. Each part of it is worked out when it is first asked for."""
 
-    def __init__(self, tables: Tables, overall: list[Row], run_ns: dict[str, int]) -> None:
+    def __init__(
+        self, tables: Tables, overall: list[Row], run_ns: dict[str, int], run_lines: dict[str, list[RunLine]]
+    ) -> None:
         self._tables, self._overall, self._run_ns = tables, overall, run_ns
+        self._run_lines = run_lines
         self._recordings: dict[tuple[int, ...], Recording] = {}
 
     def recording_for(self, row: Row) -> Recording:
@@ -277,17 +316,28 @@ class Profile:
     def of_rows(self, rows: Iterable[Row]) -> list[tuple[Place, Cost]]:
         return [item for row in rows for item in self.of_row(row).items()]
 
-    def rows(self) -> Iterator[ProfileRow]:
-        """They add up to the process's life. Time that steps of one thread share counts once."""
+    def rows(self, with_usual_steps: bool = True) -> Iterator[ProfileRow]:
+        """They add up to the process's life. Time that steps of one thread share counts once.
+
+        Without `with_usual_steps`, only the parts other than `steps` are whole, and far less is decoded.
+        """
         left: dict[str, float] = defaultdict(float, self._run_ns)
+        unplaced = {part: _by_place(lines) for part, lines in self._run_lines.items()}
+        start_ups = (row for row in self._overall if row.outcome == "start_up" and "start_up" in unplaced)
+        sampled_start_up = max(start_ups, key=lambda row: row.wall_ns, default=None)
         for row in self._overall:
+            if not (with_usual_steps or row.outcome == "start_up" or row.phases_ns.keys() & PAUSES):
+                continue
             unshared = max(1 - row.shared_ns / max(row.wall_ns, 1), 0)
-            for place, cost in self.of_row(row).items():
+            costs = _of_start_up(row, unplaced["start_up"]) if row is sampled_start_up else self.of_row(row)
+            for place, cost in costs.items():
                 cost.host_ns *= unshared
                 part = "start_up" if row.outcome == "start_up" else "steps"
                 part = place.phase if place.phase in PAUSES else part
                 left[part] -= cost.host_ns
                 yield ProfileRow(part, row, place, cost)
         for part, time in left.items():
-            if time >= 1:
-                yield ProfileRow(part, None, Place(), Cost(host_ns=time))
+            lines = _within(unplaced.get(part, {}), max(time, 0))
+            for place, own in (*lines.items(), (Place(), time - sum(lines.values()))):
+                if own >= 1:
+                    yield ProfileRow(part, None, place, Cost(host_ns=own))

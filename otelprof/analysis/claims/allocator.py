@@ -7,6 +7,7 @@ from msgspec import structs
 
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.analysis.claims.selection import intersection, narrowness, time_in
+from otelprof.tables.rows import grouped
 from otelprof.tables.run import Run
 from otelprof.tables.site import NO_SITE
 
@@ -25,7 +26,7 @@ def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
         return sum(time_in(rows, process) for process in run.by_rank.get(rank, ()))
 
     kept: list[Candidate] = []
-    free_ns = float(run.time_ns)
+    whole_ns = free_ns = run.time_ns + _time_outside_steps(candidates)
     for candidate in sorted(candidates, key=_precedence, reverse=True):
         if not candidate.claims:
             kept.append(candidate)
@@ -34,11 +35,20 @@ def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
         claims = [_less_what_is_taken(claim, rivals, measure) for claim in candidate.claims]
         left = structs.replace(candidate, claims=claims)
         saved_ns = min(left.claimed_ns, free_ns)
-        if saved_ns >= max(min(candidate.claimed_ns, run.time_ns) / 2, candidate.least_ns):
+        if saved_ns >= max(min(candidate.claimed_ns, whole_ns) / 2, candidate.least_ns):
             free_ns -= saved_ns
             left = left.scaled(saved_ns / left.claimed_ns) if left.claimed_ns else left
-            kept.append(structs.replace(left, share=saved_ns / run.time_ns))
+            kept.append(structs.replace(left, share=saved_ns / whole_ns))
     return sorted(kept, key=_urgency)
+
+
+def _time_outside_steps(candidates: list[Candidate]) -> float:
+    """Findings that claim the same part of the run count it once."""
+    by_part = grouped(
+        (candidate for candidate in candidates if candidate.outside_steps_ns),
+        lambda candidate: candidate.claims[0].rows.part,
+    )
+    return sum(max(candidate.outside_steps_ns for candidate in own) for own in by_part.values())
 
 
 def _precedence(candidate: Candidate) -> tuple[object, ...]:

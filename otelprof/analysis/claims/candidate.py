@@ -80,6 +80,8 @@ class Candidate(Finding, kw_only=True):
     gain_of: tuple[int, float] | None = None
     # Findings with one name here have been set against each other by their detector, and do not overlap.
     group: str = ""
+    # If it claims time outside steps: all the time of that sort, which then counts in what shares are of.
+    outside_steps_ns: float = 0
     # The finding is left out if it would save less.
     least_ns: float = 0
     # 0 if it has ended the run.
@@ -97,7 +99,8 @@ class Candidate(Finding, kw_only=True):
             [structs.replace(claim, time_ns=factor * claim.time_ns) for claim in own]
             for own in (self.claims, self.mirrors)
         )
-        return structs.replace(self, claims=claims, mirrors=mirrors)
+        outside_ns = max(factor, 1) * self.outside_steps_ns
+        return structs.replace(self, claims=claims, mirrors=mirrors, outside_steps_ns=outside_ns)
 
     def shown_by(self, evidence: Longest) -> "Candidate":
         start, end = evidence.start_unix_ns, evidence.end_unix_ns

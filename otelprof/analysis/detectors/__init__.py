@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable
 
 from otelprof.analysis.claims.candidate import Candidate
 from otelprof.analysis.detectors import (
+    between_steps,
     change,
     communication,
     compilation,
     device_health,
     device_waits,
+    evaluation,
     failures,
     host,
     hot_code,
@@ -18,6 +20,7 @@ from otelprof.analysis.detectors import (
     restarts,
     settings,
     slow_steps,
+    start_up,
     stragglers,
     tensor_cores,
     transfers,
@@ -30,6 +33,8 @@ from otelprof.tables.run import Run
 OF_PROCESS: tuple[Callable[[Process], Iterable[Candidate]], ...] = (
     change.find,
     periodic.find,
+    evaluation.find,
+    between_steps.find,
     memory_growth.find,
     compilation.find,
     hot_code.find,
@@ -49,10 +54,12 @@ OF_RUN: tuple[Callable[[Run], Iterable[Candidate]], ...] = (
     transfers.find,
     communication.find,
     restarts.find,
+    start_up.find,
 )
 # The kinds that a process can find by itself. Each has a series in the metric `otelprof_finding`.
 KINDS_OF_ONE_PROCESS = (
     "allocator_retries",
+    "between_steps",
     "compile",
     "died",
     "drift",
@@ -73,6 +80,7 @@ KINDS_OF_ONE_PROCESS = (
     "slow_op",
     "slow_steps",
     "stalled",
+    "start_up",
     "tensor_cores",
     "waste",
 )

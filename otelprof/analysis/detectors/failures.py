@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Set
 
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
-from otelprof.analysis.detectors import hangs, out_of_memory
+from otelprof.analysis.detectors import hangs, out_of_memory, start_up
 from otelprof.analysis.detectors.waiting import Waits
 from otelprof.analysis.wording import duration, format_bytes, step_called
 from otelprof.tables.incidents import Incident
@@ -26,8 +26,13 @@ def find(run: Run) -> Iterator[Candidate]:
     attempts = sorted({process.attempt for process in run.processes}, reverse=True)
     for attempt in attempts[:_MAX_ATTEMPTS]:
         processes = [each for each in run.processes if each.attempt == attempt]
+        troubles = (incident for process in processes for incident in process.incidents)
+        is_awaited = any(incident.kind in _KINDS and not incident.after_loop for incident in troubles)
         found = [
-            (process, each) for process in processes for each in process.incidents if each.kind in _KINDS
+            (process, each)
+            for process in processes
+            for each in process.incidents
+            if each.kind in _KINDS and not _was_last_work(process, each, is_awaited)
         ]
         survived = [pair for pair in found if _was_survived(*pair)]
         endings = list(_ending(run, processes, [pair for pair in found if not _was_survived(*pair)]))
@@ -81,6 +86,21 @@ def _ending(run: Run, processes: list[Process], found: list[tuple[Process, Incid
         yield hang
     else:
         yield from _first_to_go_wrong(processes, found)
+
+
+def _was_last_work(process: Process, incident: Incident, is_awaited: bool) -> bool:
+    """A job that fell silent after its loop, and then ended normally, was only finishing.
+
+    Other ranks may have been waiting for it, and its stall then explains theirs.
+    """
+    is_last = process.last_step_unix_ns <= incident.end_unix_ns
+    return (
+        incident.after_loop
+        and is_last
+        and process.finished
+        and not incident.waits_for_ranks
+        and not is_awaited
+    )
 
 
 def _was_told_to_stop(incident: Incident) -> bool:
@@ -273,6 +293,7 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
     elif incident.kind == "died":
         title = f"{f'Rank {process.rank}' if many_ranks else 'The process'} {explanation}."
         title += f" It was last seen at {step.site}." if step and step.site else ""
+        title += start_up.so_far(process)
     else:
         raised = f", raised at {incident.site}" if incident.site and incident.kind == "error" else ""
         title = f"{which} {kind}{where}: {explanation}{raised}."

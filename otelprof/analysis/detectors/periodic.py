@@ -25,7 +25,6 @@ _PAUSES = {
         "Checkpoints",
         "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
     ),
-    "eval": (0.5, "Evaluations", "Evaluate less often, or on fewer batches."),
 }
 
 
@@ -140,8 +139,7 @@ def _pauses(timed: list[Row], process: Process) -> Iterator[Candidate]:
         every = process.tables.timeline(name)
         pausing = [row for row in every if row.steps_with(phase)]
         count = sum(row.steps_with(phase) for row in pausing)
-        # Without a loader of its own, an evaluation may be a rollout.
-        if count < 3 or (phase == "eval" and not any(row.evaluated_a_loader for row in every)):
+        if count < 3:
             continue
         apart = sum(row.steps for row in every) / count
         yield Candidate(

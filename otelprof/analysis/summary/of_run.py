@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from otelprof.analysis.claims.candidate import Finding
 from otelprof.analysis.detectors import incidents, memory, restarts, transfers
 from otelprof.analysis.detectors.incidents import RankedIncident, waited_for
-from otelprof.analysis.summary import findings, own_cost, ranks, steps
+from otelprof.analysis.summary import findings, outside_steps, own_cost, ranks, steps
 from otelprof.analysis.summary.schema import Device, Rank, Steps, Summary
 from otelprof.analysis.summary.verdict import is_worth_a_verdict, without_findings
 from otelprof.analysis.wording import format_bytes
@@ -60,6 +60,8 @@ def analyse(run: Run) -> Summary:
         exported_spans=sum(process.exported_spans for process in processes),
         dropped=total({f"{what} ({why})": n for what, why, n in process.dropped} for process in processes),
         run_ns=wall,
+        run_lines=outside_steps.lines(run),
+        request_ns=outside_steps.request_percentiles(run),
         training_share=wall["steps"] / sum(wall.values()) if trains and any(wall.values()) else None,
         work_per_second=rates,
         host_wait_shares=per_step(

@@ -173,6 +173,15 @@ class Rank(Struct):
     children_bytes: int
 
 
+class PartLine(Struct):
+    """A line's time in a part of the run. The time until torch was imported has only the phase `import`."""
+
+    site: Site | None
+    library_site: Site | None
+    phase: str
+    ns: int
+
+
 class Summary(Struct):
     run_id: str
     # Slurm's job id or torchrun's run id, if there is one.
@@ -200,6 +209,10 @@ class Summary(Struct):
     dropped: dict[str, int]
     # The parts of a process's wall time.
     run_ns: dict[str, int]
+    # The costliest lines of each of those parts other than `steps`, largest first.
+    run_lines: dict[str, list[PartLine]]
+    # Percentiles of the application's request spans that had steps. It is empty if there were none.
+    request_ns: dict[str, int]
     training_share: float | None
     work_per_second: dict[str, float]
     # By reason, the share of step time for which the host kept steps waiting.

@@ -1,0 +1,47 @@
+"""The costliest lines of each part of a run other than its steps, and the times of its requests."""
+
+import math
+from collections import defaultdict
+
+from otelprof.analysis.summary import percentiles
+from otelprof.analysis.summary.schema import PartLine
+from otelprof.tables.process import Distribution
+from otelprof.tables.rows import grouped, total
+from otelprof.tables.run import Run
+from otelprof.tables.site import NO_SITE, Site
+
+_LINES_A_PART = 12
+# The lines of this many processes of an attempt stand for those of thousands.
+_READ_PROCESSES = 8
+
+
+def lines(run: Run) -> dict[str, list[PartLine]]:
+    """Like `run_ns`, each time is a process's mean, summed over the attempts."""
+    parts: dict[str, dict[tuple[Site, Site, str], float]] = defaultdict(lambda: defaultdict(float))
+    for attempt in run.attempts:
+        timed = (process for process in attempt.processes if process.run_ns)
+        sessions = list(grouped(timed, lambda process: (process.rank, process.host, process.pid)).values())
+        read = sessions[:: max(math.ceil(len(sessions) / _READ_PROCESSES), 1)]
+        for process in (process for own in read for process in own):
+            for part, _, place, cost in process.profile.rows(with_usual_steps=False):
+                if part != "steps" and (place.site or place.library_site or place.phase == "import"):
+                    parts[part][place.site, place.library_site, place.phase] += cost.host_ns / len(read)
+    return {part: _costliest(times) for part, times in parts.items()}
+
+
+def request_percentiles(run: Run) -> dict[str, int]:
+    return percentiles.of(Distribution(process.request_times_ns) for process in run.processes)
+
+
+def _costliest(times: dict[tuple[Site, Site, str], float]) -> list[PartLine]:
+    """A line of the user's comes once for each phase, with the library's line that has most of its time."""
+    by_line = grouped(times, lambda place: (place[0], NO_SITE if place[0] else place[1], place[2]))
+    sums = total(({line: sum(times[place] for place in places)} for line, places in by_line.items()))
+    found = []
+    for line, time in list(sums.items())[:_LINES_A_PART]:
+        site, library_site, phase = largest = max(by_line[line], key=times.__getitem__)
+        stands_out = 2 * times[largest] > time
+        found.append(
+            PartLine(site or None, library_site if library_site and stands_out else None, phase, round(time))
+        )
+    return found
