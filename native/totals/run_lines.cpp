@@ -137,7 +137,9 @@ void RunLines::add(uint64_t thread, Nanos time, const RunLine& line) {
 
 void RunLines::add(const Step& step, Nanos unix_offset) {
   const Node& root = step.root();
-  last_end_ = std::max(last_end_, root.end);
+  if (step.begin.origin != Origin::Window || !has_steps_) {
+    last_end_ = std::max(last_end_, root.end);
+  }
   if (step.begin.origin == Origin::Window) {
     // A window has no samples of its own, so those within it stay in the log.
     if (step.begin.first && !has_steps_) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 namespace otelprof {
 namespace {
@@ -43,9 +42,13 @@ Nanos RunTime::add_to_its_thread(const Step& step) {
 void RunTime::add(const Step& step) {
   const Interval span = step.span();
   const Interval known = all_steps_.value_or(span);
-  if (step.begin.origin != Origin::Window && !std::exchange(has_steps_, true) && begin_ && all_steps_) {
-    const Nanos paused = std::reduce(paused_.begin(), paused_.end());
-    start_up_ = std::max(start_up_, span.start - known.start - working_ - paused);
+  const bool is_window = step.begin.origin == Origin::Window;
+  if (!is_window) {
+    // Start-up lasts until the first step, whatever windows came before that.
+    if (begin_ && !last_step_end_) {
+      start_up_ = std::max(start_up_, span.start - known.start - std::reduce(paused_.begin(), paused_.end()));
+    }
+    last_step_end_ = std::max(last_step_end_.value_or(span.end), span.end);
   }
   all_steps_ = {std::min(known.start, span.start), std::max(known.end, span.end)};
   Nanos left = by_any_thread_.add(span);
@@ -54,24 +57,30 @@ void RunTime::add(const Step& step) {
     paused_[index(pause)] += paused;
     left -= paused;
   }
-  (step.begin.first ? start_up_ : working_) += left;
+  Nanos& after_start_up = is_window ? in_windows_ : working_;
+  (step.begin.first ? start_up_ : after_start_up) += left;
 }
 
 std::map<std::string_view, Nanos> RunTime::parts(const PhaseTimes& after) const {
   const Interval steps = all_steps_.value_or(Interval{end_, end_});
-  Nanos between = steps.end - steps.start - start_up_ - working_;
+  const bool counts_windows = !begin_ || !last_step_end_;
+  const Nanos working = working_ + (counts_windows ? in_windows_ : 0);
+  Nanos between = steps.end - steps.start - start_up_ - working;
   Nanos last = begin_ ? std::max<Nanos>(end_ - steps.end, 0) : 0;
   std::map<std::string_view, Nanos> parts{
       {"start_up", start_up_ + std::max<Nanos>(steps.start - begin_.value_or(steps.start), 0)},
-      {"steps", working_}};
+      {"steps", working}};
   for (const Phase pause : kPauses) {
     const Nanos paused = std::min(after[index(pause)], last);
     parts[kPhaseLabels[index(pause)]] = paused_[index(pause)] + paused;
     between -= paused_[index(pause)];
     last -= paused;
   }
-  parts["between_steps"] = std::max<Nanos>(between, 0);
-  parts["after_last_step"] = last;
+  between = std::max<Nanos>(between, 0);
+  const Nanos until_last_window =
+      counts_windows ? 0 : std::min(steps.end - last_step_end_.value_or(steps.end), between);
+  parts["between_steps"] = between - until_last_window;
+  parts["after_last_step"] = last + until_last_window;
   return parts;
 }
 

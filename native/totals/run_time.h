@@ -43,10 +43,12 @@ class RunTime {
   std::optional<Interval> all_steps_;
   CoveredTime by_any_thread_;
   std::map<ThreadId, CoveredTime> by_thread_;
-  // Windows do not end start-up.
-  bool has_steps_ = false;
+  // Of the steps that are not windows.
+  std::optional<Nanos> last_step_end_;
   Nanos start_up_ = 0;
   Nanos working_ = 0;
+  // Windows count as steps only in a recorded profile, and in a job that has no others.
+  Nanos in_windows_ = 0;
   PhaseTimes paused_{};
 };
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from otelprof.tables.rows import PAUSES, USUAL, Line, OpRow, RecordedStep, Row, grouped, total
+from otelprof.tables.rows import PAUSES, USUAL, Line, OpRow, RecordedStep, Row, grouped, total, without_pauses
 from otelprof.tables.run_lines import RunLine
 from otelprof.tables.site import NO_SITE, Site
 from otelprof.tables.step_tables import Tables
@@ -267,16 +267,16 @@ def _by_place(lines: list[RunLine]) -> dict[Place, float]:
     )
 
 
-def _of_start_up(row: Row, unplaced: dict[Place, float]) -> dict[Place, Cost]:
-    """Divides the first step by samples alone, and takes what it uses out of `unplaced`.
+def _by_samples(phases: dict[str, float], unplaced: dict[Place, float]) -> dict[Place, Cost]:
+    """Divides the phases by samples alone, and takes what it uses out of `unplaced`.
 
-    Its recorded ops would have no lines. A sample cannot tell which phase undecided time will become, so what
-    does not fit in its own phase fills the others.
+    A sample cannot tell which phase undecided time will become, so what does not fit in its own phase fills
+    the others.
     """
     costs: dict[Place, Cost] = defaultdict(Cost)
-    room: dict[str, float] = dict(row.phases_ns or {"": row.time_ns})
+    room = dict(phases)
     for is_own_phase in (True, False):
-        for phase in room:
+        for phase in room if is_own_phase else without_pauses(room):
             fitting = {
                 place: time
                 for place, time in unplaced.items()
@@ -287,8 +287,30 @@ def _of_start_up(row: Row, unplaced: dict[Place, float]) -> dict[Place, Cost]:
                 unplaced[place] = max(unplaced[place] - time, 0)
                 room[phase] -= time
     for phase, time in room.items():
-        costs[Place(phase)] = Cost(host_ns=max(time, 0), device_ns=_busy_ns(row, phase))
-    return {place: cost for place, cost in costs.items() if cost.host_ns >= 1e-3 or cost.device_ns}
+        costs[Place(phase)].host_ns += max(time, 0)
+    return {place: cost for place, cost in costs.items() if cost.host_ns}
+
+
+def _unshared(row: Row) -> float:
+    return max(1 - row.shared_ns / max(row.wall_ns, 1), 0)
+
+
+def _sampled_rows(
+    row: Row, left: dict[str, float], unplaced: dict[str, dict[Place, float]]
+) -> Iterator[ProfileRow]:
+    """Takes the row's time out of `left`. A row of windows has some from all over the run."""
+    phases = {phase: time * _unshared(row) for phase, time in (row.phases_ns or {"": row.time_ns}).items()}
+    # Start-up has the samples of its own pauses.
+    first = "start_up" if row.outcome == "start_up" else "between_steps"
+    pieces = [(phase, first, {phase: phases.pop(phase)}) for phase in PAUSES if phase in phases]
+    for part in () if row.outcome == "start_up" else ("between_steps", "after_last_step"):
+        piece = _within(phases, max(left[part], 0))
+        pieces.append((part, part, piece))
+        phases = {phase: max(time - piece[phase], 0) for phase, time in phases.items()}
+    for part, sampled_part, piece in (*pieces, ("start_up", "start_up", phases)):
+        for place, cost in _by_samples(piece, unplaced.get(sampled_part, {})).items():
+            left[part] -= cost.host_ns
+            yield ProfileRow(part, row, place, cost)
 
 
 class Profile:
@@ -323,19 +345,21 @@ class Profile:
         """
         left: dict[str, float] = defaultdict(float, self._run_ns)
         unplaced = {part: _by_place(lines) for part, lines in self._run_lines.items()}
-        start_ups = (row for row in self._overall if row.outcome == "start_up" and "start_up" in unplaced)
-        sampled_start_up = max(start_ups, key=lambda row: row.wall_ns, default=None)
+        has_steps = any(row.name != "window" for row in self._overall)
+        # The ops of start-up, and of windows between other steps, have no lines. Samples divide those rows.
+        sampled = []
         for row in self._overall:
-            if not (with_usual_steps or row.outcome == "start_up" or row.phases_ns.keys() & PAUSES):
-                continue
-            unshared = max(1 - row.shared_ns / max(row.wall_ns, 1), 0)
-            costs = _of_start_up(row, unplaced["start_up"]) if row is sampled_start_up else self.of_row(row)
-            for place, cost in costs.items():
-                cost.host_ns *= unshared
-                part = "start_up" if row.outcome == "start_up" else "steps"
-                part = place.phase if place.phase in PAUSES else part
-                left[part] -= cost.host_ns
-                yield ProfileRow(part, row, place, cost)
+            if self._run_lines and (row.outcome == "start_up" or (has_steps and row.name == "window")):
+                sampled.append(row)
+            elif with_usual_steps or row.outcome == "start_up" or row.phases_ns.keys() & PAUSES:
+                for place, cost in self.of_row(row).items():
+                    cost.host_ns *= _unshared(row)
+                    part = "start_up" if row.outcome == "start_up" else "steps"
+                    part = place.phase if place.phase in PAUSES else part
+                    left[part] -= cost.host_ns
+                    yield ProfileRow(part, row, place, cost)
+        for row in sorted(sampled, key=lambda row: (row.outcome != "start_up", -row.wall_ns)):
+            yield from _sampled_rows(row, left, unplaced)
         for part, time in left.items():
             lines = _within(unplaced.get(part, {}), max(time, 0))
             for place, own in (*lines.items(), (Place(), time - sum(lines.values()))):

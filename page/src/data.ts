@@ -129,6 +129,8 @@ export interface Summary {
   incidents: Incident[];
   devices: Device[];
   work_per_second: Table;
+  run_ns: Table;
+  run_lines: Record<string, { site: Site | null; library_site: Site | null; phase: string; ns: number }[]>;
   training_share: number | null;
   compiled_frames: CompiledFrame[];
   peaks: Peak[];

@@ -14,6 +14,7 @@ export interface Evidence {
 }
 
 const OF_SPANS = ["gpu_idle", "gpu_sync", "exposed_communication", "pageable_copy", "tensor_cores", "waste"];
+const OF_WHOLE_RUN = ["start_up", "between_steps"];
 const OF_PYTHON = ["hot_code", "input_bound"];
 const OF_RANKS = ["late_rank", "imbalance"];
 const OF_USUAL_STEPS = [...OF_PYTHON, ...OF_RANKS, "host", "gpu_idle"];
@@ -49,6 +50,7 @@ function showSteps(finding: Finding, id: string, frame = ""): void {
 
 function inCharts(finding: Finding): Evidence | undefined {
   const { kind, steps: range, site, subject } = finding;
+  if (OF_WHOLE_RUN.includes(kind)) return { label: "Show the whole run", show: () => goTo("whole-run") };
   const series = seriesFor(finding);
   if (!series) return undefined;
   const frame = OF_PYTHON.includes(kind) && series.flame && frameFor(series.flame, site, subject);

@@ -1,4 +1,5 @@
-// The profile of the steps that the charts show, by line. The graph is made of buttons, since it has few frames.
+// The profile by line: of the steps that the charts show, and of the whole run. A graph is made of buttons, since it
+// has few frames.
 import { type Flame, processLabel, type Range, report, type Stretch } from "./data";
 import { button, empty, fill, h, note, section } from "./dom";
 import { duration, percent, steps } from "./format";
@@ -27,8 +28,15 @@ interface Trees {
 
 type Name = Pick<Frame, "key" | "name">;
 
-const graph = h("div", { class: "flame" });
-const status = h("p", { class: "quiet", role: "status" });
+interface Canvas {
+  graph: HTMLElement;
+  status: HTMLElement;
+}
+
+const newCanvas = (kind: string): Canvas => ({
+  graph: h("div", { class: kind }),
+  status: h("p", { class: "quiet", role: "status" }),
+});
 
 const ofPhase = (phase: string): Name => ({ key: `phase ${phase}`, name: phase || "unknown phase" });
 const ofThread = (thread: string): Name => ({
@@ -36,6 +44,8 @@ const ofThread = (thread: string): Name => ({
   name: `thread ${thread}, holding the GIL`,
 });
 const ofSite = (site: Site): Name => ({ key: siteKey(site), name: showSite(site) });
+const framesOf = (site: MaybeSite, librarySite: MaybeSite): Name[] =>
+  [site?.line && wholeFunction(site), site, librarySite].flatMap((own) => (own ? [ofSite(own)] : []));
 const rootCalled = (name: string): Frame => ({
   key: "root",
   name,
@@ -81,9 +91,7 @@ function treesOf({ places }: Flame, stretches: Stretch[]): Trees {
   const threads = rootCalled("other threads");
   for (const [place, time] of stretches.flatMap(([, , , times]) => times)) {
     const [thread, phase, site, librarySite] = places[place];
-    const lines = [site?.line && wholeFunction(site), site, librarySite].flatMap((each) =>
-      each ? [ofSite(each)] : [],
-    );
+    const lines = framesOf(site, librarySite);
     if (thread) add(threads, [ofThread(thread), ...lines], time);
     else add(root, [ofPhase(phase), ...lines], time);
   }
@@ -94,7 +102,8 @@ function treesOf({ places }: Flame, stretches: Stretch[]): Trees {
   };
 }
 
-function draw(trees: Trees, focus = trees.steps, takesFocus = false): void {
+function draw(canvas: Canvas, trees: Trees, focus = trees.steps, takesFocus = false): void {
+  const { graph, status } = canvas;
   const { steps: root, stepCount, threads } = trees;
   const label = ({ name, time }: Frame) => {
     const perStep = stepCount > 1 ? `, ${duration((1000 * time) / stepCount)} a step` : "";
@@ -103,7 +112,7 @@ function draw(trees: Trees, focus = trees.steps, takesFocus = false): void {
   const bar = (frame: Frame) => {
     // A click on the widened threads leads back to the steps.
     const next = frame === threads && focus === threads ? root : frame;
-    const element = button(frame.name, () => draw(trees, next, true), {
+    const element = button(frame.name, () => draw(canvas, trees, next, true), {
       title: label(frame),
       "aria-label": label(frame),
     });
@@ -144,14 +153,42 @@ function draw(trees: Trees, focus = trees.steps, takesFocus = false): void {
   if (takesFocus) shown.querySelector("button")?.focus();
 }
 
+export function wholeRunSection(): HTMLElement | false {
+  const { run_ns: parts, run_lines: lines } = report.summary;
+  if (!Object.keys(lines).length) return false;
+  const root = rootCalled("the whole run");
+  for (const [part, time] of Object.entries(parts)) {
+    const ofPart = { key: `part ${part}`, name: part.replaceAll("_", " ") };
+    let left = time;
+    for (const { site, library_site: librarySite, phase, ns } of lines[part] ?? []) {
+      const phases = phase === part || phase === "other" ? [] : [ofPhase(phase)];
+      add(root, [ofPart, ...phases, ...framesOf(site, librarySite)], ns / 1000);
+      left -= ns;
+    }
+    add(root, [ofPart], Math.max(left, 0) / 1000);
+  }
+  const canvas = newCanvas("run-flame");
+  draw(canvas, { steps: root, stepCount: 1, threads: rootCalled("") });
+  return section(
+    "whole-run",
+    "The whole run",
+    note(
+      "A process's mean time in each part of the run, with the costliest lines outside steps. Clocks give the parts, and stack samples divide them. The frame named import is the time until torch had been imported.",
+    ),
+    canvas.graph,
+    canvas.status,
+  );
+}
+
 export function flameSection(): HTMLElement {
+  const { graph, status } = newCanvas("flame");
   const update = () => {
     const { series, range } = view;
     const stretches = series?.flame ? covering(series.flame.whole, range) : [];
     const trees = series?.flame && stretches.length > 0 && treesOf(series.flame, stretches);
     if (trees && trees.steps.time > 0) {
       if (report.processes.length > 1) trees.steps.name += ` on ${processLabel(series.process)}`;
-      return draw(trees);
+      return draw({ graph, status }, trees);
     }
     status.textContent = "";
     fill(graph, empty("No line is known for these steps."));

@@ -6,7 +6,7 @@ import { costsSection } from "./costs";
 import { report } from "./data";
 import { button, goTo, h, note, section } from "./dom";
 import { addFindings, findingsSection } from "./findings";
-import { flameSection } from "./flame";
+import { flameSection, wholeRunSection } from "./flame";
 import { count, percent } from "./format";
 import { heatmapSection } from "./heatmap";
 import { keptSection } from "./kept";
@@ -40,6 +40,7 @@ const sections = Object.entries({
   Collectives: betweenSection(),
   Restarts: restartsSection(),
   Python: hasFlame && flameSection(),
+  Run: wholeRunSection(),
   Costs: costsSection(),
   Memory: memorySection(),
   Timelines: keptSection(),

@@ -131,7 +131,8 @@ def _costliest(lines: list[RunLine]) -> Costliest | None:
 def _on_what(process: Process, line: RunLine) -> str:
     site = line.site or line.library_site
     if line.phase == "data":
-        fetches = process.start_up_fetches
+        # The count is read only now and then, so two digits are kept.
+        fetches = int(float(f"{process.start_up_fetches:.2g}"))
         batches = f"about {fetches:,} batches that no model was given" if fetches >= _MANY_FETCHES else "data"
         return f"on fetching {batches}, at {site}"
     if line.phase == "compile":

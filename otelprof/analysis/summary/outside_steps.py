@@ -8,7 +8,7 @@ from otelprof.analysis.summary.schema import PartLine
 from otelprof.tables.process import Distribution
 from otelprof.tables.rows import grouped, total
 from otelprof.tables.run import Run
-from otelprof.tables.site import NO_SITE, Site
+from otelprof.tables.site import Site
 
 _LINES_A_PART = 12
 # The lines of this many processes of an attempt stand for those of thousands.
@@ -34,14 +34,14 @@ def request_percentiles(run: Run) -> dict[str, int]:
 
 
 def _costliest(times: dict[tuple[Site, Site, str], float]) -> list[PartLine]:
-    """A line of the user's comes once for each phase, with the library's line that has most of its time."""
-    by_line = grouped(times, lambda place: (place[0], NO_SITE if place[0] else place[1], place[2]))
-    sums = total(({line: sum(times[place] for place in places)} for line, places in by_line.items()))
+    """A line of the user's comes once, with its longest phase and any library's line that has most of its time."""
+    by_line = grouped(times, lambda place: place[0] or place[1])
+    sums = total({line: times[place]} for line, places in by_line.items() for place in places)
     found = []
     for line, time in list(sums.items())[:_LINES_A_PART]:
-        site, library_site, phase = largest = max(by_line[line], key=times.__getitem__)
-        stands_out = 2 * times[largest] > time
-        found.append(
-            PartLine(site or None, library_site if library_site and stands_out else None, phase, round(time))
-        )
+        places = by_line[line]
+        phase = next(iter(total({place[2]: times[place]} for place in places)))
+        library_site, in_library = next(iter(total({place[1]: times[place]} for place in places).items()))
+        stands_out = library_site and 2 * in_library > time
+        found.append(PartLine(places[0][0] or None, library_site if stands_out else None, phase, round(time)))
     return found
