@@ -46,6 +46,7 @@ class Job {
         {std::make_shared<PythonFunction>(PythonFunction{site.substr(0, colon), "main", true}),
          std::stoi(site.substr(colon + 1))});
     inside_op_ = inside_op;
+    stack_.is_past_loop = is_past_loop;
     for (const Nanos end = now + time; now < end;) {
       now = std::min(end, next_check_);
       if (now == next_check_) {
@@ -123,6 +124,7 @@ class Job {
   StepId step_id = 0;
   Level level = Level::Steps;
   bool is_in_repeated_call = false;
+  bool is_past_loop = false;
   // What the sampled line is calling.
   std::vector<PythonFrame> library_frames;
   std::vector<Plan> plans;

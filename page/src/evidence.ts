@@ -1,7 +1,7 @@
 // Where the page shows what a finding says.
 import { type Finding, report, seriesOf, type Timeline } from "./data";
 import { goTo, mark } from "./dom";
-import { frameFor } from "./flame";
+import { frameFor, showInWholeRun } from "./flame";
 import { steps } from "./format";
 import { kept, open } from "./kept";
 import { isAtLine, siteKey, siteOfSpan } from "./site";
@@ -50,7 +50,8 @@ function showSteps(finding: Finding, id: string, frame = ""): void {
 
 function inCharts(finding: Finding): Evidence | undefined {
   const { kind, steps: range, site, subject } = finding;
-  if (OF_WHOLE_RUN.includes(kind)) return { label: "Show the whole run", show: () => goTo("whole-run") };
+  if (OF_WHOLE_RUN.includes(kind))
+    return { label: "Show the whole run", show: () => showInWholeRun(kind, site) };
   const series = seriesFor(finding);
   if (!series) return undefined;
   const frame = OF_PYTHON.includes(kind) && series.flame && frameFor(series.flame, site, subject);

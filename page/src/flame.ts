@@ -117,6 +117,7 @@ function draw(canvas: Canvas, trees: Trees, focus = trees.steps, takesFocus = fa
       "aria-label": label(frame),
     });
     element.style.background = frame.color;
+    element.dataset.key = frame.key;
     element.classList.toggle("marked", frame.key === view.frame);
     for (const event of ["pointerenter", "focus"]) {
       element.addEventListener(event, () => {
@@ -151,6 +152,18 @@ function draw(canvas: Canvas, trees: Trees, focus = trees.steps, takesFocus = fa
   );
   status.textContent = label(focus);
   if (takesFocus) shown.querySelector("button")?.focus();
+}
+
+// Marks the site's frame within that part, or else the part's own.
+export function showInWholeRun(part: string, site: MaybeSite): void {
+  const frames = [...document.querySelectorAll<HTMLElement>(".run-flame button")];
+  const ofPart = frames.find((frame) => frame.dataset.key === `part ${part}`);
+  const ofLine = frames.find(
+    (frame) => frame.dataset.key === siteKey(site) && ofPart?.parentElement?.contains(frame),
+  );
+  const shown = ofLine ?? ofPart;
+  for (const frame of frames) frame.classList.toggle("marked", frame === shown);
+  shown?.focus();
 }
 
 export function wholeRunSection(): HTMLElement | false {

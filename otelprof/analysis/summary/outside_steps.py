@@ -34,7 +34,7 @@ def request_percentiles(run: Run) -> dict[str, int]:
 
 
 def _costliest(times: dict[tuple[Site, Site, str], float]) -> list[PartLine]:
-    """A line of the user's comes once, with its longest phase and any library's line that has most of its time."""
+    """Each line comes once, with its longest phase, and any library's line that has most of its time."""
     by_line = grouped(times, lambda place: place[0] or place[1])
     sums = total({line: times[place]} for line, places in by_line.items() for place in places)
     found = []
