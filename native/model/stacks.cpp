@@ -1,6 +1,7 @@
 #include "model/stacks.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <ranges>
 
@@ -21,9 +22,30 @@ Site site_of(const PythonFrame& frame) {
   return {function->file, line, function->qualified_name.empty() ? function->name : function->qualified_name};
 }
 
+LoadingRole loading_role(std::string_view file, std::string_view name) {
+  constexpr std::array<std::string_view, 6> kStages{"__getitem__", "__getitems__", "__iter__",
+                                                    "__call__",    "forward",      "default_collate"};
+  if (name == "fetch" && file.ends_with("/data/_utils/fetch.py")) {
+    return LoadingRole::Fetch;
+  }
+  return std::ranges::find(kStages, name) != kStages.end() ? LoadingRole::Stage : LoadingRole::None;
+}
+
 Site site_of(const ThreadStack& stack) {
-  const PythonFrame* own = innermost_of_user(stack);
-  return stack.frames.empty() ? Site{} : site_of(own != nullptr ? *own : stack.frames.front());
+  const PythonFrame* stage = nullptr;
+  for (const PythonFrame& frame : stack.frames) {
+    if (frame.function->is_users) {
+      return site_of(frame);
+    }
+    const LoadingRole role = loading_role(frame.function->file, frame.function->name);
+    if (role == LoadingRole::Fetch) {
+      return site_of(stage != nullptr ? *stage : frame);
+    }
+    if (role == LoadingRole::Stage && stage == nullptr) {
+      stage = &frame;
+    }
+  }
+  return stack.frames.empty() ? Site{} : site_of(stack.frames.front());
 }
 
 bool looks_like_users(std::string_view file) {
@@ -68,6 +90,16 @@ std::string format_stacks(const std::vector<ThreadStack>& stacks) {
   }
   if (const int left_out = stacks.empty() ? 0 : stacks.front().threads_left_out; left_out != 0) {
     text += "\nNewer threads that are left out: " + std::to_string(left_out) + "\n";
+  }
+  return text;
+}
+
+std::string format_stacks(const std::vector<WorkerStack>& workers) {
+  std::string text;
+  for (const WorkerStack& worker : workers) {
+    text += "\nThe DataLoader's worker with pid " + std::to_string(worker.pid) +
+            (worker.is_running ? ", which is running:\n" : ", which is blocked:\n") +
+            format_stack(worker.stack);
   }
   return text;
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/site.h"
@@ -71,7 +72,25 @@ struct WorkerSample {
 // Reads the next worker in turn. The site is empty if that is not making a batch.
 using ReadWorker = std::function<WorkerSample()>;
 
-// The innermost line of the user's own code.
+// A `DataLoader`'s worker that has work in hand.
+struct WorkerStack {
+  int pid = 0;
+  bool is_running = false;
+  bool is_forked = false;
+  // Without the frames that a forked worker still has of its parent.
+  ThreadStack stack;
+};
+
+// Leaves out the workers that wait for work.
+using ReadBusyWorkers = std::function<std::vector<WorkerStack>()>;
+
+// What a library's function is to a `DataLoader`, if one has called it. `Fetch` is the loader's own call for
+// a batch, and a `Stage` is a dataset's method, a transform or the collation.
+enum class LoadingRole : uint8_t { None, Stage, Fetch };
+LoadingRole loading_role(std::string_view file, std::string_view name);
+
+// The innermost line of the user's own code. Where libraries alone are making a batch, it is the line of the
+// innermost stage, because the user's loop has nothing to do with that time.
 Site site_of(const ThreadStack& stack);
 Site site_of(const PythonFrame& frame);
 // Null if there is none.
@@ -85,5 +104,6 @@ Site site_in_traceback(std::string_view text);
 // Innermost first, because backends cut long attributes at the end.
 std::string format_stack(const ThreadStack& stack);
 std::string format_stacks(const std::vector<ThreadStack>& stacks);
+std::string format_stacks(const std::vector<WorkerStack>& workers);
 
 }  // namespace otelprof

@@ -125,11 +125,21 @@ struct Failure {
   std::string stack;
 };
 
+// A `DataLoader`'s worker for which a stalled step waits.
+struct StuckWorker {
+  bool is_running = false;
+  bool is_forked = false;
+  Site site;
+  // Innermost first.
+  std::vector<Site> frames;
+};
+
 struct Stall {
   std::string explanation;
   std::string stacks;
   std::vector<std::string> open_ranges;
   Site site;
+  std::vector<StuckWorker> workers;
 };
 
 struct SlowStep {

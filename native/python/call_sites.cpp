@@ -22,6 +22,7 @@ struct Code {
   bool is_users = false;
   // Of an installed package other than torch.
   bool is_library = false;
+  LoadingRole role = LoadingRole::None;
   uint32_t file_size = 0;
   std::string file_and_function;
 };
@@ -63,12 +64,15 @@ const Code& describe(const PyCodeObject& object, ThreadSites& sites) {
     const bool is_users = object.co_firstlineno != 0 && libraries.load()->is_users(file);
     const auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
     const bool is_library = !is_users && has("-packages/") && !has("-packages/torch/") && !has("/otelprof/");
+    const LoadingRole role = loading_role(file, layout::read_text(object.co_name));
+    const bool can_be_site = is_users || is_library || role != LoadingRole::None;
     code = {members,
             object.co_firstlineno,
             is_users,
             is_library,
+            role,
             static_cast<uint32_t>(file.size()),
-            is_users || is_library ? file + layout::read_text(layout::qualified_name(object)) : ""};
+            can_be_site ? file + layout::read_text(layout::qualified_name(object)) : ""};
     sites.last = {};
   }
   return code;
@@ -94,7 +98,7 @@ void emit_line(const Found& found, bool is_library) {
   Recorder::emit(CallSite{line_of(found), code.file_size, is_library}, code.file_and_function);
 }
 
-// The user's innermost line, and the innermost that this has called in a library.
+// The line that `site_of` would give, and the innermost that this has called in a library.
 std::pair<Found, Found> find_lines(ThreadSites& sites) {
   if (sites.codes.size() >= kMaxCodes) {
     sites = {};
@@ -102,6 +106,7 @@ std::pair<Found, Found> find_lines(ThreadSites& sites) {
   const void* address = layout::own_innermost_frame();
   Found own;
   Found library;
+  Found stage;
   for (int depth = 0; address != nullptr && own.object == nullptr && depth < kMaxFrames; ++depth) {
     const layout::Frame frame = layout::own_frame(address);
     address = frame.caller;
@@ -109,8 +114,15 @@ std::pair<Found, Found> find_lines(ThreadSites& sites) {
     if (frame.is_internal || object == nullptr || !PyCode_Check(object)) {
       continue;
     }
-    if (const Code& code = describe(*object, sites); code.is_users || (code.is_library && !library.object)) {
-      (code.is_users ? own : library) = {{&code, frame.offset, session}, object};
+    const Code& code = describe(*object, sites);
+    const Found found{{&code, frame.offset, session}, object};
+    if (code.is_users) {
+      own = found;
+    } else if (code.role == LoadingRole::Fetch) {
+      own = stage.object != nullptr ? stage : found;
+    } else {
+      stage = code.role == LoadingRole::Stage && stage.object == nullptr ? found : stage;
+      library = code.is_library && library.object == nullptr ? found : library;
     }
   }
   return {own, library};

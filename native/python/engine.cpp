@@ -92,6 +92,7 @@ Holder<Engine> make_engine(Probe probe, py::handle options, py::handle settings,
   EngineOptions converted = options_of(options, settings, exporter);
   converted.read_stacks = std::bind_front(&Interpreter::read, interpreter);
   converted.read_worker = std::bind_front(&Interpreter::read_worker, interpreter);
+  converted.read_busy_workers = std::bind_front(&Interpreter::read_busy_workers, interpreter);
   const auto [gil_from, gil_to] = Interpreter::bounds_of_gil();
   converted.host = {cpu_statistics, gil_from, gil_to, field<std::string>(options, "exporter") != "thread"};
   call_sites::begin_session(interpreter->libraries());
@@ -162,6 +163,8 @@ void bind_engine(py::module_& module) {
            [](Interpreter& self, py::handle file, int first_line, int last_line) {
              self.add_training_loop(utf8_of(file), first_line, last_line);
            })
+      .def("is_users",
+           [](Interpreter& self, py::handle file) { return self.libraries().is_users(utf8_of(file)); })
       .def("add_loader_worker", &Interpreter::add_worker)
       .def("own_stack", [](Interpreter& self) { return format_stack({.frames = self.own_frames()}); })
       .def_static("trust_layout", layout::trust);

@@ -195,7 +195,7 @@ WorkerSample Interpreter::read_worker() {
   ThreadStack stack{.frames = frames_of(worker->state)};
   // A forked worker still has the frames of its parent's loop below its own.
   const auto fetch = std::ranges::find_if(stack.frames, [](const PythonFrame& frame) {
-    return frame.function->name == "fetch" && frame.function->file.ends_with("/data/_utils/fetch.py");
+    return loading_role(frame.function->file, frame.function->name) == LoadingRole::Fetch;
   });
   if (fetch == stack.frames.end()) {
     return {};
@@ -203,6 +203,31 @@ WorkerSample Interpreter::read_worker() {
   stack.frames.erase(fetch + 1, stack.frames.end());
   const PythonFrame& innermost = stack.frames.front();
   return {site_of(stack), innermost.function->is_users ? Site{} : site_of(innermost), worker->is_running};
+}
+
+std::vector<WorkerStack> Interpreter::read_busy_workers() {
+  constexpr size_t kMaxWorkerStacks = 16;
+  std::vector<WorkerStack> busy;
+  for (size_t left = layout::is_trusted() ? workers_.size() : 0; left > 0 && busy.size() < kMaxWorkerStacks;
+       --left) {
+    const std::optional<LoaderWorkers::Worker> worker = workers_.next();
+    // A worker that has gone leaves the queue, so another's turn may come twice.
+    if (!worker || std::ranges::find(busy, worker->process.pid, &WorkerStack::pid) != busy.end()) {
+      continue;
+    }
+    const std::scoped_lock lock(reading_);
+    const layout::Reading reading(worker->process);
+    std::vector<PythonFrame> frames = frames_of(worker->state);
+    const auto loop = std::ranges::find_if(
+        frames, [](const PythonFrame& frame) { return frame.function->name == "_worker_loop"; });
+    if (loop != frames.end() && loop != frames.begin() &&
+        !std::prev(loop)->function->file.ends_with("/multiprocessing/queues.py")) {
+      frames.erase(loop, frames.end());
+      busy.push_back(
+          {worker->process.pid, worker->is_running, worker->is_forked, {.frames = std::move(frames)}});
+    }
+  }
+  return busy;
 }
 
 std::vector<ThreadStack> Interpreter::read(uint64_t thread, bool others) {

@@ -41,6 +41,8 @@ class Interpreter {
   void add_worker(pid_t pid, bool is_forked) { workers_.add(pid, is_forked); }
   // See `ReadWorker`.
   WorkerSample read_worker();
+  // See `ReadBusyWorkers`.
+  std::vector<WorkerStack> read_busy_workers();
   // The calling thread's, for the check of the layout.
   std::vector<PythonFrame> own_frames();
 

@@ -44,7 +44,7 @@ char state_letter_of(pid_t pid) {
 
 void LoaderWorkers::add(pid_t pid, bool is_forked) {
   if (is_forked) {
-    put({pid, PyThreadState_Get(), 0});
+    put({pid, PyThreadState_Get(), 0, true});
     return;
   }
   // From Python 3.11, the state of the first thread is static.
@@ -65,6 +65,11 @@ void LoaderWorkers::put(const Known& worker) {
   }
 }
 
+size_t LoaderWorkers::size() {
+  const std::scoped_lock lock(mutex_);
+  return known_.size();
+}
+
 std::optional<LoaderWorkers::Known> LoaderWorkers::take() {
   const std::scoped_lock lock(mutex_);
   if (known_.empty()) {
@@ -79,11 +84,14 @@ std::optional<LoaderWorkers::Worker> LoaderWorkers::next() {
   while (std::optional<Known> worker = take()) {
     if (const char letter = state_letter_of(worker->pid); letter != 'Z') {
       const std::optional<ptrdiff_t> slide = worker->slide ? worker->slide : slide_in(worker->pid);
-      put({worker->pid, worker->state, slide});
+      put({worker->pid, worker->state, slide, worker->is_forked});
       if (!slide) {
         break;
       }
-      return Worker{{worker->pid, *slide}, static_cast<const char*>(worker->state) + *slide, letter == 'R'};
+      return Worker{{worker->pid, *slide},
+                    static_cast<const char*>(worker->state) + *slide,
+                    letter == 'R',
+                    worker->is_forked};
     }
   }
   return std::nullopt;

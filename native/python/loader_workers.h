@@ -21,11 +21,13 @@ class LoaderWorkers {
     const void* state = nullptr;
     // It is on a core, or waits for one.
     bool is_running = false;
+    bool is_forked = false;
   };
 
   // For the thread that has started it, with the GIL.
   void add(pid_t pid, bool is_forked);
   std::optional<Worker> next();
+  size_t size();
 
  private:
   struct Known {
@@ -33,6 +35,7 @@ class LoaderWorkers {
     const void* state = nullptr;
     // Unknown until a process that was not forked has loaded Python.
     std::optional<ptrdiff_t> slide;
+    bool is_forked = false;
   };
 
   std::optional<Known> take();

@@ -1,6 +1,7 @@
 #include "session/converter.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "diagnose/causes.h"
@@ -10,6 +11,27 @@
 
 namespace otelprof {
 namespace {
+
+Site with_valid_text(const Site& site) {
+  return {valid_utf8(site.file), site.line, valid_utf8(site.function)};
+}
+
+// One for each line at which workers are. The trace has all their stacks in full.
+std::vector<StuckWorker> stuck_workers(const std::vector<WorkerStack>& workers) {
+  constexpr size_t kMaxLines = 3;
+  constexpr size_t kMaxStoredFrames = 12;
+  std::vector<StuckWorker> stuck;
+  for (const WorkerStack& worker : workers) {
+    const Site site = with_valid_text(site_of(worker.stack));
+    if (stuck.size() < kMaxLines && std::ranges::find(stuck, site, &StuckWorker::site) == stuck.end()) {
+      stuck.push_back({worker.is_running, worker.is_forked, site, {}});
+      for (const PythonFrame& frame : worker.stack.frames | std::views::take(kMaxStoredFrames)) {
+        stuck.back().frames.push_back(with_valid_text(site_of(frame)));
+      }
+    }
+  }
+  return stuck;
+}
 
 constexpr size_t kMaxNotices = 256;
 constexpr size_t kMaxParents = 1024;
@@ -192,17 +214,22 @@ void Converter::count_and_publish(Step& step, Nanos cost, const Timing& timing) 
               .report_slow = [&](const Step& slow) { report(slow, Keep::Slow, timing.unix_offset); }});
 }
 
-void Converter::report_stall(const Step& step, Nanos now, const Site& site, const std::string& stacks) {
+void Converter::report_stall(const Step& step, Nanos now, const Site& site, const std::string& stacks,
+                             const std::vector<WorkerStack>& workers) {
   Step stuck = assembler_.copy_of_stuck(step, now);
   Stall& stall = stuck.outcome.stall ? *stuck.outcome.stall : stuck.outcome.stall.emplace();
-  stall.stacks = valid_utf8(stacks);
+  stall.stacks = valid_utf8(stacks + format_stacks(workers));
   stall.explanation = "no activity for " + format_duration(now - step.progress.last_activity);
   if (!stall.open_ranges.empty()) {
     stall.explanation += " in " + stall.open_ranges.back();
   }
   if (!site.empty()) {
-    stall.site = {valid_utf8(site.file), site.line, valid_utf8(site.function)};
+    stall.site = with_valid_text(site);
     stall.explanation += " at " + stall.site.shown();
+  }
+  stall.workers = stuck_workers(workers);
+  if (!stall.workers.empty()) {
+    stall.explanation += ", waiting for a worker at " + stall.workers.front().site.shown();
   }
   if (!step.progress.handling.empty()) {
     stall.explanation += ", while handling " + step.progress.handling;
@@ -288,6 +315,7 @@ void Converter::report(const Step& step, Keep kind, Nanos unix_offset) {
       .waits_for_ranks = stall && std::ranges::any_of(stall->open_ranges, names_collective),
       .out_of_batches = stall && step.progress.out_of_batches,
       .after_loop = stall && step.progress.is_past_loop,
+      .workers = stall ? stall->workers : std::vector<StuckWorker>(),
       .trace = trace,
       .has_parent = static_cast<bool>(step.begin.parent.trace)};
   if (step.ran_out_of_memory()) {

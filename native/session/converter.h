@@ -90,7 +90,8 @@ class Converter {
 
   void take_replayed(Step& step, Counting counting);
   // Exports what there is so far of a step that is stuck.
-  void report_stall(const Step& step, Nanos now, const Site& site, const std::string& stacks);
+  void report_stall(const Step& step, Nanos now, const Site& site, const std::string& stacks,
+                    const std::vector<WorkerStack>& workers);
   // A warning waits until there is something to export, unless it is of an internal fault.
   void notify(Notice notice, bool is_fault = false);
 

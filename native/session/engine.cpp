@@ -50,6 +50,7 @@ Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options,
                  .end_loop = std::bind_front(&StepTracker::end_loop, &scheduling_->tracker),
                  .read_stacks = options.read_stacks,
                  .read_worker = options.read_worker,
+                 .read_busy_workers = options.read_busy_workers,
                  .is_inside_op =
                      [&probe](ThreadId thread) {
                        return Recorder::instance().ask_thread_state(thread, probe.is_inside_op);

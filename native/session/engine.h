@@ -23,6 +23,7 @@ struct EngineOptions {
   ExporterCommand exporter;
   ReadStacks read_stacks;
   ReadWorker read_worker;
+  ReadBusyWorkers read_busy_workers;
   HostOptions host;
 };
 

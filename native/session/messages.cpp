@@ -167,6 +167,11 @@ void write(Json& out, const PhasedTotals& phased) {
              totals.per_output_token, "peaks", totals.peaks, "least_held_bytes", totals.least_held);
 }
 
+void write(Json& out, const StuckWorker& worker) {
+  out.object("is_running", worker.is_running, "is_forked", worker.is_forked, "site", worker.site, "frames",
+             worker.frames);
+}
+
 void write(Json& out, const Incident& incident) {
   out.object("kind", kKeepLabels[index(incident.kind)], "step_name", incident.step_name, "number",
              incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
@@ -174,7 +179,8 @@ void write(Json& out, const Incident& incident) {
              incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "detail",
              incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "handling",
              incident.handling, "waits_for_ranks", incident.waits_for_ranks, "site", incident.site,
-             "out_of_batches", incident.out_of_batches, "after_loop", incident.after_loop, "memory",
+             "out_of_batches", incident.out_of_batches, "after_loop", incident.after_loop, "workers",
+             incident.workers, "memory",
              incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt, "held_before_bytes",
              incident.held_before, "footprint",
              incident.memory.bytes != 0 ? std::optional(incident.footprint) : std::nullopt, "input_shape",

@@ -139,7 +139,9 @@ void Watchdog::watch_silence(Step& step, Nanos now) {
     const std::vector<ThreadStack> stacks = controls_.read_stacks(step.begin.python_thread, true);
     if (!went_idle(step, stacks.front())) {
       watch(step).stalled_at = now;
-      converter_.report_stall(step, now, site_of(stacks.front()), format_stacks(stacks));
+      const bool waits_for_data = step.phases.inside(Phase::Data) && controls_.read_busy_workers;
+      converter_.report_stall(step, now, site_of(stacks.front()), format_stacks(stacks),
+                              waits_for_data ? controls_.read_busy_workers() : std::vector<WorkerStack>());
     }
   }
 }

@@ -17,6 +17,7 @@ struct StepControls {
   std::function<void(StepId)> end_loop;
   ReadStacks read_stacks;
   ReadWorker read_worker;
+  ReadBusyWorkers read_busy_workers;
   std::function<bool(ThreadId)> is_inside_op;
   std::function<bool(ThreadId)> is_in_repeated_call;
   ReadCpuTime read_cpu_time;

@@ -119,6 +119,7 @@ struct Incident {
   bool out_of_batches = false;
   // It stalled after its thread had left the loop that trains.
   bool after_loop = false;
+  std::vector<StuckWorker> workers;
   // Its bytes are 0 unless the step ran out of memory.
   OutOfMemory memory;
   // These four are of such a step too. The first is what that device held as it began.

@@ -6,8 +6,11 @@ from collections.abc import Sequence, Set
 
 from otelprof._native import format_bytes as format_bytes
 from otelprof._native import format_duration
+from otelprof.analysis import workers
 from otelprof.tables.incidents import Incident
+from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
+from otelprof.tables.rows import Row
 
 # By the cause of a slow step, or by its detail.
 ADVICE = {
@@ -23,7 +26,6 @@ ADVICE = {
     ),
     "allocator": "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use smaller batches.",
     "data": "Find the slow samples, or load further ahead with the DataLoader's prefetch_factor.",
-    "new_workers": "Give the DataLoader persistent_workers=True.",
     "new_epoch": "Prepare the next epoch's data ahead of time, or make epochs longer.",
     "gc": "Call gc.freeze() after set-up, or collect by hand on the same step on every rank.",
     "gil": "Move that thread's work to another process, or into calls that release the GIL.",
@@ -92,22 +94,20 @@ def on_slow_step(incident: Incident, process: Process) -> str:
     cause = incident.detail or incident.cause
     if cause == "unknown" and not process.torch_version:
         return to_see_lines(process)
+    if cause == "new_workers":
+        return workers.on_restarted_workers(process)
+    # A rare wait is that of a few samples, which says nothing of the number of workers.
+    if cause == "data" and process.loader_workers is not None:
+        return ADVICE["data"] if process.loader_workers else "Find the slow samples, and prepare them once."
     return on_data(process) if cause == "data" else ADVICE.get(cause, "")
 
 
 def on_data(process: Process) -> str:
-    workers = process.loader_workers
-    if workers is None and process.loader_has_workers:
-        return "The DataLoader's workers do not keep up. Make samples cheaper to load, or find the slow ones."
-    if workers is None and process.loader_has_workers is None:
-        return "Load the next batch while this one trains, as a DataLoader with workers does."
-    if not workers:
-        return "The DataLoader has no workers: give it some with num_workers."
-    if workers >= process.cores > 0:
-        return (
-            "The DataLoader has a worker for each core already. Make samples cheaper to load, or add cores."
-        )
-    return f"Raise the DataLoader's num_workers from {workers}, or make samples cheaper to load."
+    """For all the steps of the name that waits most for data."""
+    by_name = ([row for row in rows if row.is_timed] for rows in process.rows_by_name.values())
+    rows = max(by_name, key=lambda rows: sum(row.phases_ns.get("data", 0) for row in rows), default=[])
+    steps = merged(rows) if rows else Row(0, "", 0, 0, steps=0)
+    return workers.advice(process, steps, steps.phases_ns.get("data", 0))
 
 
 def on_launches(process: Process, device: str, recorded: Set[str]) -> str:

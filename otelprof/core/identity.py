@@ -25,6 +25,8 @@ class CompiledFrame(TypedDict):
     """A function that torch.compile has compiled, or the rest of one after a graph break."""
 
     site: SiteFields
+    # The site is the line that calls a compiled model of torch's own, and not a compiled function.
+    is_call: bool
     compiles: int
     recompiles: int
     recompile_ns: int
@@ -77,17 +79,19 @@ class Identity:
     peak_bandwidth: float = 0
     compiled_frames: tuple[CompiledFrame, ...] = field(default=(), hash=False)
     built: dict[str, Built] = field(default_factory=dict, hash=False)
+    checkpoint_bytes: int = 0
     # The class of the latest that was built.
     optimizer: str = ""
     # The step from which torch.profiler has been recording.
     profiled_since: int | None = None
-    # See `set_up`. The last two are 0 until the process builds an optimizer or stops.
+    # See `set_up`. The threads and cores are 0 until the process builds an optimizer or stops.
     costly_settings: tuple[str, ...] = ()
     has_expandable_segments: bool = False
     ops_in_tf32: tuple[str, ...] = ()
     cpu_has_bfloat16: bool = False
     threads: int = 0
     cores: float = 0
+    cores_of_rank: float = 0
 
     @classmethod
     def of_this_process(cls, run_id: str, peak_flops: float, peak_bandwidth: float) -> "Identity":

@@ -49,3 +49,9 @@ def cpu_has_bfloat16() -> bool:
         flags = next((line for line in description if line.startswith("flags")), "")
         return "avx512_bf16" in flags.split()
     return False
+
+
+def cores_of_rank(cores: float, ranks_on_host: int) -> float:
+    """torchrun's ranks share their cores. Slurm and MPI mostly bind each rank to cores of its own."""
+    fits = len(os.sched_getaffinity(0)) * ranks_on_host <= (os.cpu_count() or 0)
+    return cores if fits and "LOCAL_WORLD_SIZE" not in os.environ else cores / ranks_on_host

@@ -10,6 +10,7 @@ from typing import Any
 from otelprof import _native
 from otelprof.core import identity, log
 from otelprof.core.identity import CompiledFrame
+from otelprof.hooks import callers
 from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 _MAX_FRAMES = 32
@@ -66,9 +67,13 @@ class _Frames:
     def _note(self, code: CodeType, breaks: list[Any], spent: int, error: BaseException | None) -> None:
         metrics = self._utils.get_compilation_metrics()[-1]
         site = _site(code.co_filename, code.co_firstlineno, getattr(code, "co_qualname", code.co_name))
+        # torch compiles one of its own modules, such as a `Sequential`, through a wrapper that says nothing.
+        is_call = "/torch/_dynamo/" in code.co_filename and (caller := callers.find(self._target)[0])[1] != 0
+        site = caller if is_call else site
         step = self._target.engine.channel().position()["number"]
         frame = self._frames.get(site) or CompiledFrame(
             site=site,
+            is_call=is_call,
             compiles=0,
             recompiles=0,
             recompile_ns=0,

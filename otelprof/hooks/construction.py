@@ -3,10 +3,9 @@
 import collections
 import contextlib
 import functools
-import os
 import sys
 import weakref
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Subset
 
 from otelprof.core import identity
 from otelprof.core.identity import Built
+from otelprof.hooks import callers
 from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 # By module, the base class of a framework's trainers and the framework's name.
@@ -28,12 +28,6 @@ TRAINERS = {
 _RENAMED_ARGUMENTS = ("activation_checkpointing", "train_sampling_strategy")
 _MAX_LOADERS = 64
 _MAX_NESTED_SUBSETS = 8
-_NO_SITE: identity.SiteFields = ("", 0, "")
-_NOT_USERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-
-
-def _is_users(path: str) -> bool:
-    return not (path.startswith(_NOT_USERS) or "-packages/" in path or path.startswith("<frozen "))
 
 
 def install(undo: contextlib.ExitStack, target: Target) -> None:
@@ -48,38 +42,6 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
     for module, (name, framework) in TRAINERS.items():
         when_imported(module, undo, functools.partial(patch, name, framework))
-
-
-def _site_of(code: CodeType, line: int) -> identity.SiteFields:
-    function = getattr(code, "co_qualname", code.co_name)
-    return identity.clean(code.co_filename), line, identity.clean(function)
-
-
-def _package_of(module_name: object) -> str:
-    package = module_name.partition(".")[0] if isinstance(module_name, str) else ""
-    return "lightning" if package == "pytorch_lightning" else identity.clean(package)
-
-
-def _find_caller(instance: object) -> tuple[identity.SiteFields, list[str]]:
-    """The user's line that is building the instance, and the packages in between, innermost first.
-
-    No frame's variables are read: before Python 3.13 that would keep their values alive.
-    """
-    constructors = (vars(base).get("__init__") for base in type(instance).__mro__)
-    own_code = {getattr(constructor, "__code__", None) for constructor in constructors}
-    packages: list[str] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code, module = frame.f_code, frame.f_globals.get("__name__")
-        if code not in own_code:
-            # A script that comes in a package and runs with `python -m` has no other user's code.
-            if _is_users(code.co_filename) or module == "__main__":
-                return _site_of(code, frame.f_lineno or 0), packages
-            package = _package_of(module)
-            if package not in ("", "otelprof", "torch") and package not in sys.stdlib_module_names:
-                packages.append(package)
-        frame = frame.f_back
-    return _NO_SITE, packages
 
 
 def _inner_dataset(loader: object) -> object:
@@ -102,7 +64,7 @@ class _Builds:
         self._first_epoch: tuple[bool, int] | None = None
 
     def note_trainer(self, framework: str, trainer: object, /, *_: object, **__: object) -> None:
-        site, _packages = _find_caller(trainer)
+        site, _packages = self._find_builder(trainer)
         built = Built(site=site, library=framework, class_name=type(trainer).__name__)
         if framework == "transformers":
             known = sys.modules["transformers.training_args"].TrainingArguments.__dataclass_fields__
@@ -113,7 +75,7 @@ class _Builds:
         _result, error = yield
         if error is None and type(defaults := vars(optimizer).get("defaults")) is dict:
             built = self._describe(optimizer)
-            built["is_torchs"] = _package_of(type(optimizer).__module__) == "torch"
+            built["is_torchs"] = callers.package_of(type(optimizer).__module__) == "torch"
             built["accepts_fused"] = built["is_torchs"] and "fused" in defaults
             built["is_fused"] = defaults.get("fused") is True
             self._note(optimizer=built)
@@ -137,16 +99,21 @@ class _Builds:
         built = next((built for reference, built in list(self._loaders) if reference() is loader), None)
         if built is None:
             return
-        has_gradients, step = torch.is_grad_enabled(), self._target.engine.channel().position()["number"]
+        has_gradients, position = torch.is_grad_enabled(), self._target.engine.channel().position()
+        step = position["number"] if position["step_name"] == "train" else 0
         if self._first_epoch is not None:
             had_gradients, first_step = self._first_epoch
             if had_gradients > has_gradients or (had_gradients == has_gradients and step != first_step):
                 return
         self._first_epoch = has_gradients, step
-        self._note(loader=built, dataset=_describe_dataset(_inner_dataset(loader)))
+        self._note(loader=built, dataset=_describe_dataset(self._target, _inner_dataset(loader)))
+
+    def _find_builder(self, instance: object) -> tuple[identity.SiteFields, list[str]]:
+        constructors = (vars(base).get("__init__") for base in type(instance).__mro__)
+        return callers.find(self._target, {getattr(method, "__code__", None) for method in constructors})
 
     def _describe(self, instance: object) -> Built:
-        site, packages = _find_caller(instance)
+        site, packages = self._find_builder(instance)
         library = packages[-1] if packages else ""
         trainer = self._noted.get("trainer")
         # The caller is then `fit()` or the like, whose line has nothing to edit.
@@ -160,13 +127,15 @@ class _Builds:
             self._target.note(built=self._noted)
 
 
-def _describe_dataset(dataset: object) -> Built:
+def _describe_dataset(target: Target, dataset: object) -> Built:
     """Its site is the method that makes a sample."""
     kind = type(dataset)
     is_iterable = issubclass(kind, torch.utils.data.IterableDataset)
     code = getattr(getattr(kind, "__iter__" if is_iterable else "__getitem__", None), "__code__", None)
-    if not isinstance(code, CodeType):
-        return Built(site=_NO_SITE, library=_package_of(kind.__module__), class_name=kind.__name__)
-    owners = (base for base in kind.__mro__ if code.co_name in vars(base))
-    library = "" if _is_users(code.co_filename) else _package_of(next(owners, kind).__module__)
-    return Built(site=_site_of(code, code.co_firstlineno), library=library, class_name=kind.__name__)
+    site, owner = callers.NO_SITE, kind
+    if isinstance(code, CodeType):
+        site = callers.site_of(code, code.co_firstlineno)
+        owner = next((base for base in kind.__mro__ if code.co_name in vars(base)), kind)
+        if target.interpreter.is_users(code.co_filename):
+            return Built(site=site, library="", class_name=kind.__name__)
+    return Built(site=site, library=callers.package_of(owner.__module__), class_name=kind.__name__)

@@ -1,4 +1,4 @@
-"""Step numbers, batches, evaluation and checkpoints of the `Trainer` in transformers, on which TRL builds."""
+"""Step numbers, batches and evaluation of the `Trainer` in transformers, on which TRL builds."""
 
 import contextlib
 import functools
@@ -20,7 +20,6 @@ def _patch(undo: contextlib.ExitStack, module: ModuleType) -> None:
         # Subclasses often replace `training_step`, but this too is given each batch.
         (module.Trainer, "floating_point_ops", _count),
         (module.Trainer, "evaluate", in_phase("eval", lambda trainer: trainer.is_in_train)),
-        (module.Trainer, "_save_checkpoint", in_phase("checkpoint")),
     ):
         undo.enter_context(patched(owner, name, hook))
 

@@ -1,4 +1,4 @@
-"""Step numbers, batches, validation and checkpoints of Lightning's `Trainer`."""
+"""Step numbers, batches and validation of Lightning's `Trainer`."""
 
 import contextlib
 import functools
@@ -20,7 +20,6 @@ def _patch(undo: contextlib.ExitStack, package: ModuleType) -> None:
     for owner, name, hook in (
         (package.strategies.Strategy, "on_train_batch_start", _on_batch),
         (package.loops._EvaluationLoop, "run", in_phase("eval", lambda loop: loop.trainer.state.fn == "fit")),
-        (package.Trainer, "save_checkpoint", in_phase("checkpoint")),
     ):
         undo.enter_context(patched(owner, name, hook))
 

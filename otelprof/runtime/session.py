@@ -265,6 +265,7 @@ class LiveSession(Session):
             cpu_has_bfloat16=set_up.cpu_has_bfloat16(),
             threads=threads,
             cores=cores,
+            cores_of_rank=set_up.cores_of_rank(cores, self.identity.ranks_on_host()),
         )
 
     def _note_training(self) -> None:

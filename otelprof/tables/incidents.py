@@ -15,6 +15,17 @@ class OpenStep(Struct):
     waits_for_ranks: bool
 
 
+class StuckWorker(Struct):
+    """A `DataLoader`'s worker for which a stalled step waited."""
+
+    is_running: bool
+    is_forked: bool
+    # The user's innermost line, or that of a library's dataset or transform.
+    site: Site
+    # Innermost first.
+    frames: list[Site]
+
+
 class Incident(Struct):
     """A step that was slow, failed or stalled, or in which the process died."""
 
@@ -36,6 +47,8 @@ class Incident(Struct):
     out_of_batches: bool = False
     # It stalled after its thread had left the loop that trains.
     after_loop: bool = False
+    # One for each line at which workers were.
+    workers: list[StuckWorker] = []
     memory: FailedAllocation | None = None
     # The kind of its cause, and the op or kernel.
     detail: str = ""

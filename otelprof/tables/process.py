@@ -81,6 +81,7 @@ class CompiledFrame(Struct):
     guard: str
     gave_up_at: int | None
     breaks: list[tuple[Site, str]]
+    is_call: bool = False
 
 
 class Built(Struct):
@@ -133,6 +134,8 @@ class Process(Struct, kw_only=True, dict=True):
     peak_bandwidth: float = 0
     threads: int = 0
     cores: float = 0
+    # Its part of `cores`, which the ranks on its host may share.
+    cores_of_rank: float = 0
     ranks_on_host: int = 1
     costly_settings: tuple[str, ...] = ()
     has_expandable_segments: bool = False
@@ -141,6 +144,8 @@ class Process(Struct, kw_only=True, dict=True):
     optimizer: str = ""
     # The training `loader` and its `dataset`, and the latest `optimizer` and `trainer`.
     built: dict[str, Built] = {}
+    # What it writes for a usual checkpoint. 0 if that is not known.
+    checkpoint_bytes: int = 0
     # The most that a `DataLoader` has started for training.
     loader_workers: int | None = None
     # A trace file says only this much.

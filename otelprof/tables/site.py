@@ -46,6 +46,11 @@ class Site:
         return Site(self.file, 0, self.function)
 
     @property
+    def is_installed(self) -> bool:
+        """The file is a package's, and so not the user's to edit."""
+        return "/site-packages/" in self.file or "/dist-packages/" in self.file
+
+    @property
     def short_function(self) -> str:
         """Without the functions around a nested one."""
         return self.function.rpartition("<locals>.")[2]

@@ -3,13 +3,16 @@
 import ast
 import inspect
 import linecache
+from pathlib import Path
 
 import pytest
 import torch
+from support.spans import steps_in
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from otelprof.analysis import edits
+from otelprof.analysis.detectors import compilation
 from otelprof.ingest.stored import folders
 
 
@@ -139,3 +142,81 @@ def test_lightning_takes_each_option_and_leaves_the_users_loader_and_optimizer_t
     for change, start in lines.items():
         assert source_at(edits.edit_for(process, change).site).startswith(start)
     assert edits.framework(process) == "lightning"
+
+
+def test_a_librarys_dataset_has_the_ops_of_its_samples_and_the_loop_has_none(record):
+    with record(level="deep") as run:
+        model = Regression(4, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for (values,) in DataLoader(TensorDataset(torch.ones(12, 4)), batch_size=2):
+            model(values)["loss"].backward()
+            optimizer.step()
+    sites = {op.op: op.site.function for op in process_of(run).tables.ops() if op.phase == "data"}
+    assert sites["aten::select"].endswith("__getitem__")
+    assert sites["aten::stack"] == "default_collate"
+
+
+def test_a_checkpoint_has_the_bytes_of_all_files_that_its_step_saves(record, tmp_path):
+    if not Path("/proc/thread-self/io").exists():
+        pytest.skip("this kernel does not count what a thread writes")
+    files = [tmp_path / "first.pt", tmp_path / "second.pt"]
+    with record() as run:
+        for file in files:
+            torch.save(torch.ones(100_000)[:10], file)
+    assert process_of(run).checkpoint_bytes == pytest.approx(sum(file.stat().st_size for file in files), 0.2)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_of_torchs_own_is_named_by_the_line_that_calls_it(record):
+    torch._dynamo.reset()
+    with record() as run:
+        model = torch.compile(nn.Sequential(nn.Linear(4, 4)), backend="eager", dynamic=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        for size in range(2, 7):
+            model(torch.ones(size, 4)).sum().backward()
+            optimizer.step()
+    (found,) = compilation.find(process_of(run))
+    assert source_at(found.site).startswith("model(torch.ones(size")
+    assert f"the model that is called at test_built.py:{found.site.line}" in found.title
+
+
+def test_a_stall_in_a_loader_has_the_stack_of_the_worker_that_is_stuck(job):
+    job.python(
+        """
+        import glob, multiprocessing, threading
+        entered, release = (multiprocessing.get_context("fork").Event() for _ in range(2))
+
+        class Samples(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                return self.read_sample(index)
+
+            def read_sample(self, index):
+                if index == 2:
+                    entered.set()
+                    release.wait()
+                return torch.ones(2, 4)
+
+        def release_once_reported():
+            for _ in range(600):
+                if any("in read_sample" in open(file).read() for file in glob.glob("out/*/*.jsonl")):
+                    break
+                time.sleep(0.1)
+            release.set()
+
+        def batches():
+            loader = iter(torch.utils.data.DataLoader(
+                Samples(), None, sampler=range(4), num_workers=2, multiprocessing_context="fork"))
+            threading.Thread(target=release_once_reported).start()
+            entered.wait()
+            yield from loader
+
+        train(batches())
+        """,
+        OTELPROF_STALL_AFTER="2s",
+    )
+    # A busy machine can make other steps stall too.
+    incidents = folders.latest(job.folder / "out").first.incidents
+    workers = [worker for incident in incidents for worker in incident.workers]
+    assert any(worker.site.function.endswith("read_sample") and worker.is_forked for worker in workers)
+    stacks = "".join(step.get("code.stacktrace", "") for step in steps_in(job.folder / "out"))
+    assert "in read_sample" in stacks.partition("The DataLoader's worker with pid")[2]

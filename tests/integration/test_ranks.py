@@ -150,7 +150,7 @@ def test_attempts_follow_each_other(job):
     summary = job.summary
     found = next(each for each in summary["findings"] if each["kind"] == "restarts")
     assert (tuple(found["steps"]), summary["steps"][0]["timeline"][-1][0]) == ((20, 39), 49)
-    assert found["advice"].startswith("Save every ")
+    assert found["advice"].startswith("Mend what ends the job")
     assert summary["lost_ns"]["repeated_steps"] == pytest.approx(20 * summary["steps"][0]["mean_ns"], rel=0.3)
     assert summary["work_per_second"]["samples"] <= 4 / 0.05 * 1.05
     assert sum(summary["run_ns"].values()) / 1e9 > last - first

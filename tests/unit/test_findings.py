@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from support.made_up import LOG, line, made_up, of_rows, step
+from support.made_up import LOG, line, made_up, of_rows
 
 from otelprof.analysis.detectors import change as changes
 from otelprof.analysis.detectors import memory_growth, periodic
@@ -172,15 +172,6 @@ def test_steps_whose_numbers_begin_again_keep_their_order(epoch):
 def test_a_second_change_is_found_after_a_first():
     found = found_in(600, lambda number: {"data": 20 * (number >= 100), "other": 15 * (number >= 500)})
     assert [(each.subject, each.steps[0]) for each in found] == [("data", 100), ("train.py in log", 500)]
-
-
-def test_rare_checkpoints_that_take_most_of_the_time():
-    rows = (
-        step(number, {"forward": 30, "checkpoint": 0 if number % 1000 else 60_000})
-        for number in range(1, 4001)
-    )
-    (finding,) = periodic.find(of_rows(rows))
-    assert finding.title == "Checkpoints take 67% of the time: 60 s each, every 1000 steps."
 
 
 def growing(size_at, children_at=lambda number: 0, **fields):

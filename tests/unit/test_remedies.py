@@ -6,10 +6,10 @@ import msgspec
 import pytest
 from support.made_up import MS, made_up, of_rows, recorded, step
 
-from otelprof.analysis.detectors import device_waits, loading
+from otelprof.analysis.detectors import device_waits
 from otelprof.analysis.summary import of_run
 from otelprof.tables.devices import Device, DeviceMemory, DeviceWaits, HostCost
-from otelprof.tables.rows import OpRow, WorkerLine, grouped
+from otelprof.tables.rows import OpRow, grouped
 from otelprof.tables.run import Run
 from otelprof.tables.site import NO_SITE, Site
 
@@ -183,20 +183,6 @@ def test_zeroed_gradients_count_only_on_a_device():
     assert [each.subject for each in analysed(row("aten::zero_", 20, **zeroing))[1]] == ["set_to_none"]
     on_host = {"devices": "cpu", "charged_host_ns": 20 * MS}
     assert analysed(row("aten::zero_", 0, **zeroing | on_host))[1] == []
-
-
-@pytest.mark.parametrize(
-    ("running", "cores", "advice"),
-    [
-        (0, 2, "from 2 to 8. There are cores"),
-        (20, 16, "from 2 to 8. There are cores"),
-        (20, 4, "they need 8 cores, and there are 3"),
-    ],
-)
-def test_how_many_workers_would_do(running, cores, advice):
-    process = made_up({"data": 30, "forward": 10}, loader_workers=2, cores=cores)
-    usual = step(1, {}, worker_lines=[WorkerLine(LINE, NO_SITE, running, 20 - running)])
-    assert advice in loading.advice(process, usual, 30, 10)
 
 
 def test_ops_whose_shapes_differ_from_step_to_step_keep_their_time():

@@ -6,6 +6,7 @@ from otelprof.analysis.claims.candidate import Candidate
 from otelprof.analysis.detectors import (
     between_steps,
     change,
+    checkpoints,
     communication,
     compilation,
     device_health,
@@ -35,6 +36,7 @@ OF_PROCESS: tuple[Callable[[Process], Iterable[Candidate]], ...] = (
     periodic.find,
     evaluation.find,
     between_steps.find,
+    checkpoints.find,
     memory_growth.find,
     compilation.find,
     hot_code.find,

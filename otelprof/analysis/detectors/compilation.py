@@ -64,8 +64,9 @@ def find(process: Process) -> Iterator[Candidate]:
 def _recompiled(process: Process, frames: list[CompiledFrame]) -> Candidate:
     frame = max(frames, key=lambda each: (each.gave_up_at is not None, each.recompile_ns))
     lost, limit = sum(each.recompile_ns for each in frames), frame.gave_up_at
+    compiled = f"the model that is called at {frame.site}" if frame.is_call else frame.site.whole_function
     title = (
-        f"torch.compile recompiled {frame.site.whole_function} {frame.recompiles:,} times, which "
+        f"torch.compile recompiled {compiled} {frame.recompiles:,} times, which "
         f"took {duration(lost)}. The guard that failed last was: {frame.guard}."
     )
     steps = frame.first_recompile_at, frame.last_recompile_at if limit is None else process.last_number

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Set
 
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
-from otelprof.analysis.detectors import hangs, out_of_memory, start_up
+from otelprof.analysis.detectors import hangs, loading, out_of_memory, start_up
 from otelprof.analysis.detectors.waiting import Waits
 from otelprof.analysis.wording import duration, format_bytes, step_called
 from otelprof.tables.incidents import Incident
@@ -173,6 +173,9 @@ def _first_to_go_wrong(
     finding = _describe(process, error or incident, many_ranks, bool(waiters - {process.rank}))
     if error:
         finding.title += f" Before that it had stalled: {incident.explanation.rstrip('.')}."
+    if incident.workers:
+        stacks, finding.advice = loading.at_stall(incident)
+        finding.title, finding.site = finding.title + stacks, incident.workers[0].site
     if waits and finding.kind == "stalled" and process.rank in waits.roots:
         finding.ranks = waits.roots
         sites = {owner.rank: each.site for owner, each in own if each.site}

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from otelprof.analysis import wording
+from otelprof.analysis import wording, workers
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.analysis.detectors import loading
+from otelprof.analysis.detectors.loading import LEAST_SAMPLED_NS
 from otelprof.analysis.wording import duration
 from otelprof.tables.process import Process
 from otelprof.tables.rows import PAUSES, USUAL, Line, Row, grouped, total
 from otelprof.tables.site import NO_SITE, Site
 
 _LEAST_STEPS = 5
-_LEAST_NS_A_STEP = 1_000_000
-# Fewer samples than this time stands for could be chance.
-_LEAST_SAMPLED_NS = 150_000_000
+# Less time than this in all of a run could be a single pause of the host.
+_LEAST_TIMED_NS = 50_000_000
 _LEAST_SHARES = {"data": 0.2, "gc": 0.1, "compile": 0.1}
 _LEAST_FUNCTION_SHARE = 0.1
 # Phases that have a finding of their own, are the model's work, or wait for others.
@@ -50,21 +50,18 @@ def _in_phases(usual: Row, process: Process) -> Iterator[Candidate]:
             if usual.is_paced
             else usual.phases_ns.get(phase, 0)
         )
-        if time < max(least * usual.time_ns, _LEAST_NS_A_STEP * usual.steps):
+        if time < max(least * usual.time_ns, _LEAST_TIMED_NS):
             continue
-        site = _costliest_line(
-            [line for line in usual.lines if line.phase == phase and not line.thread], time
-        )
-        doing = "waiting for data" if phase == "data" else wording.in_phase(phase)
-        doing += f", mostly at {site}" if site else ""
-        workers, advice = "", wording.ADVICE[phase]
         if phase == "data":
-            advice = loading.advice(process, usual, time, usual.time_ns - time)
-            workers, worker_site = loading.in_workers(usual)
-            site = worker_site or site
+            where, site = loading.where(process, usual)
+            doing, advice = f"waiting for data.{where}", workers.advice(process, usual, time)
+        else:
+            site = _costliest_line([line for line in _editable_lines(usual) if line.phase == phase], time)
+            doing = wording.in_phase(phase) + (f", mostly at {site}." if site else ".")
+            advice = wording.ADVICE[phase]
         yield Candidate(
             kind="input_bound" if phase == "data" else "hot_code",
-            title=f"{_spend(usual, time)} {doing}.{workers}{_starves(usual)}",
+            title=f"{_spend(usual, time)} {doing}{_starves(usual)}",
             advice=advice,
             subject=phase,
             site=site or None,
@@ -74,17 +71,23 @@ def _in_phases(usual: Row, process: Process) -> Iterator[Candidate]:
         )
 
 
+def _editable_lines(usual: Row) -> list[Line]:
+    """A line that also runs the backward pass or the optimizer calls a library's loop, as `fit()` does."""
+    loops = loading.lines_that_train(usual)
+    return [line for line in usual.lines if not line.thread and line.site not in loops]
+
+
 def _costliest_line(lines: list[Line], time: float) -> Site:
     """Of the function that has over half of that time, if there is one."""
     for own in grouped(lines, lambda line: line.site.whole_function).values():
-        if sum(line.time_ns for line in own) > max(time / 2, _LEAST_SAMPLED_NS):
+        if sum(line.time_ns for line in own) > max(time / 2, LEAST_SAMPLED_NS):
             return max(own, key=lambda line: line.time_ns).site
     return NO_SITE
 
 
 def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
-    least = max(_LEAST_FUNCTION_SHARE * usual.time_ns, _LEAST_NS_A_STEP * usual.steps, _LEAST_SAMPLED_NS)
-    outside = (line for line in usual.lines if not (line.thread or line.in_model or line.phase in _NOT_CODE))
+    least = max(_LEAST_FUNCTION_SHARE * usual.time_ns, LEAST_SAMPLED_NS)
+    outside = (line for line in _editable_lines(usual) if not (line.in_model or line.phase in _NOT_CODE))
     for function, lines in grouped(outside, lambda line: line.site.whole_function).items():
         # A thread that is kept waiting is sampled wherever it happened to be.
         if sum(line.time_ns for line in lines) * usual.own_share < least:
@@ -102,9 +105,7 @@ def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
         if sum(times.values()) * usual.own_share < least:
             continue
         line, time = max(lines, key=lambda line: line.time_ns), sum(times.values())
-        advice = "Make that faster, do it less often, or move it off the step's thread."
-        if "backward" in usual.phases_ns:
-            advice += " If it loads batches, prefetch them."
+        advice = _advice(usual, process)
         yield Candidate(
             kind="hot_code",
             title=f"{_spend(usual, time)} {_place(line)}.{_starves(usual)}",
@@ -115,6 +116,15 @@ def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
             claims=[_claim(spent, usual, phase, function, process.rank) for phase, spent in times.items()],
             stated_ns=time,
         )
+
+
+def _advice(usual: Row, process: Process) -> str:
+    if not workers.has_spare_core(process):
+        return "Make that faster, or do it less often."
+    advice = "Make that faster, do it less often, or move it off the step's thread."
+    if "backward" in usual.phases_ns and process.loader_workers is None:
+        advice += " If it loads batches, prefetch them."
+    return advice
 
 
 def _place(line: Line) -> str:

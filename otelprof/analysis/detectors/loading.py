@@ -1,60 +1,109 @@
-"""What a `DataLoader`'s workers do while steps wait for them, and how many would keep up."""
+"""The line at which batches are made while steps wait for them, in the step's thread or in workers."""
 
-import math
 from collections.abc import Iterable
 
-from otelprof.analysis import wording
+from otelprof.analysis import edits, workers
+from otelprof.tables.incidents import Incident, StuckWorker
 from otelprof.tables.process import Process
-from otelprof.tables.rows import Row, WorkerLine, grouped
+from otelprof.tables.rows import Line, Row, WorkerLine, grouped, total
 from otelprof.tables.site import NO_SITE, Site
 
-_LEAST_SAMPLES = 8
+# Fewer samples than this time stands for could be chance.
+LEAST_SAMPLED_NS = 150_000_000
+_SHOWN_FRAMES = 4
+_LOADERS_OWN_FILES = ("/torch/utils/data/dataloader.py", "/torch/utils/data/sampler.py")
 
 
-def in_workers(usual: Row) -> tuple[str, Site]:
-    """A sentence on the function that takes most of their time, and its costliest line."""
+def where(process: Process, usual: Row) -> tuple[str, Site]:
+    """Sentences on what the wait for data goes into, and the line to look at."""
+    text, site = _in_workers(usual) if process.loader_workers else _in_own_thread(process, usual)
+    loader, dataset = process.built.get("loader"), process.built.get("dataset")
+    if not site and dataset and dataset.site and not dataset.library:
+        return f" Samples are made at {dataset.site}.", dataset.site
+    if loader and loader.site and (not site or site.is_installed):
+        is_trainers = loader.library and loader.library == edits.framework(process)
+        text += f" The {'trainer' if is_trainers else 'loader'} is built at {loader.site.place()}."
+        site = site or loader.site
+    return text, site
 
+
+def lines_that_train(usual: Row) -> set[Site]:
+    """The lines that have a third of the time in the backward pass and the optimizer.
+
+    A few samples near a phase's edge are counted in the wrong phase, so having some there proves nothing.
+    """
+    times = total(
+        {line.site: line.time_ns}
+        for line in usual.lines
+        if not line.thread and (line.phase == "optimizer" or (line.phase == "backward" and line.in_model))
+    )
+    by_the_clock = usual.phases_ns.get("backward", 0) + usual.phases_ns.get("optimizer", 0)
+    return {site for site, time in times.items() if 3 * time > max(by_the_clock, LEAST_SAMPLED_NS)}
+
+
+def _calls(line: Line | WorkerLine) -> str:
+    return f", which calls {line.inner}" if line.inner and line.inner is not line.site else ""
+
+
+def _in_own_thread(process: Process, usual: Row) -> tuple[str, Site]:
+    lines = [line for line in usual.lines if line.phase == "data" and not line.thread]
+    sampled = sum(line.time_ns for line in lines)
+    if process.loader_workers is not None:
+        # The loop only asks its loader for a batch, and has nothing to edit.
+        loops = {site.whole_function for site in lines_that_train(usual)}
+        lines = [
+            line
+            for line in lines
+            if line.site.is_installed
+            or not (line.site.whole_function in loops or line.inner.file.endswith(_LOADERS_OWN_FILES))
+        ]
+    functions = grouped(lines, lambda line: line.site.whole_function).values()
+    costliest = max(functions, key=lambda own: sum(line.time_ns for line in own), default=[])
+    if (time := sum(line.time_ns for line in costliest)) < LEAST_SAMPLED_NS:
+        return "", NO_SITE
+    top = max(costliest, key=lambda line: line.time_ns)
+    return f" Of that, {time / sampled:.0%} is at {top.site}{_calls(top)}.", top.site
+
+
+def _in_workers(usual: Row) -> tuple[str, Site]:
     def samples(lines: Iterable[WorkerLine]) -> int:
         return sum(line.running + line.blocked for line in lines)
 
-    if samples(usual.worker_lines) < _LEAST_SAMPLES:
+    if samples(usual.worker_lines) < workers.LEAST_SAMPLES:
         return "", NO_SITE
     lines = max(grouped(usual.worker_lines, lambda line: line.site.whole_function).values(), key=samples)
     top = max(lines, key=lambda line: line.running + line.blocked)
     computes = 2 * sum(line.running for line in lines) > samples(lines)
-    calls = f", which calls {top.inner}" if top.inner and top.inner is not top.site else ""
     return (
         f" The DataLoader's workers spend {samples(lines) / samples(usual.worker_lines):.0%} of their time "
-        f"{'computing' if computes else 'reading or waiting'} at {top.site}{calls}.",
+        f"{'computing' if computes else 'reading or waiting'} at {top.site}{_calls(top)}.",
         top.site,
     )
 
 
-def advice(process: Process, usual: Row, waiting: float, rest: float) -> str:
-    """`waiting` and `rest` are a step's time with and without data."""
-    workers = process.loader_workers
-    if workers is None or not process.cores:
-        return wording.on_data(process)
-    # While steps wait, every worker is busy all the time.
-    needed = math.ceil((workers * (waiting + rest) if workers else waiting) / max(rest, 1))
-    lines = usual.worker_lines
-    samples = sum(each.running + each.blocked for each in lines)
-    is_known = samples >= _LEAST_SAMPLES
-    cores = needed * (sum(each.running for each in lines) / samples if is_known else 1)
-    # The step's own thread needs one.
-    free = max(math.floor(process.cores) - 1, 0)
-    if is_known and round(cores) > free:
-        more = f" Until then, raise num_workers from {workers} to {free}." if free > workers else ""
-        return (
-            f"Make samples cheaper to load, or add cores: {needed} workers would keep up, but they need "
-            f"{round(cores)} cores, and there {'is' if free == 1 else 'are'} {free} to spare.{more}"
-        )
-    room = (
-        "There are cores for them."
-        if round(cores) <= free
-        else "If loading computes, each needs a core, and there "
-        f"{'is' if free == 1 else 'are'} {free} to spare."
-    )
-    if not workers:
-        return f"The DataLoader has no workers: give it {needed} with num_workers. {room}"
-    return f"Raise the DataLoader's num_workers from {workers} to {needed}. {room}"
+def at_stall(stall: Incident) -> tuple[str, str]:
+    """Sentences with the stacks of the workers that a stalled step waited for, and the advice."""
+    first = stall.workers[0]
+    if first.is_running:
+        advice = "Look for a loop there that does not end, or for a sample that is very large."
+    else:
+        advice = "If that line reads a file or a socket, give it a timeout."
+        if first.is_forked:
+            advice += (
+                " If it takes a lock, another thread may have held that as the worker was forked. Start "
+                'workers with multiprocessing_context="forkserver" or "spawn".'
+            )
+    stacks = "".join(_stack_of(worker, worker is first) for worker in stall.workers)
+    return stacks, f"{advice} The trace has the stack of each busy worker."
+
+
+def _stack_of(worker: StuckWorker, is_first: bool) -> str:
+    frames = [frame for frame in worker.frames if not frame.file.endswith("/data/_utils/fetch.py")]
+    # The innermost frame says what it waits in, and those from its site outwards how it came there.
+    from_site = frames[frames.index(worker.site) :] if worker.site in frames else [worker.site]
+    shown = dict.fromkeys([*frames[:1], *from_site[:_SHOWN_FRAMES]])
+    # The stall's own explanation has the site of the first worker.
+    if len(shown) == 1 and is_first:
+        return ""
+    state = "running" if worker.is_running else "blocked"
+    return f" A worker was {state} at {', called from '.join(map(str, shown))}."

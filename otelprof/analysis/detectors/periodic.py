@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from otelprof.analysis import wording
-from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
+from otelprof.analysis import workers
+from otelprof.analysis.claims.candidate import Candidate, Selection
 from otelprof.analysis.detectors.growth import Growth
 from otelprof.analysis.wording import duration
 from otelprof.tables.merging import merged
@@ -18,20 +18,11 @@ _LEAST_TIMES = 4
 _LEAST_EXCESS_NS = 3_000_000
 # Of the places at which a period says that a long step should come.
 _LEAST_HITS = 0.8
-# Saving and evaluating are needed, so only a large share is worth a finding.
-_PAUSES = {
-    "checkpoint": (
-        0.25,
-        "Checkpoints",
-        "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
-    ),
-}
 
 
 def find(process: Process) -> Iterator[Candidate]:
-    for name, rows in process.rows_by_name.items():
+    for name in process.rows_by_name:
         if name != "window":
-            yield from _pauses([row for row in rows if row.is_timed], process)
             yield from _long_steps(name, process)
 
 
@@ -65,7 +56,7 @@ def _long_steps(name: str, process: Process) -> Iterator[Candidate]:
         growth.advice("Do that less often, or off the step's thread."),
     )
     if restarts_workers:
-        what, advice = "the DataLoader starts its workers again", wording.ADVICE["new_workers"]
+        what, advice = "the DataLoader starts its workers again", workers.on_restarted_workers(process)
     long_ns, short_ns = (statistics.median(row.time_ns for row in own) for own in (recurring, others))
     # The recent steps stand for all of their name.
     timed = [row for row in process.rows_by_name[name] if row.is_timed]
@@ -128,28 +119,3 @@ def _every_interval(long: Sequence[Row], usual: int) -> tuple[str, list[Row]] | 
     if regular < max(_LEAST_TIMES, _LEAST_HITS * len(gaps)) or interval < large + 12 * usual:
         return None
     return f"Every {duration(interval)}, a step", hits
-
-
-def _pauses(timed: list[Row], process: Process) -> Iterator[Candidate]:
-    for phase, (least, plural, advice) in _PAUSES.items():
-        time = sum(row.phases_ns.get(phase, 0) for row in timed)
-        if time < least * process.time_ns or not time:
-            continue
-        name = timed[0].name
-        every = process.tables.timeline(name)
-        pausing = [row for row in every if row.steps_with(phase)]
-        count = sum(row.steps_with(phase) for row in pausing)
-        if count < 3:
-            continue
-        apart = sum(row.steps for row in every) / count
-        yield Candidate(
-            kind="periodic",
-            title=f"{plural} take {time / process.time_ns:.0%} of the time: {duration(time / count)} each, "
-            + (f"every {apart:.0f} steps." if apart >= 1.5 else "in every step."),
-            advice=advice,
-            steps=(pausing[0].number, pausing[-1].last_number),
-            subject=phase,
-            step_name=name,
-            claims=[Claim(Selection(name=name, phases=(phase,)), time, process.rank)],
-            stated_ns=time,
-        )

@@ -6,11 +6,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from otelprof.analysis import edits
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
+from otelprof.analysis.detectors import checkpoints
 from otelprof.analysis.wording import duration
 from otelprof.tables.attempts import Attempt
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
+
+# More frequent checkpoints would save seconds, and wear the storage.
+_SHORTEST_INTERVAL_NS = 60 * 10**9
 
 
 class Lost(NamedTuple):
@@ -100,10 +105,22 @@ def _how_often_to_save(run: Run, failures: int) -> str:
         sum(row.phases_ns.get("checkpoint", 0) for row in rows) / saves,
         sum(row.time_ns for row in rows),
     )
-    interval = math.sqrt(2 * cost * working / failures)
+    between_failures = working / failures
+    facts = (
+        f"A checkpoint takes {duration(cost)}, and the job has failed every {duration(between_failures)} of "
+        "training."
+    )
+    # The formula assumes that many checkpoints fit between two failures.
+    interval = max(math.sqrt(2 * cost * between_failures), _SHORTEST_INTERVAL_NS)
+    if 2 * interval > between_failures:
+        return f"Mend what ends the job, since no interval between checkpoints makes up for that. {facts}"
     every = max(round(interval * steps / max(working, 1)), 1)
+    apart = checkpoints.steps_apart(max(trainers, key=_time_in_checkpoints), "train")
+    # Within a factor of two, saving and repeating cost at most a quarter more than at the best interval.
+    if every / 2 <= apart <= 2 * every:
+        return f"Mend what ends the job. Saving every {apart:,.0f} steps is about right. {facts}"
+    instruction = edits.edit_for(trainers[-1], "save_interval", every).instruction
     return (
-        f"Save every {duration(interval)}, or {every:,} step{'s' * (every > 1)}, and not every "
-        f"{steps / saves:,.0f}. A checkpoint takes {duration(cost)}, and the job has failed every "
-        f"{duration(working / failures)} of training."
+        f"Save every {duration(interval)}, or {every:,} step{'s' if every > 1 else ''}, and not every "
+        f"{apart:,.0f}. {f'{instruction}. ' if instruction else ''}{facts}"
     )
