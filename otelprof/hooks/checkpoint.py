@@ -6,6 +6,8 @@ import functools
 import threading
 from types import ModuleType
 
+import torch
+
 from otelprof import _native
 from otelprof.core import signals
 from otelprof.hooks.patch import Around, Target, patched, when_imported
@@ -13,9 +15,6 @@ from otelprof.hooks.patch import Around, Target, patched, when_imported
 # A module, and the path to a function in it.
 _SAVERS = (
     ("torch.serialization", "_save"),
-    # Replacing a large file, and flushing the new one, can take as long as writing it.
-    ("torch.serialization", "_open_zipfile_writer_file.__init__"),
-    ("torch.serialization", "_open_zipfile_writer_file.__exit__"),
     ("safetensors.torch", "serialize_file"),
     ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"),
     # A trainer's own routine writes more than torch's call in it does.
@@ -35,6 +34,22 @@ def install(undo: contextlib.ExitStack, target: Target) -> None:
 
     for module, path in _SAVERS:
         when_imported(module, undo, functools.partial(patch, path))
+    # Replacing a large file, and closing the new one, can take as long as writing it.
+    writer = torch.serialization._open_zipfile_writer_file
+    undo.enter_context(patched(writer, "__exit__", _after_closing))
+    undo.enter_context(patched(writer, "__init__", _before_opening))
+
+
+def _before_opening(*_: object, **__: object) -> Around:
+    _native.begin_phase("checkpoint")
+    _result, error = yield
+    if error is not None:
+        _native.end_phase("checkpoint")
+
+
+def _after_closing(*_: object, **__: object) -> Around:
+    yield
+    _native.end_phase("checkpoint")
 
 
 def _bytes_written() -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.models import Training
 from support.spans import steps_in
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
@@ -220,3 +221,14 @@ def test_a_stall_in_a_loader_has_the_stack_of_the_worker_that_is_stuck(job):
     assert any(worker.site.function.endswith("read_sample") and worker.is_forked for worker in workers)
     stacks = "".join(step.get("code.stacktrace", "") for step in steps_in(job.folder / "out"))
     assert "in read_sample" in stacks.partition("The DataLoader's worker with pid")[2]
+
+
+def test_a_save_that_cannot_open_its_file_leaves_no_checkpoint_open(record, tmp_path):
+    with record() as run:
+        training = Training()
+        training.run(2)
+        with pytest.raises(RuntimeError, match="does not exist"):
+            torch.save({}, tmp_path / "missing" / "saved.pt")
+        training.run(2)
+    assert [len(step.find("checkpoint")) for step in run.steps[:4]] == [0, 0, 1, 0]
+    assert run.steps[2].find("checkpoint")[0].children == []
