@@ -23,7 +23,9 @@ WORKERS = Edit("workers", advice=r"num_workers|(?i:add|use) \w+ (more )?worker",
 CHANNELS_LAST = Edit(
     "channels_last", ("channels_last",), advice=r"channels_last", place=r"conv|_pool\dd|_norm"
 )
-NO_VALIDATION = Edit("no_validation", advice=r"validate_args", place=r"_validate_sample|distribution\.py")
+NO_VALIDATION = Edit(
+    "no_validation", ("no_validation",), advice=r"validate_args", place=r"_validate_sample|distribution\.py"
+)
 DROPOUT_BY_RAND = Edit("dropout_by_rand", place=r"bernoulli|dropout")
 NO_ATTENTION_DROPOUT = Edit(
     "no_attention_dropout", advice=r"(?i)attention.*dropout", place=r"bernoulli|attention"

@@ -22,6 +22,9 @@ _VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# Whether glibc gives the top of its heap back after each step depends on where the last block happens to lie.
+# Any edit can flip that, which moves a step's time by 15 %. So trials never shrink the heap.
+_STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 
 
 class ProgramError(Exception):
@@ -32,7 +35,8 @@ def _python(arguments, scratch, **variables):
     """Runs Python in `scratch`, and returns its output."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL", "REAL_"))}
     folders = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    paths = {"PYTHONPATH": os.pathsep.join([*folders, str(_ROOT)]), "TMPDIR": str(scratch)}
+    # The root comes first, since one of the libraries installs a package named `benchmarks` too.
+    paths = {"PYTHONPATH": os.pathsep.join([str(_ROOT), *folders]), "TMPDIR": str(scratch)}
     log = Path(scratch, "log")
     with log.open("w") as output:
         try:
@@ -82,7 +86,10 @@ def gains(module, edits, file, length, reuse):
         with tempfile.TemporaryDirectory() as scratch:
             names = [edit.name for edit in wanted]
             output = _python(
-                ["-m", "benchmarks.real.trials", module, *names], scratch, REAL_LENGTH=str(length)
+                ["-m", "benchmarks.real.trials", module, *names],
+                scratch,
+                REAL_LENGTH=str(length),
+                **_STEADY_HEAP,
             )
             measured = json.loads(Path(scratch, "gains.json").read_text())
         for edit in wanted:

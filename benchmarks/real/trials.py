@@ -16,6 +16,9 @@ import time
 import traceback
 from pathlib import Path
 
+# torch's optimizers import this on first use, which must not count against an edit that brings one in.
+import torch._dynamo  # noqa: F401
+
 from benchmarks.real import edits, stopwatch
 
 _TURN_SECONDS = 0.05
