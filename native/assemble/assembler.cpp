@@ -110,6 +110,7 @@ void Assembler::note_phase(Step& step, Phase phase, ThreadId thread) {
     if (loop != loops_.end() && !step.begin.provisional && !step.begin.may_be_extended) {
       release_held(loop->second);
     }
+    step.memory.calls = {};
     if (!step.phases.saw_backward()) {
       step.memory.activations = step.memory.live;
     }
@@ -166,7 +167,13 @@ void Assembler::on(const Stamp& stamp, const ModelCall& call) {
   if (Step* step = step_of(stamp.thread); step != nullptr && !call.with_grad) {
     MarkedSteps::infer_on(*step, stamp.thread);
   }
+  note_calls(stamp.thread, [&](CallsInARow& calls) { calls.add(call); });
   pass_to_forward_passes(stamp, call);
+}
+
+void Assembler::on(const Stamp& stamp, const RepeatedCalls& calls) {
+  note_calls(stamp.thread, [&](CallsInARow& known) { known.repeat_last(calls.count); });
+  pass_to_forward_passes(stamp, calls);
 }
 
 void Assembler::on(const Stamp& stamp, const StepModel& model) {

@@ -41,7 +41,7 @@ class Assembler {
   void on(const Stamp& stamp, const ModeSwitch& change) { pass_to_forward_passes(stamp, change); }
   void on(const Stamp& stamp, const ModelCall& call);
   void on(const Stamp& stamp, const ModelReturn& done) { pass_to_forward_passes(stamp, done); }
-  void on(const Stamp& stamp, const RepeatedCalls& calls) { pass_to_forward_passes(stamp, calls); }
+  void on(const Stamp& stamp, const RepeatedCalls& calls);
   void on(const Stamp& stamp, const OwnTime& time);
   void on(const Stamp& stamp, const CollectiveCall& call);
   void on(const Stamp& stamp, const CollectiveLaunch& launch);
@@ -134,6 +134,18 @@ class Assembler {
     std::deque<std::unique_ptr<Step>> calls;
     bool is_serving = false;
   };
+
+  // The calls of a long evaluation are steps of their own, and it may fail between two of them.
+  template <class Note>
+  void note_calls(ThreadId thread, const Note& note) {
+    Step* own = step_of(thread);
+    Step* automatic = automatic_of(thread);
+    for (Step* step : {own, own != automatic ? automatic : nullptr}) {
+      if (step != nullptr && step->root().thread == thread) {
+        note(step->memory.calls);
+      }
+    }
+  }
 
   template <class T>
   void pass_to_forward_passes(const Stamp& stamp, const T& event) {

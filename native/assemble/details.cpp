@@ -67,7 +67,9 @@ void DetailCollector::add(const Ranges::Place& place, const Stamp& stamp, const 
   OpFacts facts{.op = op, .inputs = std::string(stamp.text), .callers = callers_[stamp.thread]};
   // This op is how memory that torch did not allocate, such as NumPy's, becomes a tensor.
   const bool is_new = step.tree.nodes[place.node].name->text == "aten::lift_fresh";
-  facts.scales = memory_.lifetimes().taken(decode_inputs(facts.inputs), stamp.time, is_new);
+  const std::vector<Input> inputs = decode_inputs(facts.inputs);
+  facts.scales = memory_.lifetimes().taken(inputs, stamp.time, is_new);
+  memory_.note_graphs(place, facts, inputs);
   pad_ids_.learn(step, step.tree.nodes[place.node].name->text, facts.inputs);
   replace_storages(facts.inputs, [&](uint64_t address) { return memory_.identify(step, address, is_new); });
   count_flops(step, place.node, facts,

@@ -47,6 +47,26 @@ TensorId id_being_resized(const Step& step, NodeIndex node) {
   return tensor != nullptr ? tensor->storage : 0;
 }
 
+// The phase clock decides on a forward pass or an evaluation only after it, which is too late for a failure.
+Phase phase_now(const Step& step) {
+  const Phase marked = step.phases.current();
+  const std::optional<ModelCall>& last = step.memory.calls.last;
+  if (step.phases.pause() == Phase::Eval ||
+      (step.passes.switched && last && !last->training && marked != Phase::Checkpoint)) {
+    return Phase::Eval;
+  }
+  if (const std::optional<ModelCall>& call = step.passes.open_call;
+      call && (marked == Phase::Other || marked == Phase::Optimizer)) {
+    return call->with_grad ? Phase::Forward : Phase::NoGrad;
+  }
+  return marked == Phase::Other && step.passes.in_forward ? Phase::Forward : marked;
+}
+
+const Tensor* tensor_with_grad(const Input& input) {
+  const auto* tensor = std::get_if<Tensor>(&input);
+  return tensor != nullptr && tensor->requires_grad ? tensor : nullptr;
+}
+
 }  // namespace
 
 bool reserve_details(Step& step, size_t bytes, Losses& losses) {
@@ -107,7 +127,7 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const Allocatio
   step.memory.live += allocation.bytes;
   if (callers != nullptr && !callers->user.empty()) {
     block.callers = callers;
-    step.memory.kept[callers->user] += static_cast<int64_t>(allocation.bytes);
+    kept_in(step, block).all += static_cast<int64_t>(allocation.bytes);
   }
   keep_if_large(step.memory.largest, block.info);
   // A device's peak matters more than the host's, however small it is.
@@ -141,7 +161,9 @@ void Memory::release(std::unordered_map<uint64_t, Block>::iterator block, Step* 
     step->memory.live -= bytes;
   }
   if (step != nullptr && step->is_deep() && block->second.callers) {
-    step->memory.kept[block->second.callers->user] -= static_cast<int64_t>(bytes);
+    KeptBytes& kept = kept_in(*step, block->second);
+    kept.all -= static_cast<int64_t>(bytes);
+    kept.with_graph -= block->second.has_graph ? static_cast<int64_t>(bytes) : 0;
   }
   blocks_.erase(block);
 }
@@ -154,12 +176,60 @@ void Memory::add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemo
   FailedAllocation failed_allocation{
       .request = {.bytes = request.bytes, .device = request.device, .time = stamp.time},
       .state = request,
-      .phase = place.step->phases.current()};
+      .phase = phase_now(*place.step),
+      .calls = place.step->memory.calls};
   name_allocating_op(*place.step, place.node, failed_allocation.request.op, failed_allocation.request.module);
   for (const auto& [address, block] : blocks_) {
     keep_if_large(failed_allocation.largest_live, block.info);
   }
   place.step->memory.failed_allocation = std::move(failed_allocation);
+}
+
+KeptBytes& Memory::kept_in(Step& step, const Block& block) {
+  return step.memory.kept[{device_name(block.info.device), *block.callers}];
+}
+
+// A sum that is not in place was made by the same line, one step earlier.
+bool Memory::is_from_earlier_step(const Step& step, const OpFacts& facts, const Tensor& sum,
+                                  bool in_place) const {
+  const auto block = blocks_.find(sum.storage);
+  if (block == blocks_.end()) {
+    const bool sees_allocations = sum.device.index < 0 || has_device_blocks_;
+    return in_place && sum.storage != 0 && sees_allocations;
+  }
+  const std::shared_ptr<const Callers>& made_at = block->second.callers;
+  return block->second.step != step.begin.id && (in_place || (made_at && *made_at == *facts.callers));
+}
+
+void Memory::note_graphs(const Ranges::Place& place, const OpFacts& facts, const std::vector<Input>& inputs) {
+  Step& step = *place.step;
+  const Node& node = step.tree.nodes[place.node];
+  const std::string& op = node.name->text;
+  // Autograd detaches tensors too, inside other ops.
+  const bool is_outermost = step.tree.nodes[node.parent].kind != Kind::Op;
+  for (const Input& input : inputs) {
+    const Tensor* tensor = tensor_with_grad(input);
+    const auto found = tensor != nullptr ? blocks_.find(tensor->storage) : blocks_.end();
+    if (found == blocks_.end() || !found->second.callers) {
+      continue;
+    }
+    Block& block = found->second;
+    block.was_detached = block.was_detached || (is_outermost && op == "aten::detach");
+    if (std::exchange(block.has_graph, !block.was_detached) == block.was_detached) {
+      const auto bytes = static_cast<int64_t>(block.info.bytes);
+      kept_in(step, block).with_graph += block.has_graph ? bytes : -bytes;
+    }
+  }
+  const bool in_place = op == "aten::add_";
+  const bool records_graph = facts.op.sequence >= 0;
+  if ((in_place || op == "aten::add") && is_outermost && records_graph && facts.callers &&
+      inputs.size() >= 2) {
+    const Tensor* sum = tensor_with_grad(inputs[0]);
+    if (sum != nullptr && tensor_with_grad(inputs[1]) != nullptr &&
+        is_from_earlier_step(step, facts, *sum, in_place)) {
+      step.memory.sums_graphs_at = facts.callers->user;
+    }
+  }
 }
 
 TensorId Memory::identify(Step& step, uint64_t address, bool is_new) {

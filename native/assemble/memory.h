@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "assemble/lifetimes.h"
+#include "model/inputs.h"
 
 namespace otelprof {
 
@@ -23,6 +24,9 @@ class Memory {
   void add(const Ranges::Place& place, const Stamp& stamp, const Free& free);
   void add(const Ranges::Place& place, const Stamp& stamp, const OutOfMemory& request);
 
+  // Notes which blocks belong to an autograd graph. `facts` describe the op at this place.
+  void note_graphs(const Ranges::Place& place, const OpFacts& facts, const std::vector<Input>& inputs);
+
   // The id of a storage that an op took. `is_new` gives it a new id even if its address is known.
   TensorId identify(Step& step, uint64_t address, bool is_new);
   // Forgets the blocks whose free would not be reported, once no deep step is open.
@@ -39,8 +43,13 @@ class Memory {
     StepId step = 0;
     // Null unless a line of the user's allocated the block.
     std::shared_ptr<const Callers> callers;
+    bool has_graph = false;
+    bool was_detached = false;
   };
 
+  static KeptBytes& kept_in(Step& step, const Block& block);
+  [[nodiscard]] bool is_from_earlier_step(const Step& step, const OpFacts& facts, const Tensor& sum,
+                                          bool in_place) const;
   MemoryUse* use_of(const Ranges::Place& place);
   void release(std::unordered_map<uint64_t, Block>::iterator block, Step* step);
 

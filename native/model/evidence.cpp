@@ -74,7 +74,8 @@ const StackSample* Evidence::longest_sample(bool of_others) const {
 void Evidence::append(const Evidence& tail) {
   // This binds every member by name, so a new member does not compile until it is merged here.
   const auto& [its_samples, its_collectives, its_collective, its_reason, its_input, its_workers, its_loader,
-               its_padding, its_worker_samples, later_host, later_resident, later_in_children] = tail;
+               its_padding, its_worker_samples, later_host, later_resident, later_mapped, later_in_children] =
+      tail;
   padding += its_padding;
   worker_samples.insert(worker_samples.end(), its_worker_samples.begin(), its_worker_samples.end());
   for (const StackSample& sample : its_samples) {

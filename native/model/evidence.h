@@ -85,9 +85,10 @@ struct Evidence {
   Padding padding;
   // Taken while the step waited for data.
   std::vector<WorkerSample> worker_samples;
-  // These three are set when the step is passed on.
+  // These four are set when the step is passed on.
   HostUse host;
   uint64_t resident = 0;
+  uint64_t mapped = 0;
   // What the process's children hold and do not share.
   uint64_t in_children = 0;
 };

@@ -17,6 +17,29 @@ void keep_if_large(std::vector<MemoryBlock>& largest, const MemoryBlock& block) 
   }
 }
 
+void CallsInARow::add(const ModelCall& call) {
+  if (last && last->with_grad == call.with_grad && last->training == call.training) {
+    repeat_last(1);
+  } else {
+    earlier.clear();
+  }
+  last = call;
+}
+
+void CallsInARow::repeat_last(int64_t times) {
+  constexpr size_t kMaxModules = 16;
+  if (last && times > 0 && (earlier.size() < kMaxModules || earlier.contains(last->module))) {
+    InputSize& inputs = earlier[last->module];
+    inputs.add(*last);
+    inputs.repeat_last(times - 1);
+  }
+}
+
+InputSize CallsInARow::like_last() const {
+  const auto found = last ? earlier.find(last->module) : earlier.end();
+  return found != earlier.end() ? found->second : InputSize{};
+}
+
 void StepMemory::add(const Footprint& measured) {
   const Footprint known = footprint.value_or(Footprint{});
   footprint = {std::max(known.parameters, measured.parameters), std::max(known.gradients, measured.gradients),
@@ -28,8 +51,12 @@ void StepMemory::append(const StepMemory& tail) {
   if (tail.footprint) {
     add(*tail.footprint);
   }
-  for (const auto& [site, bytes] : tail.kept) {
-    kept[site] += bytes;
+  for (const auto& [place, bytes] : tail.kept) {
+    kept[place].all += bytes.all;
+    kept[place].with_graph += bytes.with_graph;
+  }
+  if (sums_graphs_at.empty()) {
+    sums_graphs_at = tail.sums_graphs_at;
   }
   tensors.insert(tail.tensors.begin(), tail.tensors.end());
   for (const MemoryBlock& block : tail.largest) {

@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "model/evidence.h"
 #include "model/peak.h"
 
 namespace otelprof {
@@ -20,11 +21,32 @@ struct MemoryBlock {
   std::string module;
 };
 
+// A step's latest calls of its models that are in one mode, with no backward pass between them.
+struct CallsInARow {
+  void add(const ModelCall& call);
+  void repeat_last(int64_t times);
+
+  // The calls of the last one's model that came before it.
+  [[nodiscard]] InputSize like_last() const;
+
+  // By module, for the first few.
+  std::map<uint64_t, InputSize> earlier;
+  std::optional<ModelCall> last;
+};
+
+// The bytes that a step allocated at one line, less those from that line which it freed.
+struct KeptBytes {
+  int64_t all = 0;
+  // Of tensors that require gradients and have not been detached.
+  int64_t with_graph = 0;
+};
+
 struct FailedAllocation {
   MemoryBlock request;
   OutOfMemory state;
   Phase phase = Phase::Other;
   std::vector<MemoryBlock> largest_live;
+  CallsInARow calls;
 };
 
 struct MemorySummary {
@@ -46,8 +68,11 @@ struct StepMemory : MemorySummary {
   // Of the step's own allocations.
   uint64_t live = 0;
   std::vector<MemoryBlock> largest;
-  // By allocating line, the bytes that the step allocated less those that it freed.
-  std::map<Site, int64_t> kept;
+  // By the device's name and the allocating lines.
+  std::map<std::pair<std::string, Callers>, KeptBytes> kept;
+  // A line that adds a tensor with a graph to a sum from an earlier step, as `total += loss` does.
+  Site sums_graphs_at;
+  CallsInARow calls;
   // The ids that some op took as a tensor.
   std::unordered_set<TensorId> tensors;
   std::optional<FailedAllocation> failed_allocation;

@@ -10,6 +10,25 @@ namespace {
 
 constexpr size_t kMaxFrames = 48;
 
+// Outermost first.
+std::vector<Site> sites_in_traceback(std::string_view text) {
+  constexpr std::string_view kFile = "\n  File \"";
+  constexpr std::string_view kLine = "\", line ";
+  constexpr std::string_view kIn = ", in ";
+  std::vector<Site> sites;
+  for (size_t at = text.find(kFile); at != std::string_view::npos; at = text.find(kFile, at + 1)) {
+    const std::string_view rest = text.substr(at + kFile.size());
+    const std::string_view entry = rest.substr(0, rest.find('\n'));
+    const size_t line = entry.rfind(kLine);
+    if (const size_t in = entry.find(kIn, line); in != std::string_view::npos) {
+      sites.push_back({.file = std::string(entry.substr(0, line)),
+                       .function = std::string(entry.substr(in + kIn.size()))});
+      std::from_chars(&entry[line + kLine.size()], &entry[in], sites.back().line);
+    }
+  }
+  return sites;
+}
+
 }  // namespace
 
 const PythonFrame* innermost_of_user(const ThreadStack& stack) {
@@ -55,22 +74,23 @@ bool looks_like_users(std::string_view file) {
 }
 
 Site site_in_traceback(std::string_view text) {
-  constexpr std::string_view kFile = "\n  File \"";
-  constexpr std::string_view kLine = "\", line ";
-  constexpr std::string_view kIn = ", in ";
-  Site site;
-  for (size_t at = text.find(kFile); at != std::string_view::npos; at = text.find(kFile, at + 1)) {
-    const std::string_view rest = text.substr(at + kFile.size());
-    const std::string_view entry = rest.substr(0, rest.find('\n'));
-    const size_t line = entry.rfind(kLine);
-    const size_t in = entry.find(kIn, line);
-    const std::string_view file = entry.substr(0, line);
-    if (in != std::string_view::npos && looks_like_users(file)) {
-      site = {.file = std::string(file), .function = std::string(entry.substr(in + kIn.size()))};
-      std::from_chars(&entry[line + kLine.size()], &entry[in], site.line);
+  const std::vector<Site> sites = sites_in_traceback(text);
+  const auto own = std::find_if(sites.rbegin(), sites.rend(),
+                                [](const Site& site) { return looks_like_users(site.file); });
+  return own != sites.rend() ? *own : Site{};
+}
+
+Site library_site_in_traceback(std::string_view text) {
+  Site library;
+  for (Site& site : sites_in_traceback(text)) {
+    const auto has = [&](const char* part) { return site.file.find(part) != std::string::npos; };
+    if (looks_like_users(site.file)) {
+      library = {};
+    } else if (has("-packages/") && !has("-packages/torch/") && !has("/otelprof/")) {
+      library = std::move(site);
     }
   }
-  return site;
+  return library;
 }
 
 std::string format_stack(const ThreadStack& stack) {

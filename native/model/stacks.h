@@ -101,6 +101,8 @@ bool looks_like_users(std::string_view file);
 
 // The same as `site_of`, for a traceback as Python prints it.
 Site site_in_traceback(std::string_view text);
+// The innermost line that the user's has called in a library other than torch.
+Site library_site_in_traceback(std::string_view text);
 // Innermost first, because backends cut long attributes at the end.
 std::string format_stack(const ThreadStack& stack);
 std::string format_stacks(const std::vector<ThreadStack>& stacks);

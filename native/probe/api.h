@@ -6,7 +6,7 @@
 
 extern "C" {
 
-inline constexpr uint32_t kOtelprofApiVersion = 10;
+inline constexpr uint32_t kOtelprofApiVersion = 11;
 
 // Text in these structs is static, since the probe is never unloaded.
 struct OtelprofDevice {
@@ -35,6 +35,7 @@ struct OtelprofTensor {
   uint32_t element_size;
   // Asking some tensors for their sizes runs Python, or specialises a symbolic shape.
   bool has_sizes;
+  bool requires_grad;
 };
 
 struct OtelprofOp {

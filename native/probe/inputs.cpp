@@ -132,7 +132,8 @@ class Writer {
                        .layout = layout != nullptr ? layout : "strided",
                        .device = {device_name(tensor.device_type()), device_index(tensor)},
                        .element_size = static_cast<uint32_t>(tensor.dtype().itemsize()),
-                       .has_sizes = has_sizes});
+                       .has_sizes = has_sizes,
+                       .requires_grad = tensor.requires_grad()});
     for (const c10::IntArrayRef numbers : {sizes, has_sizes ? tensor.strides_default() : sizes}) {
       for (const int64_t number : numbers) {
         put(number);

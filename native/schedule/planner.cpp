@@ -59,7 +59,7 @@ Keep Planner::keep_for(StepStats& stats, Origin origin, int64_t ordinal, int64_t
   // Ranks that ask at about the same time start on the same step, and so wait for each other only once.
   const bool may_begin = balance_ >= 0 && number % std::max<int64_t>(stats.keep_stride / 16, 1) == 0;
   if (origin != Origin::Window && stats.evidence_left > 0 &&
-      (may_begin || stats.evidence_left < kEvidenceSteps)) {
+      (may_begin || stats.evidence_is_urgent || stats.evidence_left < kEvidenceSteps)) {
     --stats.evidence_left;
     return Keep::Finding;
   }
@@ -168,9 +168,14 @@ void Planner::request_deep_steps(int64_t steps) {
   requested_ = std::max(requested_, steps);
 }
 
-void Planner::request_evidence() {
+void Planner::request_evidence(bool is_urgent) {
   const std::scoped_lock lock(mutex_);
+  if (is_urgent) {
+    // A debt would cut the steps short.
+    balance_ = std::max(balance_, 0.0);
+  }
   for (auto& [name, stats] : stats_) {
+    stats.evidence_is_urgent = is_urgent || (stats.evidence_is_urgent && stats.evidence_left > 0);
     stats.evidence_left = kEvidenceSteps;
   }
 }

@@ -58,7 +58,8 @@ class Planner {
   void follow_slow_step(std::string_view name);
   void request_deep_steps(int64_t steps);
   // Two deep steps in a row of each name, once the budget allows. The second shows what the first has kept.
-  void request_evidence();
+  // An urgent request does not wait, because the job may not live that long.
+  void request_evidence(bool is_urgent = false);
 
   // What a step that has run this long may still spend on ops.
   Nanos allowance(std::string_view name, Nanos elapsed);
@@ -81,6 +82,7 @@ class Planner {
     double share_too_costly = 0;
     bool after_slow = false;
     int evidence_left = 0;
+    bool evidence_is_urgent = false;
     DeepCoverage coverage;
   };
 

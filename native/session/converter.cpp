@@ -59,6 +59,8 @@ void add_memory(const Step& step, Incident& incident) {
   incident.footprint = step.memory.footprint.value_or(Footprint{});
   incident.input_shape = step.evidence.input.elements != 0 ? step.evidence.input.shape() : "";
   incident.phase = kPhaseLabels[index(std::min(failed.phase, Phase::Other))];
+  incident.calls = failed.calls;
+  incident.library_site = library_site_in_traceback(step.outcome.failure.value_or(Failure{}).stack);
   if (step.is_deep()) {
     incident.peaks = step.memory.peaks;
   }

@@ -28,11 +28,17 @@ Engine::Scheduling::Scheduling(const OtelprofProbe& probe, const EngineOptions& 
                 probe.observe(what);
               },
               callbacks::set_lean,
-              {.on_boundary = std::bind_front(&Gpu::step_boundary, gpu),
+              {.on_boundary =
+                   [this](StepId ends, StepId begins) {
+                     if (gpu->step_boundary(ends, begins)) {
+                       planner.request_evidence(true);
+                     }
+                   },
                .on_edge = std::bind_front(&Gpu::phase_edge, gpu),
-               .on_level = [this](Level level, bool requested) {
-                 gpu->want(listening_for_heartbeat ? Level::Steps : level, requested);
-               }}) {}
+               .on_level =
+                   [this](Level level, bool requested) {
+                     gpu->want(listening_for_heartbeat ? Level::Steps : level, requested);
+                   }}) {}
 
 Engine::Engine(const OtelprofProbe& probe, const EngineOptions& options)
     : Engine(probe, options, std::make_shared<Scheduling>(probe, options)) {}
@@ -103,7 +109,9 @@ void Engine::add_host_evidence(Step& step) {
     wait = scaled(scaled(wait, step.work_time(), whole), hosts, waited);
   }
   use.cpu = step.device_time() != 0 ? std::min(use.cpu, hosts) : use.cpu;
-  step.evidence.resident = host_.memory().resident;
+  const HostMemory memory = host_.memory();
+  step.evidence.resident = memory.resident;
+  step.evidence.mapped = memory.mapped;
   step.evidence.in_children = publisher_.channel()->control().children_bytes;
 }
 

@@ -103,7 +103,7 @@ bool Gpu::may_run_out() const {
       return true;
     }
   }
-  return false;
+  return std::ranges::any_of(growth_, &DeviceGrowth::has_grown);
 }
 
 void Gpu::want(Level level, bool requested) {
@@ -127,17 +127,22 @@ void Gpu::want(Level level, bool requested) {
   announce();
 }
 
-void Gpu::step_boundary(StepId ends, StepId begins) {
+bool Gpu::step_boundary(StepId ends, StepId begins) {
   if (!attached_ || never_waits || !timer_) {
-    return;
+    return false;
   }
   cupti::EventTimer& timer = *timer_;
   if (timer.chosen().number < 0) {
     choose_device();
   }
   const bool is_capturing = !timer.record_boundary(ends, begins);
-  if (const int device = timer.chosen().number; device >= 0 && ends != 0 && !is_capturing) {
-    timer.chosen().is_one_of_several ? read_devices() : read_memory(device);
+  bool has_grown = false;
+  if (const auto chosen = timer.chosen(); chosen.number >= 0 && ends != 0 && !is_capturing) {
+    for (int device = 0; device < std::ssize(capacities_); ++device) {
+      if ((chosen.is_one_of_several || device == chosen.number) && read_growth(device)) {
+        has_grown = true;
+      }
+    }
   }
   Lock lock(mutex_);
   const bool thaws = std::exchange(stream_is_capturing_, is_capturing) && !is_capturing;
@@ -145,6 +150,7 @@ void Gpu::step_boundary(StepId ends, StepId begins) {
   if (resumes || thaws) {
     ask(lock, kStepPatience);
   }
+  return has_grown;
 }
 
 void Gpu::phase_edge(Edge edge) {
@@ -171,18 +177,26 @@ void Gpu::choose_device() {
   }
 }
 
-void Gpu::read_memory(int device) {
+std::optional<DeviceMemory> Gpu::read_memory(int device) {
   OtelprofDeviceMemory memory{};
-  if (device < std::ssize(capacities_) && probe_.read_device_memory(device, &memory) &&
-      memory.reserved != 0) {
-    Recorder::emit(DeviceMemory{{"cuda", device},
-                                memory.allocated,
-                                memory.reserved,
-                                memory.peak,
-                                capacities_[static_cast<size_t>(device)],
-                                true,
-                                memory.retries});
+  if (device >= std::ssize(capacities_) || !probe_.read_device_memory(device, &memory) ||
+      memory.reserved == 0) {
+    return std::nullopt;
   }
+  const DeviceMemory reading{{"cuda", device},
+                             memory.allocated,
+                             memory.reserved,
+                             memory.peak,
+                             capacities_[static_cast<size_t>(device)],
+                             true,
+                             memory.retries};
+  Recorder::emit(reading);
+  return reading;
+}
+
+bool Gpu::read_growth(int device) {
+  const std::optional<DeviceMemory> reading = read_memory(device);
+  return reading && growth_[static_cast<size_t>(device)].add(*reading);
 }
 
 void Gpu::torch_profiler_starts() {

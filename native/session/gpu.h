@@ -5,6 +5,7 @@
 // `mutex_` guards the demand and the results, and no call of CUPTI or of the driver is made under it.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "base/threads.h"
+#include "schedule/device_growth.h"
 #include "sources/cupti/event_timer.h"
 #include "sources/cupti/kernel_capture.h"
 
@@ -55,7 +57,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   // The tracker calls these, under its lock. `requested` says that the user asked for an open step.
   void want(Level level, bool requested);
-  void step_boundary(StepId ends, StepId begins);
+  // True if what a device holds between steps has grown, so that the next steps should be deep.
+  bool step_boundary(StepId ends, StepId begins);
   void phase_edge(Edge edge);
 
   // For the drain thread.
@@ -76,7 +79,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   void work();
   void hand_in(const cupti::Captured& captured);
   void read_devices();
-  void read_memory(int device);
+  std::optional<DeviceMemory> read_memory(int device);
+  bool read_growth(int device);
   void choose_device();
   void name_device();
 
@@ -88,6 +92,9 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   std::optional<cupti::EventTimer> timer_;
   std::vector<uint64_t> capacities_;
   std::atomic<bool> attached_ = false;
+
+  // The tracker's lock guards these. There is one for each device.
+  std::array<DeviceGrowth, cupti::EventTimer::kMaxDevices> growth_;
 
   // The worker's own.
   cupti::KernelCapture capture_;

@@ -44,6 +44,15 @@ void write(Json& out, const OutOfMemory& failed) {
              "capacity_bytes", failed.capacity);
 }
 
+void write(Json& out, const CallsInARow& calls) {
+  const ModelCall call = calls.last.value_or(ModelCall{});
+  const InputSize earlier = calls.like_last();
+  InputSize last;
+  last.add(call);
+  out.object("earlier", earlier.calls, "earlier_shape", earlier.elements != 0 ? earlier.shape() : "",
+             "last_shape", last.elements != 0 ? last.shape() : "", "with_grad", call.with_grad);
+}
+
 void write(Json& out, const Holder& holder) {
   out.object("category", kCategoryLabels[index(holder.category)], "bytes", holder.bytes, "site", holder.site,
              "library_site", holder.library_site, "op", holder.op, "module", holder.module, "shape",
@@ -184,7 +193,9 @@ void write(Json& out, const Incident& incident) {
              incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt, "held_before_bytes",
              incident.held_before, "footprint",
              incident.memory.bytes != 0 ? std::optional(incident.footprint) : std::nullopt, "input_shape",
-             incident.input_shape, "phase", incident.phase, "peaks", incident.peaks);
+             incident.input_shape, "phase", incident.phase, "peaks", incident.peaks, "library_site",
+             incident.library_site, "calls",
+             incident.calls.last ? std::optional(incident.calls) : std::nullopt);
 }
 
 void write(Json& out, const Exemplar& exemplar) {

@@ -49,21 +49,37 @@ Times costliest_ops(const Step& step) {
   return costliest(std::move(ops), kOpsInRow, &Times::value_type::second);
 }
 
-// The line whose allocations most exceeded its frees.
+// See `Kept` in `tables/memory.py`.
 struct Kept {
-  const Site* site = nullptr;
+  const Callers* callers = nullptr;
   int64_t bytes = 0;
+  std::string_view device;
+  KeptBytes on_device;
 };
 
-void write(Json& out, const Kept& kept) { out.array(*kept.site, kept.bytes); }
+void write(Json& out, const Kept& kept) {
+  out.array(kept.callers->user, kept.bytes, kept.callers->library, kept.device, kept.on_device.all,
+            2 * kept.on_device.with_graph > kept.on_device.all);
+}
 
+// In a step that failed or was cut short, what had not been freed yet would seem to be kept.
 std::optional<Kept> most_kept(const Step& step) {
-  const auto most =
-      std::ranges::max_element(step.memory.kept, {}, [](const auto& each) { return each.second; });
-  if (!step.recording.follows_deep_step || most == step.memory.kept.end() || most->second <= 0) {
+  if (!step.recording.follows_deep_step || step.recording.has_gaps || step.outcome.failure) {
     return std::nullopt;
   }
-  return Kept{&most->first, most->second};
+  std::map<std::string_view, Kept> by_device;
+  for (const auto& [place, bytes] : step.memory.kept) {
+    Kept& kept = by_device[place.first];
+    kept.on_device.all += bytes.all;
+    kept.on_device.with_graph += bytes.with_graph;
+    if (bytes.all > kept.bytes) {
+      kept = {&place.second, bytes.all, place.first, kept.on_device};
+    }
+  }
+  const auto most =
+      std::ranges::max_element(by_device, {}, [](const auto& entry) { return entry.second.on_device.all; });
+  return most != by_device.end() && most->second.on_device.all > 0 ? std::optional(most->second)
+                                                                   : std::nullopt;
 }
 
 // See `StackSample`.
@@ -240,9 +256,11 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "device_idle_ns", timed.idle,
       "paced_steps", timed.paced_steps,
       "resident_bytes", evidence.resident,
+      "mapped_bytes", evidence.mapped,
       "children_bytes", evidence.in_children,
       "device_bytes", on_device,
       "kept", most_kept(step),
+      "sums_graphs_at", step.memory.sums_graphs_at.empty() ? std::nullopt : std::optional(step.memory.sums_graphs_at),
       "elements", evidence.input.elements,
       "input_shape", evidence.input.elements != 0 ? evidence.input.shape() : "",
       "padding", has_padding ? std::optional(evidence.padding) : std::nullopt,

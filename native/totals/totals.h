@@ -122,11 +122,13 @@ struct Incident {
   std::vector<StuckWorker> workers;
   // Its bytes are 0 unless the step ran out of memory.
   OutOfMemory memory;
-  // These four are of such a step too. The first is what that device held as it began.
+  // These six are of such a step too. The first is what that device held as it began.
   uint64_t held_before = 0;
   Footprint footprint;
   std::string input_shape;
   std::string_view phase;
+  CallsInARow calls;
+  Site library_site;
   // Its own, if it was deep.
   std::vector<Peak> peaks;
   // Zero if the step was not exported.

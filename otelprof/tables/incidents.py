@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from otelprof.tables.memory import FailedAllocation, Footprint, Peak
+from otelprof.tables.memory import Calls, FailedAllocation, Footprint, Peak
 from otelprof.tables.site import NO_SITE, Site
 
 
@@ -65,6 +65,9 @@ class Incident(Struct):
     footprint: Footprint | None = None
     input_shape: str = ""
     peaks: list[Peak] = []
+    calls: Calls | None = None
+    # The line that asked for the memory, if that is in a library other than torch.
+    library_site: Site = NO_SITE
 
     @property
     def interval(self) -> tuple[int, int] | None:

@@ -62,6 +62,30 @@ class Peak(Struct, kw_only=True):
     savings_bytes: dict[str, int] = {}
 
 
+class Kept(Struct, array_like=True, gc=False):
+    """What a deep step allocated beyond what it freed, on the device where that was most."""
+
+    # The line with the largest part, and that part.
+    site: Site
+    bytes: int
+    library_site: Site = NO_SITE
+    device: str = ""
+    # Of all lines.
+    total_bytes: int = 0
+    # Most of the total requires gradients, and has not been detached.
+    has_graph: bool = False
+
+
+class Calls(Struct):
+    """The last call of a model, and that model's calls since the last backward pass or change of mode."""
+
+    earlier: int = 0
+    # The largest of their first tensors, and that of the last call.
+    earlier_shape: str = ""
+    last_shape: str = ""
+    with_grad: bool = False
+
+
 class Footprint(Struct):
     parameter_bytes: int = 0
     gradient_bytes: int = 0

@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from otelprof.tables.collectives import Sums
+from otelprof.tables.memory import Kept
 from otelprof.tables.site import NO_SITE, Site
 
 # Phases that pass within a step, but are not its work.
@@ -102,13 +103,17 @@ class Row(Struct, gc=False, omit_defaults=True):
     paced_steps: int = 0
     device_idle_ns: dict[str, int] = {}
 
-    # In a coarse row, these three are the least that was held.
+    # In a coarse row, these four are the least that was held.
     resident_bytes: int = 0
+    # Allocated on the host, whether or not it has been touched.
+    mapped_bytes: int = 0
     device_bytes: int = 0
     # What the process's children held, and did not share.
     children_bytes: int = 0
-    # The line that most allocated more than it freed, and those bytes, if that was recorded.
-    kept: tuple[Site, int] | None = None
+    # Only a deep step that follows another has this.
+    kept: Kept | None = None
+    # A line that adds a tensor with a graph to a sum from an earlier step, as `total += loss` does.
+    sums_graphs_at: Site = NO_SITE
 
     # Of the model's inputs.
     elements: int = 0

@@ -8,6 +8,8 @@ from otelprof.views.costs import short_module
 from otelprof.views.terminal import Terminal, duration
 
 _ROWS = 6
+# The curve of a recorded step reaches at least this part of its peak.
+_SAME_PEAK = 0.98
 _CHANGES = {
     "checkpointing": "activation checkpointing",
     "narrower_type": "activations in 16 bits",
@@ -51,11 +53,11 @@ class MemoryScreen(Terminal):
                 f"{batch_of(peak.input_shape):,}."
             )
         if peak.largest_batch:
-            notes.append(f"A batch of about {peak.largest_batch:,} would fit.")
+            notes.append(f"At most a batch of {peak.largest_batch:,} would fit.")
         if saved := [
             f"{format_bytes(size)} by {_CHANGES[change]}" for change, size in peak.savings_bytes.items()
         ]:
-            notes.append(f"It would fall by about {', or '.join(saved)}.")
+            notes.append(f"It would fall by up to {', or '.join(saved)}.")
         if notes:
             self.indented(" ".join(notes), by=2, style="")
 
@@ -65,4 +67,7 @@ def _when(peak: Peak) -> str:
     if peak.step is None or not peak.op:
         return ""
     phase = f", in {peak.phase}" if peak.phase != "other" else ""
+    recorded = max((sum(point.bytes) for point in peak.curve), default=peak.bytes)
+    if recorded < _SAME_PEAK * peak.bytes:
+        return f", in a step that was not recorded. Step {peak.step} reached {format_bytes(recorded)}"
     return f", {duration(peak.offset_ns)} into step {peak.step}{phase}"

@@ -112,7 +112,7 @@ def test_savings_are_near_what_the_changes_give(job):
     )
     plain, recomputing, narrow = map(int, job.stdout.split())
     savings = next(each for each in job.summary["peaks"] if each["device"] == "cuda:0")["savings_bytes"]
-    assert savings["checkpointing"] == pytest.approx(plain - recomputing, rel=0.1)
+    assert plain - recomputing <= savings["checkpointing"] <= 1.25 * (plain - recomputing)
     assert savings["narrower_type"] == pytest.approx(plain - narrow, rel=0.25)
 
 
@@ -151,7 +151,7 @@ WAYS = {
         "kept = []\nfor _ in range(90):\n"
         "    kept.append(step.model(torch.zeros(4, 128, 256).cuda()){detach}), step(24)",
         {"detach": ""},
-        r"had grown by .*: tensors from sized.py:\d+ in .* are kept",
+        r"had grown by .*: tensors from sized.py:\d+ in .* are kept with their autograd graph",
         "detach",
     ),
     "fragmentation": (
@@ -193,6 +193,47 @@ def test_each_way_to_run_out_gets_its_reason_and_its_advice_works(way, job):
         simulate(job, body, PYTORCH_ALLOC_CONF="expandable_segments:True")
     elif way in ("growth", "another process"):
         simulate(job, body.format(detach=".detach()", taken=0))
+
+
+def test_an_evaluation_that_gathers_its_outputs_is_named_with_the_librarys_line(job):
+    library = job.folder / "site-packages/metrics.py"
+    library.parent.mkdir()
+    library.write_text("import torch\ndef join(outputs):\n    return torch.cat(outputs)")
+    simulate(
+        job,
+        """
+        sys.path.append(os.path.abspath("site-packages"))
+        import metrics
+        model = torch.nn.Linear(4, 4096, device="cuda")
+        train([torch.ones(2, 4, device="cuda")] * 5, model)
+        model.eval()
+        with torch.no_grad():
+            metrics.join([model(torch.ones(2048, 4, device="cuda")) for _ in range(20)])
+        """,
+        status=1,
+    )
+    summary = job.summary
+    assert "That was in evaluation, at metrics.py:3 in join." in summary["verdict"]
+    assert re.search(r"piles up: 64\d\.\d MiB after 20 calls", summary["verdict"]), summary["verdict"]
+    assert [peak["largest_batch"] for peak in summary["peaks"]] == [None] * len(summary["peaks"])
+
+
+def test_a_late_leak_on_a_device_with_ample_room_gets_its_line_and_has_no_graph(job):
+    body = """
+        model, kept = torch.nn.Linear(4, 4096, device="cuda"), []
+
+        def batches():
+            for number in range(90):
+                yield (batch := torch.ones(256, 4, device="cuda"))
+                if number >= 10:
+                    kept.append(model(batch).detach())
+
+        train(batches(), model)
+        """
+    simulate(job, body, SIMGPU_MIB=40_000)
+    (found,) = (found for found in job.summary["findings"] if found["subject"] == "device")
+    assert re.search(r": tensors from train.py:\d+ in batches are kept\.$", found["title"])
+    assert "detach" not in found["advice"]
 
 
 def test_expandable_segments_are_not_advised_to_a_job_that_has_them(job):

@@ -11,6 +11,7 @@ from otelprof.analysis.detectors import memory_growth, periodic
 from otelprof.analysis.summary import of_run as analysis
 from otelprof.tables.devices import DeviceMemory
 from otelprof.tables.incidents import Incident, OpenStep
+from otelprof.tables.memory import Kept
 from otelprof.tables.rows import Row
 from otelprof.tables.run import Run
 from otelprof.tables.site import Site
@@ -127,7 +128,7 @@ def test_a_leak_has_its_rate_its_line_and_the_time_left(figure):
     def leak(number):
         return {
             figure: (1000 + number) * MIB,
-            "kept": (Site("train.py", 4, "main"), MIB) if number == 2 else None,
+            "kept": Kept(Site("train.py", 4, "main"), MIB) if number == 2 else None,
         }
 
     (finding,) = found_in(

@@ -88,6 +88,9 @@ def test_exact_facts_are_equal(run):
     for steps in then["steps"]:
         for key in GROUPED:
             steps.pop(key, None)
+    # These two are estimates.
+    for peak in then.get("peaks", []):
+        del peak["largest_batch"], peak["savings_bytes"]
     # Format 2 has an incident's line only in its words, from which the migration takes it.
     for incident in then["incidents"]:
         if not incident["site"]:

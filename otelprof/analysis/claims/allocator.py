@@ -25,6 +25,8 @@ def allocate(candidates: list[Candidate], run: Run) -> list[Candidate]:
     def measure(rows: Selection, rank: int) -> float:
         return sum(time_in(rows, process) for process in run.by_rank.get(rank, ()))
 
+    included = {candidate.includes for candidate in candidates}
+    candidates = [found for found in candidates if (found.kind, found.subject) not in included]
     kept: list[Candidate] = []
     whole_ns = free_ns = run.time_ns + _time_outside_steps(candidates)
     for candidate in sorted(candidates, key=_precedence, reverse=True):

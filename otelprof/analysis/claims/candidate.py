@@ -88,6 +88,8 @@ class Candidate(Finding, kw_only=True):
     ends_run_in_ns: float | None = None
     # The finding claims nothing, and is not expected to cost time either.
     is_minor: bool = False
+    # The kind and the subject of a finding that this one includes, and that is then left out.
+    includes: tuple[str, str] | None = None
 
     @property
     def claimed_ns(self) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Set
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.analysis.detectors import hangs, loading, out_of_memory, start_up
 from otelprof.analysis.detectors.waiting import Waits
-from otelprof.analysis.wording import duration, format_bytes, step_called
+from otelprof.analysis.wording import duration, step_called
 from otelprof.tables.incidents import Incident
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
@@ -300,12 +300,10 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
     else:
         raised = f", raised at {incident.site}" if incident.site and incident.kind == "error" else ""
         title = f"{which} {kind}{where}: {explanation}{raised}."
-    if (failed := incident.memory) and (failed.capacity_bytes or failed.device == "cpu"):
-        why, advice = out_of_memory.explain(process, incident, failed)
-        title += _held(process, on_host=True) * (failed.device == "cpu") + why
-    elif incident.cause == "memory" or failed:
-        title += _held(process, on_host=not failed)
-        advice = "Give the job more memory, or find what grows."
+    site, includes = incident.site or (step.site if step else None) or None, None
+    if reason := out_of_memory.explain(process, incident):
+        title, advice, site = title + reason.text, reason.advice, reason.site or site
+        includes = ("memory_growth", reason.has_grown) if reason.has_grown else None
     return Candidate(
         kind=kind,
         title=title,
@@ -314,24 +312,8 @@ def _describe(process: Process, incident: Incident, many_ranks: bool, is_awaited
         ranks=[process.rank],
         trace_id=incident.trace_id or None,
         subject="collective" if _only_waited(process, incident) else incident.error_type or incident.phase,
-        site=incident.site or (step.site if step else None) or None,
+        site=site,
         interval_unix_ns=incident.interval,
         step_name=incident.step_name,
+        includes=includes,
     )
-
-
-def _held(process: Process, on_host: bool) -> str:
-    if not on_host:
-        most = max((each.allocated_bytes for each in process.device_memory.values()), default=0)
-        return f" Tensors already held {format_bytes(most)} there." if most else ""
-    memory = process.host_memory
-    if not memory.mapped_bytes:
-        return ""
-    grown = memory.mapped_bytes - memory.first_mapped_bytes
-    since = (
-        f", which is {format_bytes(grown)} more than in its first steps"
-        if grown > memory.mapped_bytes / 20
-        else ""
-    )
-    held, resident = format_bytes(memory.mapped_bytes), format_bytes(memory.resident_bytes)
-    return f" It already held {held}{since}, with {resident} resident."

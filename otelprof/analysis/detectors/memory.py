@@ -5,17 +5,15 @@ import math
 
 from msgspec import structs
 
+from otelprof.analysis.detectors import cached, memory_growth
 from otelprof.analysis.wording import format_bytes
 from otelprof.tables.memory import Holder, Peak, batch_of, highest
 from otelprof.tables.process import Process
 from otelprof.tables.run import Run
 
 _MAX_PEAKS = 64
-# The rest goes on the driver's context, and on gaps between the allocator's blocks.
-USABLE = 0.95
-ON_LEAKS = (
-    "Use detach() or item() on what outlives its step, such as a running loss, and cap any list or cache."
-)
+# A recorded step stands for the run if it reached this part of the peak that torch counted.
+_LEAST_RECORDED = 0.9
 
 
 def recorded(process: Process, with_failed: bool = True) -> dict[str, Peak]:
@@ -33,14 +31,24 @@ def of_process(process: Process) -> list[Peak]:
         if (more := counted.peak_bytes - peak.bytes) > 0:
             holders = sorted([*peak.holders, Holder("unknown", more)], key=lambda each: -each.bytes)
             peak = structs.replace(peak, bytes=counted.peak_bytes, holders=holders)
-        if device in healthy and counted.capacity_bytes:
-            scale = largest_scale(healthy[device], USABLE * counted.capacity_bytes)
-            batch = scale and math.floor(scale * batch_of(healthy[device].input_shape))
+        usual = healthy.get(device)
+        if usual and counted.capacity_bytes and _stands_for_run(usual, peak.bytes, process):
+            scale = largest_scale(usual, counted.capacity_bytes)
+            batch = scale and math.floor(scale * batch_of(usual.input_shape))
             peak = structs.replace(
-                peak, largest_batch=batch if peak.input_shape == healthy[device].input_shape else None
+                peak, largest_batch=batch if peak.input_shape == usual.input_shape else None
             )
         peaks[device] = peak
     return [structs.replace(each, rank=process.rank) for each in peaks.values() if each.bytes]
+
+
+def _stands_for_run(usual: Peak, highest_bytes: int, process: Process) -> bool:
+    """Nothing can be said of a larger batch if the job has needed much more, has run out, or is growing."""
+    return (
+        usual.bytes >= _LEAST_RECORDED * highest_bytes
+        and not any(incident.memory for incident in process.incidents)
+        and not any(found.subject == "device" for found in cached.found_by(memory_growth.find, process))
+    )
 
 
 def of_run(run: Run) -> list[Peak]:
@@ -60,14 +68,16 @@ def largest_scale(peak: Peak, room: float) -> float | None:
 
 
 def savings(peak: Peak) -> dict[str, int]:
-    """No change takes the peak below what the step holds whatever its batch."""
+    """The most that each change could save. None takes the peak below what the step holds with any batch."""
     most = sum(max(peak.curve, key=lambda each: sum(each.bytes)).bytes) if peak.curve else 0
     room = most - max((sum(point.bytes) - point.scaling_bytes for point in peak.curve), default=0)
     own = [each for each in peak.holders if each.category in ("activations", "temporary")]
     trains = any(each.category == "gradients" for each in peak.holders) or peak.phase == "backward"
+    if most < _LEAST_RECORDED * peak.bytes:
+        return {}
     found = {
-        # Each layer keeps its input, and one layer at a time is computed again.
-        "checkpointing": round(0.9 * (peak.layers_bytes - peak.one_layer_bytes)) * trains,
+        # One layer at a time is computed again.
+        "checkpointing": peak.layers_bytes - peak.one_layer_bytes if trains else 0,
         "narrower_type": sum(each.bytes for each in own if each.shape.endswith("] float")) // 2,
         "largest_line": next((each.bytes for each in own if each.site or each.library_site), 0),
     }
@@ -86,9 +96,10 @@ def described(holder: Holder) -> str:
 
 
 def advice_to_shrink(peak: Peak | None) -> str:
+    """A sentence after a space, or nothing if no recorded step shows that a change would help."""
     found = savings(peak) if peak else {}
     names = {"checkpointing": "activation checkpointing", "narrower_type": "autocast to 16 bits"}
     saved = [
-        f"{name} would save about {format_bytes(found[key])}" for key, name in names.items() if key in found
+        f"{name} would save up to {format_bytes(found[key])}" for key, name in names.items() if key in found
     ]
-    return f"Or keep the batch: {', and '.join(saved)}." if saved else "Or use activation checkpointing."
+    return f" Or keep the batch: {', and '.join(saved)}." if saved else ""

@@ -1,16 +1,16 @@
 """`memory_growth`: the host's or a device's memory grows, and shows no sign of levelling off."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from otelprof.analysis.claims.candidate import Candidate
-from otelprof.analysis.detectors import memory, segmentation
+from otelprof.analysis.detectors import leaks, segmentation
 from otelprof.analysis.wording import duration, format_bytes
 from otelprof.tables.process import Process
 from otelprof.tables.rows import Row
-from otelprof.tables.site import NO_SITE, Site
 
 _LEAST_BYTES = 48 * 2**20
 # An allocator goes on growing for as long as it meets new sizes, so a job with many must grow by more.
@@ -22,6 +22,10 @@ _LONG_LEVEL = 3
 # A growth must span this part of the series. Less would be a part of any fluctuation.
 _LEAST_SPAN = 1 / 8
 _RECENT_STRIDE = 8
+# The gaps in malloc's heap grow for hundreds of steps, to several times what one step allocates and frees.
+_GAPS_PER_TEMPORARY_BYTE = 16
+# A growth is reported whatever its cause once it is this part of what is left.
+_NOTABLE_SHARE = 0.1
 _YEAR_NS = 365 * 86400 * 10**9
 
 
@@ -53,8 +57,8 @@ def find(process: Process) -> Iterator[Candidate]:
             # The rows of a long run are long, and a leak that sets in late shows sooner in the recent steps.
             if growth is None and rows[len(rows) // 2].steps > _RECENT_STRIDE:
                 growth = _steady_growth(_points(recent[::_RECENT_STRIDE], size), points, least)
-            if growth:
-                yield _describe(where, growth, rows, process)
+            if growth and (found := _describe(where, growth, rows, process)):
+                yield found
 
 
 _SIZES: dict[str, Callable[[Row], int]] = {
@@ -120,61 +124,67 @@ def _size_at(climb: list[_Point], position: float) -> float:
     return climb[-1].bytes
 
 
-def _time_left_ns(where: str, growth: _Growth, last: Row, process: Process) -> float | None:
-    if where == "Host":
-        free = process.free_host_bytes and process.free_host_bytes / max(process.ranks_on_host, 1)
-    else:
-        capacity = max((device.capacity_bytes for device in process.device_memory.values()), default=0)
-        free = capacity - last.device_bytes if capacity else None
-    if free is None:
-        return None
-    return (
-        max(free, 1)
-        * max(growth.late.unix_ns - growth.early.unix_ns, 1)
-        / (growth.late.bytes - growth.early.bytes)
-    )
+def _free_bytes(on_host: bool, last: Row, process: Process) -> float | None:
+    if on_host:
+        free = process.free_host_bytes
+        return None if free is None else free / max(process.ranks_on_host, 1)
+    capacity = max((device.capacity_bytes for device in process.device_memory.values()), default=0)
+    return capacity - last.device_bytes if capacity else None
 
 
-def kept_at(rows: Sequence[Row], per_step: float) -> Site:
-    """The line whose tensors explain this growth, from the latest two deep steps in a row that show one."""
-    measured = (row.kept for row in reversed(rows) if row.kept)
-    return next((site for site, size in measured if size > per_step / 3), NO_SITE)
+def _gathers_its_own_data(process: Process) -> bool:
+    """An agent has no loader, and runs a model without gradients to act or to make its targets."""
+    rows = process.working_rows
+    trains = any(row.backward_passes for row in rows)
+    return trains and any(row.no_grad_passes for row in rows) and not process.has_phase("data")
 
 
-def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) -> Candidate:
+def _temporary_host_bytes(process: Process, name: str) -> int:
+    """How far the host's tensors rise and fall within a recorded step."""
+    curves = (peak.curve for peak in process.steps[name].peaks if peak.device == "cpu")
+    sizes = [sum(point.bytes) for curve in curves for point in curve]
+    return max(sizes) - min(sizes) if sizes else 0
+
+
+def _may_be_harmless(
+    cause: leaks.Cause, on_host: bool, grown: float, free: float | None, last: Row, process: Process
+) -> bool:
+    """Whether the growth is of a kind that ends by itself, and is not yet a danger."""
+    room = math.inf if free is None else free
+    if cause.is_filling:
+        return grown < room or last.mapped_bytes - last.resident_bytes < room
+    if cause.may_be_buffer and _gathers_its_own_data(process):
+        # The limit of a replay buffer is not known.
+        return grown < room
+    gaps = _GAPS_PER_TEMPORARY_BYTE * _temporary_host_bytes(process, last.name)
+    return on_host and not cause.text and grown < min(gaps, _NOTABLE_SHARE * room)
+
+
+def _describe(where: str, growth: _Growth, rows: list[Row], process: Process) -> Candidate | None:
     onset, early, late = growth
+    on_host = where == "Host"
     grown = late.bytes - early.bytes
     per_step = grown / max(late.position - early.position, 1)
     reached = max(_SIZES[where](rows[-1]), round(late.bytes))
+    growing = [row for row in rows if early.unix_ns <= row.end_unix_ns <= late.unix_ns] or rows[-2:]
+    cause = leaks.cause_of(process, growing, on_host, per_step)
+    free = _free_bytes(on_host, rows[-1], process)
+    if _may_be_harmless(cause, on_host, reached - onset.bytes, free, rows[-1], process):
+        return None
     title = f"{where} memory grows by {format_bytes(round(per_step))} a step"
     title += f", from {format_bytes(round(onset.bytes))} at step {onset.number} to {format_bytes(reached)}"
-    left = _time_left_ns(where, growth, rows[-1], process)
+    left = None if free is None else max(free, 1) * max(late.unix_ns - early.unix_ns, 1) / grown
     if left and left < _YEAR_NS:
         title += f", and will be full in about {duration(left)}"
-        if where == "Host" and process.ranks_on_host > 1:
+        if on_host and process.ranks_on_host > 1:
             title += f" if all {process.ranks_on_host} ranks on the host grow alike"
-    site = kept_at(rows, per_step)
-    in_children = [
-        row.children_bytes for row in rows if early.unix_ns <= row.end_unix_ns <= late.unix_ns
-    ] or [0]
-    cause, advice = f": tensors from {site} are kept" if site else "", memory.ON_LEAKS
-    profiled_since = process.profiled_since
-    if where == "Host" and 2 * (in_children[-1] - in_children[0]) > grown:
-        cause, site = ": most of that is in child processes, such as a DataLoader's workers", NO_SITE
-        advice = (
-            "A forked worker copies each Python object that it reads. Keep the dataset in NumPy arrays, "
-            "tensors or Arrow, and cap any cache in it."
-        )
-    elif where == "Host" and not site and profiled_since is not None and profiled_since <= late.number:
-        cause = f": torch.profiler has been recording since step {profiled_since}, and keeps every event"
-        advice = "Stop torch.profiler, or give it a schedule that records only a few steps."
     return Candidate(
         kind="memory_growth",
-        title=f"{title}{cause}.",
-        advice=advice,
+        title=f"{title}: {cause.text}." if cause.text else f"{title}.",
+        advice=cause.advice,
         steps=(onset.number, rows[-1].last_number),
         subject=where.lower(),
-        site=site or None,
+        site=cause.site,
         ends_run_in_ns=left,
         is_minor=True,
     )

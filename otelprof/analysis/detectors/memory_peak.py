@@ -24,7 +24,7 @@ def find(process: Process) -> Iterator[Candidate]:
             f"were free.{_mostly(peak)}",
             advice=out_of_memory.on_fragments(process)
             if out_of_memory.is_fragmented(failed)
-            else "Use a smaller batch or activation checkpointing.",
+            else f"Shrink what holds the most, as with a smaller batch.{memory.advice_to_shrink(peak)}",
             ends_run_in_ns=0,
         )
     # A job that has run out has a finding of its own, and so has one that leaks.
@@ -61,7 +61,7 @@ def find(process: Process) -> Iterator[Candidate]:
                 kind="memory_peak",
                 title=f"Tensors peak at {format_bytes(peak.bytes)} on {device}, which is "
                 f"{peak.bytes / capacity:.0%} of it, so a slightly larger batch would fail.{_mostly(peak)}",
-                advice=f"If batches vary, cap their size. {memory.advice_to_shrink(peak)}",
+                advice=f"If batches vary, cap their size.{memory.advice_to_shrink(peak)}",
                 subject=device,
                 is_minor=True,
                 site=next((each.site for each in peak.holders if each.site), None),

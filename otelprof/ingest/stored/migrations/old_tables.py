@@ -21,6 +21,7 @@ from otelprof.ingest.stored.migrations import totals
 from otelprof.ingest.stored.table_files import Fetch, StoredTables, path_of
 from otelprof.tables import encoding
 from otelprof.tables.collectives import Sums
+from otelprof.tables.memory import Kept
 from otelprof.tables.process import Process, UnplacedTables
 from otelprof.tables.rollup import Ranges, Rollup
 from otelprof.tables.rows import USUAL, OpRow, RecordedStep, Row, grouped, total, without_pauses
@@ -54,7 +55,7 @@ class _Row(Row):
     kept_bytes: dict[Site, int] = {}
 
     def as_row(self) -> Row:
-        self.kept = next(iter(self.kept_bytes.items()), None)
+        self.kept = next((Kept(site, size) for site, size in self.kept_bytes.items()), None)
         if self.last is not None:
             self.typical_own_ns = self.typical_ns
             self.typical_ns += self.waited_ns / max(self.steps, 1)
