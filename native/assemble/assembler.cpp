@@ -114,6 +114,7 @@ void Assembler::note_phase(Step& step, Phase phase, ThreadId thread) {
     if (!step.phases.saw_backward()) {
       step.memory.activations = step.memory.live;
     }
+    work_.use_fetched(step);
   } else if (phase == Phase::Prefill) {
     MarkedSteps::infer_on(step, thread);
   } else if (phase == Phase::Compile) {
@@ -169,11 +170,13 @@ void Assembler::on(const Stamp& stamp, const ModelCall& call) {
   }
   note_calls(stamp.thread, [&](CallsInARow& calls) { calls.add(call); });
   pass_to_forward_passes(stamp, call);
+  count_work_of(stamp, call);
 }
 
 void Assembler::on(const Stamp& stamp, const RepeatedCalls& calls) {
   note_calls(stamp.thread, [&](CallsInARow& known) { known.repeat_last(calls.count); });
   pass_to_forward_passes(stamp, calls);
+  count_work_of(stamp, calls);
 }
 
 void Assembler::on(const Stamp& stamp, const StepModel& model) {
@@ -188,12 +191,6 @@ void Assembler::on(const Stamp& stamp, const FirstToken& first) {
     Inference& inference = step->inference;
     inference.last_first_token = stamp.time;
     inference.time_to_first_token = inference.time_to_first_token.value_or(stamp.time - step->root().start);
-  }
-}
-
-void Assembler::on(const Stamp& stamp, const Tokens& tokens) {
-  if (Step* step = find(tokens.id); step != nullptr) {
-    step->inference.add(stamp.time, tokens);
   }
 }
 

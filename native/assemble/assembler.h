@@ -11,6 +11,7 @@
 
 #include "assemble/details.h"
 #include "assemble/forward_passes.h"
+#include "assemble/generation_loops.h"
 #include "assemble/marked_steps.h"
 #include "assemble/pending_steps.h"
 #include "assemble/work_counts.h"
@@ -42,6 +43,7 @@ class Assembler {
   void on(const Stamp& stamp, const ModelCall& call);
   void on(const Stamp& stamp, const ModelReturn& done) { pass_to_forward_passes(stamp, done); }
   void on(const Stamp& stamp, const RepeatedCalls& calls);
+  void on(const Stamp& stamp, const Fetched& batch);
   void on(const Stamp& stamp, const OwnTime& time);
   void on(const Stamp& stamp, const CollectiveCall& call);
   void on(const Stamp& stamp, const CollectiveLaunch& launch);
@@ -173,6 +175,9 @@ class Assembler {
   void note_other_step(const Stamp& stamp, const Step& other);
   void note_phase(Step& step, Phase phase, ThreadId thread);
   void count_collective(const Stamp& stamp, const RangeBegin& range);
+  void count_work_of(const Stamp& stamp, const ModelCall& call);
+  void count_work_of(const Stamp& stamp, const RepeatedCalls& calls);
+  void count_generated(const Stamp& stamp, const GenerationLoops::Pass& pass);
   void note_activity(Step* step, Nanos time);
   void pause_marked_steps(const Stamp& stamp, uint64_t token, bool paused);
   Step& add_step(const Stamp& stamp, const StepBegin& begin);
@@ -219,6 +224,7 @@ class Assembler {
   MarkedSteps marked_;
   std::optional<uint64_t> collecting_garbage_;
   ForwardPasses forward_passes_;
+  GenerationLoops generation_loops_;
   WorkCounts work_;
   PhaseTimes after_last_step_{};
   bool trains_ = false;

@@ -14,10 +14,15 @@ bool is_enclosed(const Step& step) {
   return std::ranges::any_of(kEnclosing, [&](Phase phase) { return step.phases.inside(phase); });
 }
 
+int64_t place_in_loop(const Step& step) { return step.begin.number - step.begin.numbers_of_others; }
+
 void end_run(Step& step) {
   PassState& state = step.passes;
+  if (state.run) {
+    step.evidence.settle_samples(Phase::Other);
+  }
   state.run.reset();
-  state.run_evaluates = state.run_fetched = state.fetched_for_run = false;
+  state.run_evaluates = state.run_is_rollout = state.run_fetched = state.fetched_for_run = false;
   state.run_calls = 0;
   step.phases.set_evaluating(false);
 }
@@ -31,11 +36,12 @@ void extend_evaluation(Step& step, Nanos time) {
 
 }  // namespace
 
-ForwardPasses::Model& ForwardPasses::model_of(const Step& step, const ModelCall& call) {
+ForwardPasses::Model& ForwardPasses::model_of(const Step& step, uint64_t module) {
   if (models_.size() >= kMaxModels) {
     models_.clear();
+    updates_.clear();
   }
-  return models_[{step.begin.loop, call.module}];
+  return models_[{step.begin.loop, module}];
 }
 
 void ForwardPasses::on(Step& step, Nanos time, const ModelCall& call) {
@@ -53,7 +59,10 @@ void ForwardPasses::on(Step& step, Nanos time, const ModelCall& call) {
     return;
   }
   step.evidence.input.add(call);
-  Model& model = model_of(step, call);
+  if (step.begin.origin == Origin::Train) {
+    updates_[step.begin.loop].add_call(place_in_loop(step), call, step.time_in(Phase::Data) > 0);
+  }
+  Model& model = model_of(step, call.module);
   model.trained = model.trained || call.training;
   if (call.training || !model.trained) {
     state.switched.reset();
@@ -71,19 +80,31 @@ void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
   if (state.run) {
     // The time between the calls is part of a rollout, or of generating.
     step.phases.claim(time, Phase::NoGrad);
+    step.evidence.settle_samples(Phase::NoGrad);
   } else {
     state.in_forward ? step.phases.claim(time, Phase::Forward) : step.phases.settle(time);
     state.run = state.switched ? *state.switched : step.phases.mark(time);
     state.run_module = call.module;
     state.no_grad_passes_before_run = step.counts.no_grad_passes;
     state.fetches_since_call = state.switched ? state.fetches_since_call : 0;
+    if (step.begin.origin == Origin::Train) {
+      Runs& runs = model_of(step, call.module).runs;
+      state.run_is_rollout =
+          runs.begin(place_in_loop(step), step.begin.first, call, updates_[step.begin.loop]);
+    }
   }
   state.run_calls += call.module == state.run_module ? 1 : 0;
   state.run_fetched = std::exchange(state.fetches_since_call, 0) > 0 || state.fetched_for_run;
   state.fetched_for_run = false;
 
-  Model& model = model_of(step, call);
-  const int64_t place = step.begin.number - step.begin.numbers_of_others;
+  state.run_is_rollout = state.run_is_rollout && !state.run_fetched;
+  rolls_out_ = rolls_out_ || state.run_is_rollout;
+
+  Model& model = model_of(step, call.module);
+  if (step.begin.origin == Origin::Train && call.module == state.run_module) {
+    model.runs.add_calls(1);
+  }
+  const int64_t place = place_in_loop(step);
   if (model.last_step != place && !step.begin.found) {
     model.in_each_step = std::exchange(model.last_step, place) == place - 1;
   }
@@ -93,7 +114,8 @@ void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
                                                      : model.trained || was_switched || state.run_calls > 1;
   // A step that the user has marked may be there to infer.
   const bool may_pause = may_evaluate(step) && (step.begin.origin == Origin::Train || state.switched);
-  state.run_evaluates = state.run_evaluates || (may_pause && !call.training && is_like_evaluation);
+  state.run_evaluates =
+      state.run_evaluates || (may_pause && !call.training && is_like_evaluation && !state.run_is_rollout);
   step.counts.no_grad_passes =
       state.run_evaluates ? state.no_grad_passes_before_run : step.counts.no_grad_passes + 1;
   step.phases.set_evaluating(state.run_evaluates);
@@ -105,6 +127,9 @@ void ForwardPasses::on(Step& step, Nanos time, const ModelReturn& done) {
   step.passes.last_call = std::exchange(step.passes.open_call, std::nullopt);
   if (const std::optional<ModelCall>& call = step.passes.last_call) {
     step.phases.claim(time, call->with_grad ? Phase::Forward : Phase::NoGrad);
+    if (!call->with_grad) {
+      step.evidence.settle_samples(Phase::NoGrad);
+    }
     extend_evaluation(step, time);
   }
 }
@@ -119,7 +144,11 @@ void ForwardPasses::on(Step& step, Nanos time, const RepeatedCalls& repeats) {
   call.has_sizes = false;
   on(step, time, call);
   on(step, time, ModelReturn{});
-  if (const uint32_t others = repeats.count - 1; !state.run_evaluates) {
+  const uint32_t others = repeats.count - 1;
+  if (state.run && step.begin.origin == Origin::Train) {
+    model_of(step, state.run_module).runs.add_calls(others);
+  }
+  if (!state.run_evaluates) {
     step.evidence.input.repeat_last(others);
     step.counts.no_grad_passes += call.with_grad ? 0 : others;
   }
@@ -140,8 +169,11 @@ void ForwardPasses::on(Step& step, Nanos time, const ModeSwitch& change) const {
     return;
   }
   // An evaluation may leave gradients on, or be a compiled function, in which no call is seen.
+  // An agent's rollout shows no call either, if all its actions were random.
+  const bool may_have_evaluated =
+      state.calls_since_switch > 1 || (state.calls_since_switch == 0 && !rolls_out_);
   if (state.switched && !state.run && state.switched_module == change.module && may_evaluate(step) &&
-      state.calls_since_switch != 1) {
+      may_have_evaluated) {
     step.phases.evaluated_since(*state.switched, time);
     state.in_forward = false;
   }

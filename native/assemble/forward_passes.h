@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "assemble/rollouts.h"
 #include "model/step.h"
 
 namespace otelprof {
@@ -28,15 +29,19 @@ class ForwardPasses {
     // The last step that called it with gradients off, and whether the step before that did too.
     int64_t last_step = -2;
     bool in_each_step = false;
+    Runs runs;
   };
 
-  Model& model_of(const Step& step, const ModelCall& call);
+  Model& model_of(const Step& step, uint64_t module);
   void on_no_grad(Step& step, Nanos time, const ModelCall& call);
   [[nodiscard]] bool may_evaluate(const Step& step) const { return trains_ && !step.begin.first; }
 
   bool trains_ = false;
+  bool rolls_out_ = false;
   // By loop and module.
   std::map<std::pair<uint32_t, uint64_t>, Model> models_;
+  // By loop.
+  std::map<uint32_t, Updates> updates_;
 };
 
 }  // namespace otelprof

@@ -84,7 +84,7 @@ void Baseline::add(const Step& step, Nanos cost, bool slow) {
   const Nanos time = std::max(step.work_time() - cost, step.work_time() / 4);
   recent_.push_back({time, step.phases.times(), step.device_time(), step.evidence.host, step.evidence.input,
                      static_cast<int64_t>(step.gpu.allocator_retries), std::llround(1000 * step.in_flight()),
-                     Load::of(step).value_or(Load{})});
+                     Load::of(step).value_or(Load::of_calls(step))});
   ++steps_;
   sorted_times_.insert(std::ranges::upper_bound(sorted_times_, time), time);
   slow_in_a_row_ = slow ? slow_in_a_row_ + 1 : 0;
@@ -152,6 +152,7 @@ Baseline Baseline::scaled_to(const Step& step, const Load& load) const {
     for (Nanos& wait : sample.host.waits) {
       wait = times(wait, factor);
     }
+    sample.host.cpu = times(sample.host.cpu, factor);
     sample.input = step.evidence.input;
   }
   std::ranges::sort(scaled.sorted_times_);
@@ -193,6 +194,22 @@ Nanos Baseline::usual(HostWait reason) const {
   return percentile(recent_, [reason](const Sample& sample) { return sample.host[reason]; }, 50);
 }
 
+Nanos Baseline::excess(const Step& step, HostWait reason) const {
+  const HostUse& host = step.evidence.host;
+  const Nanos usual_cpu = percentile(recent_, [](const Sample& sample) { return sample.host.cpu; }, 50);
+  // A thread that needs a core for longer also waits longer for it.
+  const bool follows_work = (reason == HostWait::Core || reason == HostWait::Quota) && usual_cpu > 0;
+  const double work = follows_work ? static_cast<double>(host.cpu) / static_cast<double>(usual_cpu) : 1;
+  const double expected = std::max(work, 1.0) * static_cast<double>(usual(reason));
+  return host[reason] -
+         static_cast<Nanos>(std::min(expected, static_cast<double>(std::max(host[reason], usual(reason)))));
+}
+
+int64_t Baseline::extra_calls(const Step& step) const {
+  const auto calls = [](const Sample& sample) { return sample.input.calls; };
+  return recent_.empty() ? 0 : step.evidence.input.calls - percentile(recent_, calls, 50);
+}
+
 const InputSize& Baseline::usual_input() const {
   const auto elements = [](const Sample& sample) { return sample.input.elements; };
   return std::ranges::find(recent_, percentile(recent_, elements, 50), elements)->input;
@@ -202,6 +219,9 @@ bool Baseline::expects(const InputSize& input) const {
   const auto at = [&](size_t percent) {
     return percentile(recent_, [](const Sample& sample) { return sample.input.elements; }, percent);
   };
+  if (5 * recent_.back().input.elements >= 4 * input.elements) {
+    return true;
+  }
   // An epoch's short last batch does not make sizes vary, so only those above the median count.
   return 10 * at(90) > 11 * at(50) && input.elements <= 3 * at(100);
 }

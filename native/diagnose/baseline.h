@@ -57,6 +57,7 @@ class Baseline {
   [[nodiscard]] Baseline scaled_to(const Step& step, const Load& load) const;
 
   [[nodiscard]] bool ready() const { return recent_.size() >= kMinSteps; }
+  [[nodiscard]] bool is_scaled() const { return unscaled_ != nullptr; }
   [[nodiscard]] uint64_t steps() const { return steps_; }
   [[nodiscard]] Nanos usual() const { return median_; }
   [[nodiscard]] Nanos usual(Phase phase) const;
@@ -69,10 +70,15 @@ class Baseline {
   }
   [[nodiscard]] uint64_t usual_allocator_retries() const;
   [[nodiscard]] Nanos usual(HostWait reason) const;
+  // Beyond what a host that is as busy as ever would make this step wait.
+  [[nodiscard]] Nanos excess(const Step& step, HostWait reason) const;
+  // The step's calls of a model, beyond the usual number.
+  [[nodiscard]] int64_t extra_calls(const Step& step) const;
   [[nodiscard]] Nanos usual(const StackSample& sample) const;
   [[nodiscard]] double usual_in_flight() const;
   [[nodiscard]] const InputSize& usual_input() const;
-  // The sizes of inputs vary by nature, and this one is not far beyond the others.
+  // The last step's input was about as large, as in a curriculum. Or sizes vary by nature, and this one is
+  // not far beyond the others.
   [[nodiscard]] bool expects(const InputSize& input) const;
   [[nodiscard]] const UsualTimes& ops() const { return ops_; }
   [[nodiscard]] const UsualTimes& kernels() const { return kernels_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "diagnose/causes.h"
 #include "model/stacks.h"
@@ -20,6 +21,10 @@ Nanos by_design(const Step& step, const StepKind& other, const Baseline& baselin
   if (kind.optimizers != other.optimizers || kind.backward_passes != other.backward_passes) {
     time += excess(Phase::Forward) + excess(Phase::Backward) + excess(Phase::Optimizer) +
             excess(Phase::Collective);
+  }
+  // Many calls come with work of their own, such as their batches or a rollout's rewards.
+  if (kind != other && std::cmp_greater_equal(baseline.extra_calls(step), StepKind::kManyPasses)) {
+    time += excess(Phase::Data) + excess(Phase::Other);
   }
   return time;
 }
@@ -39,7 +44,8 @@ std::optional<SlowStep> explain(Step& step, const Baseline& baseline) {
     }
     if (const Excess excess = cause->find(step, baseline); accounts_for(excess, step, baseline)) {
       const std::string times = format_duration(step.work_time()) + " against a usual " +
-                                format_duration(baseline.usual()) + (Load::of(step) ? " for its size" : "");
+                                format_duration(baseline.usual()) +
+                                (baseline.is_scaled() ? " for its size" : "");
       return SlowStep{cause->label, baseline.usual(), times + "; " + excess.text,
                       excess.stack, excess.detail,    excess.blamed,
                       excess.site};
@@ -88,7 +94,9 @@ std::optional<SlowStep> SlowStepDetector::check_again(Step& step, Nanos cost) co
     return std::nullopt;
   }
   const Baseline& baseline = kinds->second.at(step.kind());
-  return baseline.finds_outlier(step, 2 * cost, slow_factor_) ? explain(step, baseline) : std::nullopt;
+  const bool is_outlier =
+      baseline.extra_calls(step) <= 0 && baseline.finds_outlier(step, 2 * cost, slow_factor_);
+  return is_outlier ? explain(step, baseline) : std::nullopt;
 }
 
 std::optional<SlowStep> SlowStepDetector::check(Step& step, Nanos cost) {
@@ -109,8 +117,13 @@ std::optional<SlowStep> SlowStepDetector::check(Step& step, Nanos cost) {
                               std::tie(commonest.model, commonest.prefills, commonest.decodes);
   const bool uses_own = own != nullptr && (own->ready() || is_other_model);
   const Baseline& unscaled = uses_own ? *own : fallback;
-  const std::optional<Load> load =
-      unscaled.ready() && step.work_time() > kLeastExcess ? Load::of(step) : std::nullopt;
+  std::optional<Load> load;
+  if (unscaled.ready() && step.work_time() > kLeastExcess) {
+    load = Load::of(step);
+    if (!load && uses_own && unscaled.extra_calls(step) > 0) {
+      load = Load::of_calls(step);
+    }
+  }
   const std::optional<Baseline> scaled = load ? std::optional(unscaled.scaled_to(step, *load)) : std::nullopt;
   const Baseline& baseline = scaled ? *scaled : unscaled;
   const Nanos allowed = uses_own || !baseline.ready() ? 0 : by_design(step, commonest, baseline);

@@ -43,7 +43,7 @@ std::string InputSize::shape() const {
 
 void Evidence::add(StackSample sample) {
   const auto key = [](const StackSample& each) {
-    return std::tie(each.site, each.thread, each.phase, each.inside_op, each.in_model);
+    return std::tie(each.site, each.thread, each.phase, each.inside_op, each.in_model, each.may_be_no_grad);
   };
   if (const auto known = std::ranges::find(samples, key(sample), key); known != samples.end()) {
     known->count += sample.count;
@@ -58,6 +58,17 @@ void Evidence::add(StackSample sample) {
     samples.erase(std::ranges::min_element(samples, {}, &StackSample::time));
   }
   samples.push_back(std::move(sample));
+}
+
+void Evidence::settle_samples(Phase phase) {
+  const auto first_open = [&] { return std::ranges::find(samples, true, &StackSample::may_be_no_grad); };
+  for (auto open = first_open(); open != samples.end(); open = first_open()) {
+    StackSample sample = std::move(*open);
+    samples.erase(open);
+    sample.phase = phase;
+    sample.may_be_no_grad = false;
+    add(std::move(sample));
+  }
 }
 
 const StackSample* Evidence::longest_sample(bool of_others) const {

@@ -31,6 +31,8 @@ struct StackSample {
   bool inside_op = false;
   // It was running the model, its loss or their gradients.
   bool in_model = false;
+  // It follows a call with gradients off. If another such call comes, its phase becomes `NoGrad`.
+  bool may_be_no_grad = false;
   int count = 0;
   Nanos time = 0;
   Nanos last_seen = 0;
@@ -68,6 +70,8 @@ struct Collective {
 
 struct Evidence {
   void add(StackSample sample);
+  // Gives this phase to the samples that `may_be_no_grad`.
+  void settle_samples(Phase phase);
   // The sample that is furthest over its usual time, or null: of the step's own thread, or else of the
   // others.
   [[nodiscard]] const StackSample* longest_sample(bool of_others = false) const;

@@ -32,6 +32,8 @@ struct Inference {
   StepModel model;
   // A marked step can hold several generations.
   std::optional<Tokens> tokens;
+  // Of a step that is one pass of a hand-written generation loop: the tokens that it attends to.
+  int64_t context = 0;
   // From the start of the step.
   std::optional<Nanos> time_to_first_token;
   std::optional<Nanos> last_first_token;

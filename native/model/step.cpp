@@ -96,10 +96,14 @@ Nanos Step::device_time() const {
 StepKind Step::kind() const {
   if (begin.origin != Origin::Train && !phases.saw_backward()) {
     const Tokens tokens = inference.tokens.value_or(Tokens{});
-    return {
-        .model = inference.model.model, .prefills = tokens.input != 0, .decodes = tokens.decode_passes != 0};
+    // A hand-written loop gives its model a prompt, and then one token at a time.
+    const ModelCall& call = evidence.input.largest;
+    const bool takes_text = begin.found && call.takes_token_ids && call.sizes[1] > 1;
+    return {.model = inference.model.model,
+            .prefills = tokens.input != 0 || takes_text,
+            .decodes = tokens.decode_passes != 0};
   }
-  constexpr uint64_t kMany = 4;
+  constexpr uint64_t kMany = StepKind::kManyPasses;
   return {counts.optimizers, std::bit_floor(counts.backward_passes),
           counts.no_grad_passes >= kMany ? kMany : std::min<uint64_t>(counts.no_grad_passes, 1)};
 }

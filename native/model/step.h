@@ -49,6 +49,9 @@ struct Counts {
 
 // Steps of different kinds differ by design, as a GAN's do, and are not compared with each other.
 struct StepKind {
+  // So many calls without gradients are a rollout, and not a teacher's or a target network's.
+  static constexpr uint64_t kManyPasses = 4;
+
   uint32_t optimizers = 0;
   // These two are rounded, so that there are few kinds.
   uint64_t backward_passes = 0;
@@ -81,6 +84,8 @@ struct PassState {
   bool run_fetched = false;
   bool fetched_for_run = false;
   bool run_evaluates = false;
+  // See `Runs`.
+  bool run_is_rollout = false;
   int fetches_since_call = 0;
 };
 

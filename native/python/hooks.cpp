@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "python/batch_sizes.h"
 #include "python/bindings.h"
 #include "python/footprint.h"
 #include "python/found_steps.h"
@@ -112,6 +113,9 @@ PyObject* fetch_batch(const Call& call) {
   PyObject* batch = call.run();
   if (batch != nullptr && callbacks::awake()) {
     padding::note_fetched(batch);
+    if (call.positional() > 0) {
+      batch_sizes::note_fetched(call.arguments[0], batch);
+    }
   } else if (batch == nullptr) {
     // A loader with persistent workers keeps its iterator.
     notify_tracker(&StepTracker::loader_ended);

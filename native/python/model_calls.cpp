@@ -51,6 +51,7 @@ struct ThreadCalls {
   // The last two models of that row. They are only compared, and may have gone.
   std::array<const void*, 2> repeated_models{};
   uint32_t sampling_turn = 0;
+  bool library_counts_tokens = false;
   const void* greenlet = nullptr;
   // Of the thread's state in Python, when the greenlet was last looked up.
   uint64_t context_version = 0;
@@ -141,6 +142,8 @@ Begun begin_call(PyObject* module, PyObject* arguments, PyObject* keywords) {
     PyObject* tensor = model_facts::first_tensor(arguments, 3);
     tensor = tensor != nullptr ? tensor : model_facts::first_tensor(keywords, 2);
     model_facts::add_sizes(call, tensor);
+    call.takes_token_ids = !call.with_grad && call.dimensions == 2 && !thread_calls.library_counts_tokens &&
+                           model_facts::holds_indices(tensor);
     if (call.with_grad && !shared.has_trained && !shared.input_needs_gradient) {
       shared.input_needs_gradient = model_facts::requires_grad(tensor);
     }
@@ -360,6 +363,7 @@ void bind_model_calls(py::module_& module) {
     follow_greenlet(thread_calls);
     return thread_calls.running.model != nullptr;
   });
+  module.def("library_counts_tokens", [](bool counts) { thread_calls.library_counts_tokens = counts; });
   module.def("follow_greenlets",
              [](const py::object& get_current) { shared.current_greenlet = get_current.inc_ref().ptr(); });
   module.attr("MODE_HOOK") = as_python_object(switch_mode);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "python/bindings.h"
 #include "python/objects.h"
@@ -141,6 +142,23 @@ void add_sizes(ModelCall& call, PyObject* tensor) {
   Py_XDECREF(shape);
   // A nested tensor has no shape.
   PyErr_Clear();
+}
+
+bool holds_indices(PyObject* tensor) {
+  static PyObject* const key = PyUnicode_InternFromString("dtype");
+  // torch has one object for each type, which is never freed.
+  static PyObject* last_type = nullptr;
+  static bool last_answer = false;
+  PyObject* type = PyObject_GetAttr(tensor, key);
+  if (type != nullptr && std::exchange(last_type, type) != type) {
+    PyObject* name = PyObject_Repr(type);
+    last_answer = name != nullptr && (PyUnicode_CompareWithASCIIString(name, "torch.int64") == 0 ||
+                                      PyUnicode_CompareWithASCIIString(name, "torch.int32") == 0);
+    Py_XDECREF(name);
+  }
+  Py_XDECREF(type);
+  PyErr_Clear();
+  return type != nullptr && last_answer;
 }
 
 bool is_plain_tensor(PyObject* value) {

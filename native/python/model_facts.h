@@ -29,6 +29,8 @@ PyObject* first_tensor(PyObject* value, int depth);
 // `add_sizes` and `requires_grad` take null for no tensor.
 void add_sizes(ModelCall& call, PyObject* tensor);
 bool requires_grad(PyObject* tensor);
+// Only for a tensor whose sizes could be read.
+bool holds_indices(PyObject* tensor);
 // The value is a tensor and no subclass, and no mode or tracer would see it being asked anything.
 bool is_plain_tensor(PyObject* value);
 

@@ -209,6 +209,7 @@ struct FirstToken {
 
 // Of a generation that has just ended, or of an engine's iteration.
 struct Tokens {
+  // 0 for a generation that is part of the thread's training.
   StepId id = 0;
   int64_t input = 0;
   int64_t output = 0;
@@ -252,6 +253,8 @@ struct ModelCall {
   bool training = true;
   // False if the sizes were not read. They are then taken to be those of the call before.
   bool has_sizes = true;
+  // Gradients are off, its first tensor is a matrix of integers, and no library counts the tokens.
+  bool takes_token_ids = false;
   // Of its first tensor. Dimensions beyond the last that fits are multiplied into that one.
   uint8_t dimensions = 0;
   std::array<int64_t, 4> sizes{};
@@ -292,6 +295,11 @@ struct LoaderEdge {
   bool begins = true;
   // The processes that were started for it.
   int32_t workers = 0;
+};
+
+// A `DataLoader` has given a batch.
+struct Fetched {
+  int64_t samples = 0;
 };
 
 // Of a batch of tokens.
@@ -501,7 +509,7 @@ using Event =
                  ModelReturn, CollectiveCall, WentIdle, LoaderEdge, Gap, ThreadExit, OpDescription,
                  CollectiveDescription, ModuleClass, CallSite, Allocation, Free, OutOfMemory, Footprint,
                  DeviceMemory, Perturbation, DeviceCapture, DeviceEvent, DeviceWait, Work, Loss,
-                 CollectiveLaunch, CollectiveEnd, Padding, Storages, RepeatedCalls, OwnTime>;
+                 CollectiveLaunch, CollectiveEnd, Padding, Storages, RepeatedCalls, OwnTime, Fetched>;
 
 // When and where an event happened, and its text. The text lives only for the call that passes it.
 struct Stamp {

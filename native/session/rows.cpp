@@ -165,6 +165,8 @@ std::string inference_kind(const Step& step) {
   std::string only;
   if (kind.prefills != kind.decodes && step.time_in(Phase::Prefill) + step.time_in(Phase::Decode) > 0) {
     only = kind.prefills ? ", prefill alone" : ", decode alone";
+  } else if (step.inference.context != 0 && !kind.prefills) {
+    only = ", decode alone";
   }
   return kind.model != 0 ? step.inference.model_name + only : "";
 }
@@ -261,6 +263,8 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "device_bytes", on_device,
       "kept", most_kept(step),
       "sums_graphs_at", step.memory.sums_graphs_at.empty() ? std::nullopt : std::optional(step.memory.sums_graphs_at),
+      "model_calls", evidence.input.calls,
+      "context_tokens", step.inference.context,
       "elements", evidence.input.elements,
       "input_shape", evidence.input.elements != 0 ? evidence.input.shape() : "",
       "padding", has_padding ? std::optional(evidence.padding) : std::nullopt,

@@ -203,6 +203,7 @@ int StackSampler::sample(Step& step, Nanos now, Nanos time) {
     sample.in_model = true;
     step.phases.sampled_in_model(of_method, step.passes.open_call ? 0 : time);
   }
+  sample.may_be_no_grad = phase == Phase::Other && step.passes.run && step.begin.origin == Origin::Train;
   // In a backward pass the thread is always inside some node.
   sample.inside_op = sample.inside_op && (phase != Phase::Backward || sample.in_model);
   step.evidence.add(std::move(sample));

@@ -6,34 +6,32 @@ from collections.abc import Sequence, Set
 
 from otelprof._native import format_bytes as format_bytes
 from otelprof._native import format_duration
-from otelprof.analysis import workers
+from otelprof.analysis import contention, workers
 from otelprof.tables.incidents import Incident
+from otelprof.tables.memory import elements_in
 from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
 from otelprof.tables.rows import Row
 
-# By the cause of a slow step, or by its detail.
+# By the cause of a slow step, or by its detail. `on_cause` has the advice that depends on the job.
 ADVICE = {
     "paused": "Find what stopped the process: a debugger, SIGSTOP, a frozen container or a "
     "migrating virtual machine.",
-    "concurrency": "Batch the requests, limit how many run at once, or add workers.",
-    **dict.fromkeys(
-        ("cpu", "core"), "Give the job cores of its own, or run fewer threads and processes on them."
-    ),
-    "quota": "Raise the container's CPU limit, or run no more threads than it allows.",
+    "concurrency": "Batch the requests, or limit how many run at once.",
+    "cpu": "Look for other work on this host, or for a core that is throttled.",
     **dict.fromkeys(
         ("memory", "paging"), "Give the job more memory, or keep the files that it maps on a faster disk."
     ),
     "allocator": "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use smaller batches.",
     "data": "Find the slow samples, or load further ahead with the DataLoader's prefetch_factor.",
     "new_epoch": "Prepare the next epoch's data ahead of time, or make epochs longer.",
-    "gc": "Call gc.freeze() after set-up, or collect by hand on the same step on every rank.",
+    "gc": "Call gc.freeze() after set-up, so that collections skip the objects that last.",
     "gil": "Move that thread's work to another process, or into calls that release the GIL.",
     "compile": "Keep input shapes fixed or mark them dynamic; TORCH_LOGS=recompiles lists each reason.",
     "collective": "Look at the same step on the rank that waited least, and then at the network.",
     "transfer": "Overlap it with compute (async_op=True, smaller DDP buckets, prefetching), or send less "
     "(16-bit gradients, accumulation).",
-    "input": "Cap the size of a batch, or group samples of like length.",
+    "input": "Its input was far larger than any other recent one. If that is not intended, cap its size.",
     "gpu": "Look for an oversized input to that kernel, or another process on the same GPU.",
     "op": "Open its trace, and compare that op's inputs and their values with a usual step's.",
     "code": "Move that line's work off the step's thread, or do it less often.",
@@ -99,7 +97,34 @@ def on_slow_step(incident: Incident, process: Process) -> str:
     # A rare wait is that of a few samples, which says nothing of the number of workers.
     if cause == "data" and process.loader_workers is not None:
         return ADVICE["data"] if process.loader_workers else "Find the slow samples, and prepare them once."
-    return on_data(process) if cause == "data" else ADVICE.get(cause, "")
+    if cause == "input" and has_usual_inputs_as_large(process, incident.step_name):
+        return "Other steps have inputs as large, so this needs no change."
+    return on_cause(cause, process)
+
+
+def has_usual_inputs_as_large(process: Process, name: str) -> bool:
+    """As those of the steps that were slow for their input. The first step of a curriculum's stage is one."""
+    shapes = [row.input_shape for row in process.rows_by_name.get(name, ()) if row.outcome == "input"]
+    largest = max(map(elements_in, filter(None, shapes)), default=0)
+    return largest > 0 and largest <= elements_in(process.usual[name].input_shape)
+
+
+def on_cause(cause: str, process: Process) -> str:
+    if cause in ("core", "quota"):
+        return contention.of(process, cause).advice
+    if cause == "data":
+        return on_data(process)
+    if cause == "allocator" and process.has_expandable_segments:
+        return "Use smaller batches, or keep fewer tensors on the GPU."
+    if cause == "gc" and process.world_size > 1:
+        return f"{ADVICE[cause]} Or collect by hand, on the same step on every rank."
+    return ADVICE.get(cause, "")
+
+
+def who_has_the_cores(reason: str, process: Process, joint: str = ": ") -> str:
+    """A clause after `joint`, or nothing if that is not known."""
+    taker = contention.of(process, reason).taker if reason in ("core", "quota") else ""
+    return joint + taker if taker else ""
 
 
 def on_data(process: Process) -> str:

@@ -90,6 +90,7 @@ class Identity:
     ops_in_tf32: tuple[str, ...] = ()
     cpu_has_bfloat16: bool = False
     threads: int = 0
+    threads_a_rank: int = 0
     cores: float = 0
     cores_of_rank: float = 0
 

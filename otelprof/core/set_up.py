@@ -28,10 +28,14 @@ def has_expandable_segments() -> bool:
     return any("expandable_segments:True" in each.replace(" ", "") for each in values)
 
 
+def own_threads() -> int:
+    return int(sys.modules["torch"].get_num_threads())
+
+
 def threads_and_cores() -> tuple[int, float]:
     """torch's threads in all of this host's ranks, and the cores that they have."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return sys.modules["torch"].get_num_threads() * (int(ranks) if ranks.isdecimal() else 1), cgroup.cores()
+    return own_threads() * (int(ranks) if ranks.isdecimal() else 1), cgroup.cores()
 
 
 def ops_in_tf32() -> tuple[str, ...]:

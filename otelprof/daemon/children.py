@@ -24,7 +24,7 @@ class ChildMemory:
         if time.monotonic() < self._due:
             return None
         began = time.thread_time()
-        size = sum(map(_private_bytes, _descendants(self._pid)))
+        size = sum(map(_private_bytes, descendants(self._pid)))
         spent = time.thread_time() - began
         now, wait = time.monotonic(), spent / _CPU_SHARE
         wait = min(wait, max(_PART * (now - self._start), spent / _FIRST_CPU_SHARE)) if size else wait
@@ -32,7 +32,7 @@ class ChildMemory:
         return size
 
 
-def _descendants(pid: int) -> list[int]:
+def descendants(pid: int) -> list[int]:
     found = [pid]
     for parent in found:
         # Any of them may end meanwhile.

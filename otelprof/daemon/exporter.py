@@ -18,6 +18,7 @@ from otelprof.core.job import Job
 from otelprof.core.settings import Settings
 from otelprof.daemon import clocks, cpu_time, packing
 from otelprof.daemon.children import ChildMemory
+from otelprof.daemon.core_use import CoreUse
 from otelprof.daemon.findings import FindingSender, ending_of
 from otelprof.daemon.outputs import Outputs
 from otelprof.daemon.table_keeper import TableKeeper
@@ -89,6 +90,9 @@ class Exporter:
         self._findings = FindingSender(self.outputs, settings.limits, channel.request_evidence)
         self._findings_due = time.monotonic() + _FINDINGS_SECONDS
         self._children = ChildMemory(self._identity.pid) if self._is_live and not channel.is_local else None
+        self._core_use = (
+            CoreUse(self._identity.pid, self.tables.steps_wait_for_cores) if self._children else None
+        )
         self._take_cpu_time = (
             cpu_time.ExporterThreads().take if channel.is_local else cpu_time.take_of_this_process
         )
@@ -150,6 +154,8 @@ class Exporter:
         if self._children and (size := self._children.read_if_due()) is not None:
             self._channel.set_children_bytes(size)
             self._most_in_children = max(self._most_in_children, size)
+        if self._core_use and (taken := self._core_use.read_if_due(self._identity.ranks_on_host)):
+            self.tables.cores_taken_ns = taken
         for steps in self._listener.captures() if self._listener else ():
             self._channel.request_capture(steps)
         if self._is_live and (time.monotonic() >= self._cpu_time_due or self._channel.closed):

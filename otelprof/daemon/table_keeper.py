@@ -1,6 +1,7 @@
 """Rolls a process's rows up, and keeps its tables on disk."""
 
 import gzip
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -30,6 +31,9 @@ _ROLLUP_SECONDS = 60
 # The reader of a running job derives what a detector has yet to see. With more ranks that would take too
 # long, so it gets what each detector last found.
 _MAX_RANKS_TO_DERIVE = 16
+_LATEST_STEPS = 16
+# A step's row arrives within this time.
+_ROW_DELAY_NS = 10**9
 
 
 class TableKeeper:
@@ -48,6 +52,7 @@ class TableKeeper:
         self._has_new_facts = self._has_unwritten_rows = self._has_new_recorded = self._is_ending = False
         self._rollup_due = 0.0
         self.free_host_bytes: int | None = None
+        self.cores_taken_ns: dict[str, int] = {}
         self.detectors = DetectorSchedule(logs=is_live, earlier=counts.findings)
 
     @property
@@ -94,6 +99,14 @@ class TableKeeper:
         with self._lock:
             return Tables.of(self.rollup), self.rollup.overall()
 
+    def steps_wait_for_cores(self) -> bool:
+        """The latest steps have lost a tenth of their time so, and the job has not gone idle since."""
+        with self._lock:
+            latest = list(itertools.islice(reversed(self.rollup.recent), _LATEST_STEPS))
+        waited = sum(row.waits_ns.get("core", 0) + row.waits_ns.get("quota", 0) for row in latest)
+        wall = sum(row.wall_ns for row in latest)
+        return 10 * waited > wall and time.time_ns() - latest[0].end_unix_ns < wall + _ROW_DELAY_NS
+
     def summary(self, report: Report, service: str, finished: bool) -> bytes:
         with self._lock:
             overall = self.rollup.overall()
@@ -118,6 +131,7 @@ class TableKeeper:
             overall=overall,
             cache=cache,
             free_host_bytes=self.free_host_bytes,
+            cores_taken_ns=self.cores_taken_ns,
             ranks_on_host=report.identity.ranks_on_host() if self._is_live else 1,
         )
 

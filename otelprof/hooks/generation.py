@@ -18,12 +18,14 @@ from otelprof.hooks.patch import Around, Target, patched, when_imported
 
 
 class _Generation:
+    """`step` is 0 within training, where a generation has no phases of its own."""
+
     def __init__(self, step: int, is_timed: bool) -> None:
         self._step = step
         # The loop asks whether to go on before each forward pass, and once more at its end.
         self._questions = 0
         self._phase = ""
-        self._switch_to("prefill" if is_timed else "")
+        self._switch_to("prefill" if is_timed and step else "")
 
     def _switch_to(self, phase: str) -> None:
         if self._phase:
@@ -34,7 +36,7 @@ class _Generation:
 
     def note_question(self) -> None:
         self._questions += 1
-        if self._questions == 2:
+        if self._questions == 2 and self._step:
             _native.note_first_token(self._step)
             self._switch_to("decode")
 
@@ -48,8 +50,10 @@ class _Generation:
             batch, length = sequences.shape
             output = batch * max(length - repeated, 0)
             _native.note_tokens(self._step, given, output, batch, max(self._questions - 2, 0))
-            _native.count_work("input_tokens", given, True)
-            _native.count_work("output_tokens", output, True)
+            # Only the engine knows whether a generation within training is a rollout or an evaluation.
+            if self._step:
+                _native.count_work("input_tokens", given, True)
+                _native.count_work("output_tokens", output, True)
 
 
 class _ThisThread(threading.local):
@@ -81,12 +85,16 @@ def _note_question(*_: object, **__: object) -> None:
 def _generate_as_step(target: Target, is_timed: bool, model: object, /, *args: Any, **kwargs: Any) -> Around:
     outer, result = _this_thread.generations, None
     with LibraryStep(target, "generate", model) as step:
-        generation = _Generation(step.id, is_timed) if step.id and not outer else None
+        generation = (
+            _Generation(step.id, is_timed) if (step.id or step.is_part_of_training) and not outer else None
+        )
         try:
+            _native.library_counts_tokens(True)
             _this_thread.generations = (*outer, generation)
             result, step.error = yield
         finally:
             _this_thread.generations = outer
+            _native.library_counts_tokens(bool(outer))
             if generation:
                 generation.end(model, args, kwargs, result)
 

@@ -60,7 +60,7 @@ class LibraryStep:
         self._has_joined = False
         # What the library's call has raised, for the end of a `with` block.
         self.error: BaseException | None = None
-        self._is_part_of_training = False
+        self.is_part_of_training = False
         # The id stays 0 on a thread that is still training, where generating is a rollout or an evaluation.
         self.id = 0
         with log.contained(f"finding {name} steps"):
@@ -71,7 +71,7 @@ class LibraryStep:
                 self._begin(name)
                 _native.name_model(self.id, model, _name_of(model), scales_with_inputs)
             else:
-                self._is_part_of_training = True
+                self.is_part_of_training = True
                 _native.in_library_call(True)
 
     def _begin(self, name: str) -> None:
@@ -90,7 +90,7 @@ class LibraryStep:
         self.end(error or self.error)
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._is_part_of_training:
+        if self.is_part_of_training:
             _native.in_library_call(False)
         elif self._has_joined:
             _native.take_turn(self.id, _native.Turn.LEAVES)

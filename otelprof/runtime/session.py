@@ -264,6 +264,7 @@ class LiveSession(Session):
             ops_in_tf32=set_up.ops_in_tf32(),
             cpu_has_bfloat16=set_up.cpu_has_bfloat16(),
             threads=threads,
+            threads_a_rank=set_up.own_threads(),
             cores=cores,
             cores_of_rank=set_up.cores_of_rank(cores, self.identity.ranks_on_host()),
         )

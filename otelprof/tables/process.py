@@ -132,11 +132,16 @@ class Process(Struct, kw_only=True, dict=True):
     device_name: str = ""
     peak_flops: float = 0
     peak_bandwidth: float = 0
+    # torch's, in all of the host's ranks that the launcher has told of, and in this one.
     threads: int = 0
+    threads_a_rank: int = 0
     cores: float = 0
     # Its part of `cores`, which the ranks on its host may share.
     cores_of_rank: float = 0
     ranks_on_host: int = 1
+    # CPU time on its cores while its steps waited for one: of its other `threads`, its `children`, the other
+    # `ranks`, and `others`.
+    cores_taken_ns: dict[str, int] = {}
     costly_settings: tuple[str, ...] = ()
     has_expandable_segments: bool = False
     ops_in_tf32: tuple[str, ...] = ()

@@ -115,6 +115,10 @@ class Row(Struct, gc=False, omit_defaults=True):
     # A line that adds a tensor with a graph to a sum from an earlier step, as `total += loss` does.
     sums_graphs_at: Site = NO_SITE
 
+    # Outside evaluation. 0 if they were not stored.
+    model_calls: int = 0
+    # The tokens that a pass of a hand-written generation loop attends to.
+    context_tokens: int = 0
     # Of the model's inputs.
     elements: int = 0
     # Of the largest first tensor that a model was given, as in `[32, 512]`.
@@ -153,6 +157,11 @@ class Row(Struct, gc=False, omit_defaults=True):
     @property
     def is_slow(self) -> bool:
         return self.is_timed and self.outcome not in (USUAL, "warm_up")
+
+    @property
+    def has_many_passes(self) -> bool:
+        """Its steps train, and call a model without gradients as often as a rollout does."""
+        return len(self.kind) == 3 and self.kind[2] > 1
 
     @property
     def wall_ns(self) -> int:

@@ -17,14 +17,14 @@ Excess kept_waiting(const Step& step, const Baseline& baseline, HostWait reason,
   Nanos all = 0;
   Nanos longest = 0;
   for (size_t each = 0; each < kHostWaitLabels.size(); ++each) {
-    const Nanos excess = step.evidence.host[HostWait(each)] - baseline.usual(HostWait(each));
+    const Nanos excess = baseline.excess(step, HostWait(each));
     all += excess;
     longest = std::max(longest, excess);
   }
   const Nanos excess = step.work_time() - baseline.usual();
   const bool is_decisive = 5 * all >= excess && (excess - all <= std::max(baseline.usual(), kLeastExcess) ||
                                                  4 * all >= 3 * excess);
-  const bool is_longest = step.evidence.host[reason] - baseline.usual(reason) == longest;
+  const bool is_longest = baseline.excess(step, reason) == longest;
   return {.time = is_decisive && is_longest ? excess : 0,
           .text = before + format_duration(std::min(step.evidence.host[reason], step.work_time())) + after,
           .detail = kHostWaitLabels[index(reason)]};

@@ -75,6 +75,7 @@ KINDS_OF_ONE_PROCESS = (
     "input_bound",
     "memory_growth",
     "memory_peak",
+    "more_work",
     "pageable_copy",
     "periodic",
     "regression",

@@ -1,4 +1,4 @@
-"""`regression` and `drift`: steps became slower, at one step or bit by bit, and stayed so."""
+"""`regression`, `drift` and `more_work`: steps became slower, at one step or bit by bit, and stayed so."""
 
 import itertools
 import math
@@ -11,12 +11,12 @@ from msgspec import structs
 from otelprof.analysis import wording
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection, host_wait
 from otelprof.analysis.detectors import segmentation
-from otelprof.analysis.detectors.growth import Growth, largest_rise, own_phases, own_rises
+from otelprof.analysis.detectors.growth import Growth, largest_rise, own_phases, own_rises, rises_from_work
 from otelprof.analysis.wording import duration
 from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
 from otelprof.tables.rollup import Rollup
-from otelprof.tables.rows import COMPUTING, Row
+from otelprof.tables.rows import COMPUTING, Row, grouped
 from otelprof.tables.step_tables import Tables
 
 # A change of a tenth must be found, though it is measured with some error.
@@ -33,6 +33,8 @@ _MEDIAN_ERROR = 1.25
 _FEW_STEPS = 4
 # A core that a neighbour slows, slows some work this much more than other work.
 _UNEVENNESS = 3
+# Waits are read less often than short steps end, so all of a step can seem to be a wait.
+_MOST_STRETCH = 100
 
 
 class _Change(NamedTuple):
@@ -48,18 +50,42 @@ class _Change(NamedTuple):
 def find(process: Process) -> Iterator[Candidate]:
     """The job's own time and its waits for the host are judged apart, so that neither hides the other."""
     for name in process.steps:
-        if name != "window" and (rows := _series(process.tables, name)):
-            recent = process.tables.recent(name)
-            for change in _changes_of_the_job(rows, recent):
-                if candidate := _of_the_job(change, recent, process.rank):
-                    yield candidate
-            if candidate := _of_the_host(rows, recent, process.rank):
-                yield candidate
+        if name == "window":
+            continue
+        ranges, recent = process.tables.ranges(name), process.tables.recent(name)
+        timed = [row for row in ranges.rows if row.is_timed and row.phases_ns]
+        sorts = grouped(timed, _sort_of)
+        found: list[Candidate] = []
+        for sort, rows in sorted(sorts.items(), key=lambda item: -sum(row.steps for row in item[1])):
+            series, own_recent = ranges.by_range(rows), [row for row in recent if _sort_of(row) == sort]
+            called = _called(rows[-1]) if len(sorts) > 1 else wording.steps_called(name)
+            changes = _changes_of_the_job(series, own_recent) if series else ()
+            _add(found, [_of_the_job(change, own_recent, called, process) for change in changes])
+        yield from found
+        if (series := ranges.by_range(timed)) and (candidate := _of_the_host(series, recent, process)):
+            yield candidate
 
 
-def _series(tables: Tables, name: str) -> list[Row]:
-    ranges = tables.ranges(name)
-    return ranges.by_range(row for row in ranges.rows if row.is_timed and row.phases_ns)
+def _add(found: list[Candidate], of_one_sort: list[Candidate | None]) -> None:
+    """A cause that has slowed a commoner sort of step already is the same fault."""
+    earlier = {(candidate.kind, candidate.subject): candidate for candidate in found}
+    for candidate in filter(None, of_one_sort):
+        if same := earlier.get((candidate.kind, candidate.subject)):
+            same.claims = [*same.claims, *candidate.claims]
+        else:
+            found.append(candidate)
+
+
+def _sort_of(row: Row) -> tuple[bool, tuple[int, ...]]:
+    """Rollouts are judged apart from updates, each model from the others, and prompts from single tokens."""
+    return row.has_many_passes, row.kind[3:]
+
+
+def _called(row: Row) -> str:
+    steps = wording.steps_called(row.name)
+    if row.has_many_passes:
+        return f"{steps} with many passes without gradients"
+    return f"{steps} of {row.model}" if row.model else steps
 
 
 def _changes_of_the_job(rows: list[Row], recent: list[Row]) -> Iterator[_Change]:
@@ -167,35 +193,88 @@ def _without_spikes(rows: Sequence[Row]) -> Row:
     return merged(sorted(rows, key=lambda row: row.time_ns / row.steps)[: max(len(rows) * 4 // 5, 1)])
 
 
-def _of_the_job(change: _Change, recent: list[Row], rank: int) -> Candidate | None:
+def _of_the_job(change: _Change, recent: list[Row], called: str, process: Process) -> Candidate | None:
     old, new = _typical(change.before), _typical(change.after)
     before, after = _without_spikes(change.before), _without_spikes(change.after)
-    growth, multiplied = Growth.between(before, after), _multiplied(change.before, change.after)
-    if new - old - _from_a_slower_core(before, after) < _LEAST_CHANGE * old:
+    multiplied, only, lost = _multiplied(change.before, change.after), "", change.lost_ns
+    from_work = rises_from_work(before, after)
+    by_design = sum(from_work.values())
+    if by_design > (new - old) / 2 or 0 < new - old - by_design < _LEAST_CHANGE * old < new - old:
+        only, beyond_work = largest_rise(from_work, own_rises(before, after))
+        if beyond_work < _LEAST_CHANGE * new:
+            return _larger_inputs(change, recent, called, Growth.between(before, after))
+        lost *= min(beyond_work / max(new - old, 1), 1)
+    elif new - old - _from_a_slower_core(before, after) < _LEAST_CHANGE * old:
         if not multiplied or new - old < _LEAST_CHANGE * old:
             return None
-        growth = Growth.between(before, after, multiplied)
+        only = multiplied
+    # Recording makes a step longer, so the steps whose ops are known are often among the spikes.
+    growth = Growth.between(before, after, only, (merged(change.before), merged(change.after)))
 
     def time(row: Row) -> float:
         return row.phases_ns.get(multiplied, 0) / row.steps if multiplied else row.own_ns
 
     steps = _steps_of(change, recent, time)
-    if not (slowed := _slowed(change, steps)):
+    if not (slowed := _slowed(change, steps, called)):
         return None
-    otherwise = "Find what the job began to do there at that step."
-    if change.is_gradual:
-        otherwise = "Look for something there that piles up, such as hooks, a list or a cache."
     name = change.after[0].name
     return Candidate(
         kind="drift" if change.is_gradual else "regression",
         title=f"{slowed}: they spend {growth.describe()}.",
-        advice=growth.advice(otherwise),
+        advice=_on_drift(growth, name, process) if change.is_gradual else _on_regression(growth, process),
         steps=steps,
         subject=growth.subject,
         site=growth.site or None,
         step_name=name,
         group="change",
-        claims=growth.claims(change.lost_ns, Selection(name=name, steps=(steps[0], max(steps))), rank),
+        claims=growth.claims(lost, Selection(name=name, steps=(steps[0], max(steps))), process.rank),
+    )
+
+
+def _on_regression(growth: Growth, process: Process) -> str:
+    advice = growth.advice(process, "Find what the job began to do there at that step.")
+    if growth.phase == "data":
+        return f"Find what changed in the data or its storage at that step. {advice}"
+    return advice
+
+
+def _on_drift(growth: Growth, name: str, process: Process) -> str:
+    if growth.phase == "gc":
+        return "Look for a list or a cache of Python objects that grows. A collection walks them all."
+    if not growth.op.endswith("AccumulateGrad"):
+        return growth.advice(
+            process,
+            "Look for something there that grows, such as hooks, a list, or a buffer that is copied.",
+        )
+    advice = "Hooks pile up on the parameters. Register each only once."
+    # A collective has no backward formula, so torch hooks each of its tensors that needs a gradient.
+    sites = (
+        op.site
+        for op in process.tables.ops()
+        if op.name == name and op.op.startswith("c10d::") and op.phase != "backward" and op.site
+    )
+    if site := next(sites, None):
+        advice += (
+            f" A collective on a parameter adds one at each call: if the one at {site} is given parameters, "
+            "put it under torch.no_grad()."
+        )
+    return advice
+
+
+def _larger_inputs(change: _Change, recent: list[Row], called: str, growth: Growth) -> Candidate | None:
+    """Episodes and generations grow by nature. Inputs may also grow by mistake, so those get a mention."""
+    generates = any(row.output_tokens or row.context_tokens for row in change.after)
+    steps = _steps_of(change, recent, lambda row: row.own_ns)
+    if growth.calls or generates or not growth.inputs or not (slowed := _slowed(change, steps, called)):
+        return None
+    return Candidate(
+        kind="more_work",
+        title=f"{slowed}: they do more work, with inputs {growth.inputs:.1f} times as large.",
+        advice="In a curriculum, nothing is wrong. Otherwise, find what enlarges the inputs.",
+        steps=steps,
+        subject="inputs",
+        step_name=change.after[0].name,
+        is_minor=True,
     )
 
 
@@ -215,38 +294,49 @@ def _from_a_slower_core(before: Row, after: Row) -> float:
     return min(_UNEVENNESS * slowdown * before.cpu_ns / before.steps, more_cpu) + held_up
 
 
-def _of_the_host(rows: list[Row], recent: list[Row], rank: int) -> Candidate | None:
+def _of_the_host(rows: list[Row], recent: list[Row], process: Process) -> Candidate | None:
+    """A steady neighbour makes longer steps wait longer, so waits are judged by their share of a step."""
     own = _typical(rows)
 
+    def stretch(row: Row) -> float:
+        return row.waited_ns / max(row.time_ns - row.waited_ns, row.time_ns / _MOST_STRETCH, 1)
+
     def time(row: Row) -> float:
-        return own + row.waited_ns / row.steps
+        return own * (1 + stretch(row))
 
     # Waits of less than a fifth come and go with a host's neighbours.
     if not (change := _lasting_rise(rows, list(map(time, rows)), max(_LEAST_GROWTH_NS, own / 5))):
         return None
     earlier, later = _without_spikes(change.before), _without_spikes(change.after)
-    reason, _ = largest_rise(earlier.means(earlier.waits_ns), later.means(later.waits_ns))
-    steps, name = _steps_of(change, recent, time), rows[0].name
-    if reason not in wording.WAITS or not (slowed := _slowed(change, steps)):
+    # What the later steps would have waited on a host that was as busy as before.
+    work = (later.time_ns - later.waited_ns) / max(earlier.time_ns - earlier.waited_ns, 1)
+    reason, added = largest_rise({key: work * ns for key, ns in earlier.waits_ns.items()}, later.waits_ns)
+    if 2 * added / later.steps < later.time_ns / later.steps - earlier.time_ns / earlier.steps:
         return None
+    since = (row for row in rows if change.is_gradual or row.position >= change.after[0].position)
+    lost = sum(row.waited_ns - stretch(earlier) * (row.time_ns - row.waited_ns) for row in since)
+    steps, name = _steps_of(change, recent, time), rows[0].name
+    if reason not in wording.WAITS or not (slowed := _slowed(change, steps, wording.steps_called(name))):
+        return None
+    taker = wording.who_has_the_cores(reason, process, ", since ")
     return Candidate(
         kind="host",
-        title=f"{slowed}: they {wording.WAITS[reason]}.",
-        advice=wording.ADVICE[reason],
+        title=f"{slowed}: they {wording.WAITS[reason]}{taker}.",
+        advice=wording.on_cause(reason, process),
         steps=steps,
         subject=reason,
         step_name=name,
         claims=[
             Claim(
                 Selection(name=name, steps=(steps[0], max(steps)), part=host_wait(reason)),
-                change.lost_ns,
-                rank,
+                max(lost, 0),
+                process.rank,
             )
         ],
     )
 
 
-def _slowed(change: _Change, steps: tuple[int, int]) -> str:
+def _slowed(change: _Change, steps: tuple[int, int], called: str) -> str:
     """The times are those on the chart, with waits for the host. Empty if the chart shows no rise."""
     old, new = (statistics.median(row.median_ns for row in rows) for rows in (change.before, change.after))
     if new - old < _LEAST_CHANGE / 2 * old:
@@ -254,9 +344,7 @@ def _slowed(change: _Change, steps: tuple[int, int]) -> str:
     when = (
         f"bit by bit, between steps {steps[0]} and {steps[1]}" if change.is_gradual else f"at step {steps[0]}"
     )
-    return (
-        f"{wording.steps_called(change.after[0].name)} slowed from {duration(old)} to {duration(new)} {when}"
-    )
+    return f"{called} slowed from {duration(old)} to {duration(new)} {when}"
 
 
 def _steps_of(change: _Change, recent: list[Row], time: Callable[[Row], float]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from msgspec import structs
 from otelprof.analysis import wording
 from otelprof.analysis.claims.candidate import Claim, Selection, spread
 from otelprof.analysis.wording import duration
+from otelprof.tables.process import Process
 from otelprof.tables.rows import Row, total, without_pauses
 from otelprof.tables.site import NO_SITE, Site
 
@@ -17,6 +18,12 @@ _Key = TypeVar("_Key")
 _CAUSES = ("data", "gc", "compile", "collective")
 # A line or an op is named if it accounts for this share of the growth.
 _MOSTLY = 0.4
+# An op that took next to no time before is named for this share.
+_PARTLY = 0.1
+# The phases whose time does not follow a step's inputs or its calls of a model.
+_FIXED = ("optimizer", "compile")
+# Smaller ratios of work are not worth a mention.
+_LEAST_RATIO = 1.1
 
 
 def own_phases(row: Row) -> dict[str, float]:
@@ -40,6 +47,34 @@ def own_rises(before: Row, after: Row) -> dict[str, float]:
     return {
         phase: rise - more_waiting * after.phases_ns[phase] / max(after.time_ns, 1)
         for phase, rise in rises.items()
+    }
+
+
+def _ratio(before: float, after: float) -> float:
+    return after / before if before else 0
+
+
+def calls_ratio(before: Row, after: Row) -> float:
+    """How many times as often the later steps call a model. 0 if that is not known."""
+    return _ratio(*(row.model_calls / max(row.steps, 1) for row in (before, after)))
+
+
+def rises_from_work(before: Row, after: Row) -> dict[str, float]:
+    """The part of `own_rises` that more calls, more tokens or larger inputs can explain."""
+    amounts = [
+        [
+            amount / max(row.steps, 1)
+            for amount in (row.elements, row.output_tokens, row.input_tokens, row.context_tokens)
+        ]
+        for row in (before, after)
+    ]
+    work = max(1, calls_ratio(before, after), *map(_ratio, *amounts))
+    old = own_phases(before)
+    # No common layer's time grows faster than attention's, which is the square of its input.
+    return {
+        phase: min(rise, (work**2 - 1) * old.get(phase, 0))
+        for phase, rise in own_rises(before, after).items()
+        if rise > 0 and phase not in _FIXED
     }
 
 
@@ -67,6 +102,15 @@ def _ops(row: Row) -> dict[str, float]:
     return {op: time / max(row.steps_with("ops"), 1) for op, time in row.ops_ns.items()}
 
 
+def _grown_op(before: Row, after: Row, only_new: bool) -> tuple[str, float]:
+    old, new = _ops(before), _ops(after)
+    if only_new:
+        new = {op: time for op, time in new.items() if time > 2 * old.get(op, 0)}
+    op, rise = largest_rise(old, new) if old else ("", 0)
+    # The op around a backward node runs that node's hooks.
+    return op.replace("autograd::engine::evaluate_function: ", "the hooks of "), rise
+
+
 @dataclass(frozen=True)
 class Growth:
     """Where the second of two sums spends more. What accounts for too little of that is left empty."""
@@ -76,29 +120,43 @@ class Growth:
     time: float
     site: Site
     op: str
+    # What that op has grown by, if it is only a part.
+    op_time: float
     # How many times as large its inputs are, if that can explain it. Otherwise 0.
     inputs: float
+    # The same for the number of their calls of a model.
+    calls: float
     # By phase, without waits for the host.
     rises: dict[str, float]
 
     @classmethod
-    def between(cls, before: Row, after: Row, only: str = "") -> "Growth":
-        """With `only`, it is about that phase, though others may have grown more."""
+    def between(
+        cls, before: Row, after: Row, only: str = "", recorded: tuple[Row, Row] | None = None
+    ) -> "Growth":
+        """With `only`, it is about that phase, though others may have grown more.
+
+        `recorded` are sums of like steps, for their ops.
+        """
         rises = {phase: rise for phase, rise in own_rises(before, after).items() if only in ("", phase)}
         phase, rise = largest_rise({}, rises)
         # With `only`, the other phases' lines have grown with them, so only lines that are new count.
         site, in_function = _grown_line(before, after, only_new=bool(only))
-        op, in_op = largest_rise(_ops(before), _ops(after)) if before.ops_ns and not only else ("", 0)
+        op, in_op = _grown_op(*recorded or (before, after), only_new=bool(only))
+        if in_op <= _MOSTLY * rise:
+            op, in_op = _grown_op(*recorded or (before, after), only_new=True)
         inputs = (
             after.size / before.size if before.size and phase in ("forward", "backward", "no_grad") else 0
         )
+        calls = calls_ratio(before, after) if phase not in _FIXED else 0
         shown = _rises(before.means(before.phases_ns), after.means(after.phases_ns))
         return cls(
             phase=phase,
             time=shown[phase] if shown.get(phase, 0) > 0 else rise,
             site=site if in_function > _MOSTLY * rise and phase not in ("gc", "collective") else NO_SITE,
-            op=op if in_op > _MOSTLY * rise else "",
-            inputs=inputs if inputs > 1.1 else 0,
+            op=op if in_op > _PARTLY * rise else "",
+            op_time=in_op if in_op <= _MOSTLY * rise else 0,
+            inputs=inputs if inputs > _LEAST_RATIO else 0,
+            calls=calls if calls > _LEAST_RATIO else 0,
             rises=rises,
         )
 
@@ -111,14 +169,15 @@ class Growth:
         if self.site:
             text += f", at {self.site}"
         if self.op:
-            text += f", in {self.op}"
-        if self.inputs:
+            text += f", {duration(self.op_time)} of it in {self.op}" if self.op_time else f", in {self.op}"
+        if self.calls:
+            text += f", with {self.calls:.1f} times as many calls of the model"
+        elif self.inputs:
             text += f", with inputs {self.inputs:.1f} times as large"
         return text
 
-    def advice(self, otherwise: str) -> str:
-        cause = "input" if self.inputs else self.phase
-        return wording.ADVICE[cause] if cause in ("input", *_CAUSES) else otherwise
+    def advice(self, process: Process, otherwise: str) -> str:
+        return wording.on_cause(self.phase, process) if self.phase in _CAUSES else otherwise
 
     def claims(self, time_ns: float, rows: Selection, rank: int) -> list[Claim]:
         """Claims `time_ns` in the phases of these rows that have grown."""

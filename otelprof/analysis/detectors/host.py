@@ -16,19 +16,15 @@ def find(process: Process) -> Iterator[Candidate]:
         time = min(process.host_waits_ns.get(reason, 0), process.time_ns)
         if time < max(_LEAST_SHARE * process.time_ns, _LEAST_NS):
             continue
-        detail, advice, site = "", wording.ADVICE[reason], None
-        if reason in ("core", "quota") and process.threads > max(process.cores, 1):
-            cores = "1 core" if process.cores == 1 else f"{process.cores:g} cores"
-            detail = f": torch runs {process.threads} threads on {cores}"
-            advice = "Lower OMP_NUM_THREADS or torch.set_num_threads, until all ranks' threads fit the cores."
-        elif reason == "gil":
+        detail, site = wording.who_has_the_cores(reason, process), None
+        if reason == "gil":
             lines = (line for usual in process.usual.values() for line in usual.lines if line.thread)
             for thread, site in total(({(line.thread, line.site): line.time_ns} for line in lines), most=1):
                 detail = f", which thread {thread} holds at {site}"
         yield Candidate(
             kind="host",
             title=f"Steps {verb} for {time / process.time_ns:.0%} of their time{detail}.",
-            advice=advice,
+            advice=wording.on_cause(reason, process),
             subject=reason,
             site=site,
             claims=[Claim(Selection(part=host_wait(reason)), time, process.rank)],

@@ -5,9 +5,9 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from otelprof.analysis import workers
+from otelprof.analysis import wording, workers
 from otelprof.analysis.claims.candidate import Candidate, Selection
-from otelprof.analysis.detectors.growth import Growth
+from otelprof.analysis.detectors.growth import Growth, rises_from_work
 from otelprof.analysis.wording import duration
 from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
@@ -46,15 +46,18 @@ def _long_steps(name: str, process: Process) -> Iterator[Candidate]:
     if cost * len(recurring) < _LEAST_SHARE * wall or not recurring:
         return
     others = [row for row in rows if _own_time(row) <= limit]
-    growth = Growth.between(merged(others[-200:]), merged(recurring[-200:]))
-    # Batches that are sorted or bucketed by size vary by design.
-    if growth.inputs:
+    sums = merged(others[-200:]), merged(recurring[-200:])
+    growth = Growth.between(*sums)
+    # Batches that are sorted or bucketed by size vary by design, and so do episodes and a prompt's pass.
+    if growth.inputs or 2 * sum(rises_from_work(*sums).values()) > cost:
         return
     restarts_workers = all(row.epoch_workers for row in recurring) and growth.phase == "data"
     what, advice = (
         f"it spends {growth.describe()}",
-        growth.advice("Do that less often, or off the step's thread."),
+        growth.advice(process, "Do that less often, or off the step's thread."),
     )
+    if growth.phase == "data" and process.loader_workers:
+        advice = wording.ADVICE["data"]
     if restarts_workers:
         what, advice = "the DataLoader starts its workers again", workers.on_restarted_workers(process)
     long_ns, short_ns = (statistics.median(row.time_ns for row in own) for own in (recurring, others))

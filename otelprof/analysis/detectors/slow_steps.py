@@ -21,6 +21,10 @@ def find(run: Run) -> Iterator[Candidate]:
     slow = (incident for incident in every if incident.kind == "slow" and id(incident) not in held_up)
     for (name, cause), group in grouped(slow, lambda incident: (incident.step_name, incident.cause)).items():
         worst, ranks = group[0], sorted({incident.rank for incident in group})
+        if cause == "input" and all(
+            wording.has_usual_inputs_as_large(process, name) for process in run.by_rank[worst.rank]
+        ):
+            continue
         # Each rank's steps that are no longer listed may be the others' too.
         more_lost, more = max(_unlisted(run.by_rank[rank], name, cause) for rank in ranks)
         count = len(group) + more

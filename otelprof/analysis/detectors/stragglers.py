@@ -16,7 +16,7 @@ from otelprof.analysis.wording import duration
 from otelprof.tables.collectives import ranks_in
 from otelprof.tables.merging import merged
 from otelprof.tables.process import Process
-from otelprof.tables.rows import COMPUTING, Row
+from otelprof.tables.rows import COMPUTING, Row, total
 from otelprof.tables.run import Run
 
 # Of a step. Ranks that do the same work differ by less.
@@ -29,7 +29,7 @@ _COMPARED = 16
 _REASONS = {
     "inputs": (
         "has the largest inputs",
-        "Even out the ranks' batches: pack or bucket samples by length, across ranks.",
+        "Even out the ranks' batches. If samples differ in length, pack or bucket them across ranks.",
     ),
     "gc": (
         "is collecting garbage",
@@ -126,7 +126,10 @@ def _late_ranks(steps: Joined, own: list[list[int]], spells: dict[int, range]) -
     )
     is_hosts = on_host > saved / count / 2
     lose, spend = ("loses", "spends") if len(late) == 1 else ("lose", "spend")
-    doing = f"{lose} {duration(on_host)} more to the host" if is_hosts else f"{spend} {growth.describe()}"
+    reason = next(iter(total(process.host_waits_ns for process in late[:_COMPARED])), "core")
+    doing = f"{spend} {growth.describe()}"
+    if is_hosts:
+        doing = f"{lose} {duration(on_host)} more to the host{wording.who_has_the_cores(reason, late[0])}"
     title = (
         f"The others wait {duration(saved / count)} a step for {wording.ranks_called(ranks)}, which {doing}."
     )
@@ -137,16 +140,21 @@ def _late_ranks(steps: Joined, own: list[list[int]], spells: dict[int, range]) -
     what, advice = _blamed(late, steps.processes, is_stage)
     rows = Selection(ranks=tuple(ranks), name=steps.name, steps=numbers)
     if is_hosts:
-        claims = [Claim(structs.replace(rows, part=host_wait("core")), saved, ranks[0])]
+        advice = wording.on_cause(reason, late[0])
+        claims = [Claim(structs.replace(rows, part=host_wait(reason)), saved, ranks[0])]
     else:
+        if (growth.inputs or growth.calls) and not is_stage:
+            advice = _REASONS["inputs"][1]
+        elif not what:
+            advice = growth.advice(late[0], advice)
         claims = growth.claims(saved, rows, ranks[0])
     return Candidate(
         kind="late_rank",
         title=title + what,
-        advice=wording.ADVICE["core"] if is_hosts else advice if what else growth.advice(advice),
+        advice=advice,
         steps=numbers,
         ranks=ranks,
-        subject="core" if is_hosts else growth.subject,
+        subject=reason if is_hosts else growth.subject,
         site=growth.site or None,
         step_name=steps.name,
         claims=claims,
@@ -244,6 +252,9 @@ def _imbalance(steps: Joined, ranks: Sequence[int], least: float) -> Candidate |
     if share < (_LEAST_UNEXPLAINED_SHARE if reason == "unknown" else _LEAST_SHARE):
         return None
     why, advice = _REASONS[reason]
+    # Only workers load ahead.
+    if reason == "data" and not steps.processes[0].loader_workers:
+        advice = wording.on_data(steps.processes[0])
     late_ranks = sorted(steps.processes[at].rank for at in turns)
     numbers = steps.numbers[min(gains)], steps.numbers[max(gains)]
     phases = (reason,) if reason in ("gc", "data") else (*COMPUTING, "other")

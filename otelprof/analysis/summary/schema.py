@@ -107,6 +107,29 @@ class Kind(Struct):
     phase_ns_per_step: dict[str, float]
 
 
+class RolloutLine(Struct):
+    site: Site
+    time_ns: float
+
+
+class Cycle(Struct):
+    """One rollout and the updates that follow it, as the mean of the usual ones."""
+
+    # Its updates. The first of these steps holds the rollout.
+    steps: float
+    # The rollout and all the updates.
+    time_ns: float
+    rollout_ns: float
+    # Of one update.
+    update_ns: float
+    # These two are the rollout's.
+    model_calls: float
+    output_tokens: float
+    # They add up to `time_ns`. Both have the largest first.
+    phase_ns: dict[str, float]
+    rollout_lines: list[RolloutLine]
+
+
 class Device(Struct):
     rank: int
     name: str
@@ -147,6 +170,8 @@ class Steps(Struct):
     modules: list[Module]
     # Empty if all are alike.
     kinds: list[Kind]
+    # Set where a rollout comes once in several updates.
+    cycle: Cycle | None
     # For each process.
     flops_per_second: float | None
     # Of the device's peak. Recomputed activations count as work.

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from otelprof.analysis.remedies import peaks
-from otelprof.analysis.summary import costs, gaps, percentiles
+from otelprof.analysis.summary import costs, cycles, gaps, percentiles
 from otelprof.analysis.summary.schema import Function, Kind, Module, Op, Range, Steps
 from otelprof.tables.groupings import UsualStep
 from otelprof.tables.process import NamedCost, Process
@@ -33,6 +33,7 @@ def figures(name: str, processes: list[Process]) -> Steps:
             _own_ns(process.usual[name]),
         ),
     )
+    with_most_steps = max(processes, key=lambda process: process.usual[name].steps)
     flops = _flops_per_second(usual, busiest)
     peak = processes[0].peak_flops or peaks.peak_flops(processes[0].device_name)
     times, longest = percentiles.of(facts), max(each.longest_ns for each in facts)
@@ -69,7 +70,8 @@ def figures(name: str, processes: list[Process]) -> Steps:
         ranges=_ranges(usual_rows),
         functions=_functions(usual, usual_rows),
         modules=_modules(usual),
-        kinds=_kinds(name, max(processes, key=lambda process: process.usual[name].steps)),
+        kinds=_kinds(name, with_most_steps),
+        cycle=cycles.of_steps(name, with_most_steps),
         flops_per_second=flops or None,
         hfu=flops / peak if flops and peak else None,
         costs=costs.of_step(usual, busiest),
