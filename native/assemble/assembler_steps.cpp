@@ -15,7 +15,8 @@ constexpr Nanos kProvisionalHold = 10 * kSecond;
 // Which phase has the time between a step's last marked phase and its end.
 Phase rest_of(const Step& step) {
   if (!step.phases.saw_backward()) {
-    return step.begin.origin == Origin::Train ? Phase::Other : Phase::Forward;
+    const bool only_loaded = step.begin.first && !step.ran_a_model();
+    return step.begin.origin == Origin::Train || only_loaded ? Phase::Other : Phase::Forward;
   }
   // A compiled optimizer opens no range.
   const bool ended_by_optimizer =

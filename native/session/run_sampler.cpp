@@ -27,10 +27,6 @@ bool runs_an_event_loop(const PythonFunction& function) {
          function.file.ends_with("/asyncio/runners.py");
 }
 
-std::mutex& early_sampler_mutex() {
-  static auto& mutex = *new std::mutex;
-  return mutex;
-}
 EarlySampler* running_early_sampler = nullptr;
 
 }  // namespace
@@ -110,18 +106,25 @@ void GapSampler::sample(const Assembler::OpenSteps& steps, Nanos now) {
   }
 }
 
+// A fork holds this mutex, so that no child inherits it locked.
+std::mutex& EarlySampler::process_mutex() {
+  static std::mutex& mutex = *[] {
+    const auto before = [] {
+      process_mutex().lock();
+      if (running_early_sampler != nullptr) {
+        std::exchange(running_early_sampler, nullptr)->end_thread();
+      }
+    };
+    const auto after = [] { process_mutex().unlock(); };
+    pthread_atfork(before, after, after);
+    return new std::mutex;
+  }();
+  return mutex;
+}
+
 void EarlySampler::start(ReadStacks read_stacks) {
-  static const bool kWatchesForks =
-      0 == pthread_atfork(
-               [] {
-                 early_sampler_mutex().lock();
-                 if (running_early_sampler != nullptr) {
-                   std::exchange(running_early_sampler, nullptr)->end_thread();
-                 }
-               },
-               [] { early_sampler_mutex().unlock(); }, [] { early_sampler_mutex().unlock(); });
-  const std::scoped_lock lock(early_sampler_mutex());
-  if (!kWatchesForks || stopping_ || running_early_sampler != nullptr) {
+  const std::scoped_lock lock(process_mutex());
+  if (stopping_ || running_early_sampler != nullptr) {
     return;
   }
   log_.emplace();
@@ -136,7 +139,7 @@ void EarlySampler::start(ReadStacks read_stacks) {
 }
 
 std::optional<SampleLog> EarlySampler::stop() {
-  const std::scoped_lock lock(early_sampler_mutex());
+  const std::scoped_lock lock(process_mutex());
   if (running_early_sampler == this) {
     running_early_sampler = nullptr;
   }

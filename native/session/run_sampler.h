@@ -63,6 +63,7 @@ class EarlySampler {
   std::optional<SampleLog> stop();
 
  private:
+  static std::mutex& process_mutex();
   void run(const ReadStacks& read_stacks, uint64_t thread);
   void end_thread() { stop_thread(thread_, mutex_, stopping_, stop_requested_); }
 

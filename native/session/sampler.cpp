@@ -113,7 +113,7 @@ void StackSampler::sample(const Assembler::OpenSteps& steps, Nanos now) {
   last_ = due_ = now;
   in_marked_steps_.clear();
   for (const auto& [id, step] : steps) {
-    if (step->begin.origin == Origin::Marked) {
+    if (step->begin.origin == Origin::Marked && !step->begin.tentative) {
       in_marked_steps_.insert(step->begin.python_thread);
     }
   }

@@ -43,7 +43,7 @@ class StackSampler {
   std::function<bool(ThreadId)> is_in_repeated_call_;
   // Autograd's threads run Python only in a backward pass. These have been seen to run it at other times.
   std::set<uint64_t> not_autograds_;
-  // The threads that run a marked step, as of this sample.
+  // The threads that run a marked step which is not tentative, as of this sample.
   std::set<uint64_t> in_marked_steps_;
   bool trains_ = false;
   Nanos start_up_work_ = 0;

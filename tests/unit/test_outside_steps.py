@@ -143,3 +143,10 @@ def test_silence_after_the_loop_is_a_stall_only_until_the_job_has_finished(finis
     stall = Incident("stalled", "train", 100, 2 * 10**12, explanation="no activity", after_loop=True)
     summary = account.check(Run([made_up.made_up({"forward": 10}, [stall], finished=finished)]))
     assert [finding.kind for finding in summary.findings] == kinds
+
+
+def test_rates_leave_out_start_up_and_warming_up():
+    first = made_up.step(0, {"forward": 5100}, name="infer", outcome="warm_up", excess_ns=5000 * MS)
+    rows = [first, *(made_up.step(number, {"forward": 100}, name="infer") for number in range(1, 10))]
+    process = process_of(rows, {}, timed_work={"samples": 80})
+    assert summary_of(process).work_per_second == {"samples": pytest.approx(80)}

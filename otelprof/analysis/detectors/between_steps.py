@@ -7,10 +7,12 @@ from otelprof.analysis.wording import duration
 from otelprof.tables.process import Process
 from otelprof.tables.rows import PAUSES, grouped
 from otelprof.tables.run_lines import RunLine
+from otelprof.tables.site import Site
 
 # Work that was seen in fewer gaps may have been done once, as when a second model is loaded.
 _LEAST_GAPS = 5
-_LEAST_SHARE = 0.2
+# Of all work: that which recurs between steps, and one function's.
+_LEAST_SHARE, _LEAST_FUNCTION_SHARE = 0.2, 0.1
 _LEAST_NS_A_STEP = 1_000_000
 # Fewer samples than this time stands for could be chance.
 _LEAST_SAMPLED_NS = 250_000_000
@@ -32,13 +34,15 @@ def find(process: Process) -> Iterator[Candidate]:
     name = max(names, key=process.timed_steps)
     steps, steps_ns = process.timed_steps(name), sum(map(process.timed_ns, names))
     work_ns = sum(line.time_ns for line in work)
-    least = max(_LEAST_SHARE * (steps_ns + work_ns), _LEAST_NS_A_STEP * steps, _LEAST_SAMPLED_NS)
-    recurring = (line for line in work if line.site and line.gaps >= _LEAST_GAPS)
-    for function, lines in grouped(recurring, lambda line: line.site.whole_function).items():
+    least = max(_LEAST_FUNCTION_SHARE * (steps_ns + work_ns), _LEAST_NS_A_STEP * steps, _LEAST_SAMPLED_NS)
+    recurring = [line for line in work if line.site and line.gaps >= _LEAST_GAPS]
+    if sum(line.time_ns for line in recurring) < _LEAST_SHARE * (steps_ns + work_ns):
+        return
+    for function, lines in grouped(recurring, lambda line: _function_of(line.site)).items():
         if (time := sum(line.time_ns for line in lines)) < least:
             continue
         line = max(lines, key=lambda line: line.time_ns)
-        # A model takes memory to build, and its weights a file to read, which are not all seen as loading.
+        # Much of building a model is in its constructors, which no sample can tell from other code.
         activity = "load" if 4 * _time_in(lines, "load") > time else line.activity
         yield Candidate(
             kind="between_steps",
@@ -52,6 +56,11 @@ def find(process: Process) -> Iterator[Candidate]:
             claims=[Claim(Selection(function=function, part=("between_steps",)), time, process.rank)],
             outside_steps_ns=work_ns,
         )
+
+
+def _function_of(site: Site) -> Site:
+    """A comprehension or a lambda is a part of the function around it."""
+    return Site(site.file, 0, site.function.partition(".<locals>.<")[0])
 
 
 def _time_in(lines: list[RunLine], activity: str) -> int:

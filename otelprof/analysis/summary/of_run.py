@@ -137,13 +137,21 @@ def _wall_time_and_rates(run: Run) -> tuple[dict[str, int], dict[str, float]]:
         # Attempts follow each other, so each counts by its part of the time.
         weight = attempt.parts_ns.get("steps", 0) / working if working else 1
         for own in sessions.values():
-            seconds = sum(each.run_ns["steps"] + each.run_ns["between_steps"] for each in own) / 1e9
+            seconds = sum(map(_steady_ns, own)) / 1e9
             for unit, amount in (each for process in own for each in process.timed_work.items() if seconds):
                 rates[unit] += weight * amount / seconds
     sums = total(each.parts_ns for each in run.attempts)
     parts = {part: int(sums.get(part, 0)) for part in _PARTS if any(each.run_ns for each in run.processes)}
     gaps = {"between_attempts": sum(each.gap_ns for each in run.attempts)} if len(run.attempts) > 1 else {}
     return parts | gaps, dict(rates)
+
+
+def _steady_ns(process: Process) -> float:
+    """The time in and between steps, without what the first ones took to warm up."""
+    warming = sum(row.excess_ns for row in process.overall if row.outcome == "warm_up")
+    # The steps of several threads may overlap, and then add up to more than the clock's time.
+    in_rows = sum(row.time_ns for row in process.working_rows)
+    return process.run_ns["steps"] * (1 - warming / max(in_rows, 1)) + process.run_ns["between_steps"]
 
 
 def _devices(process: Process) -> Iterable[Device]:
