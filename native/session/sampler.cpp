@@ -154,7 +154,10 @@ void StackSampler::watch_loop(Step& step, const ThreadStack& stack, Nanos now) {
                                !step.phases.saw_backward() && step.phases.current() == Phase::Other;
   if (step.progress.is_past_loop) {
     const Site innermost = site_of(stack.frames.front());
-    if (std::exchange(last_innermost_, innermost) != innermost || stack.holds_gil) {
+    const std::optional<Nanos> cpu_time = read_cpu_time_ ? read_cpu_time_(step.root().thread) : std::nullopt;
+    // A thread may be stuck while it holds the GIL, or spin without the GIL while it waits for a device.
+    const bool runs_python = std::exchange(last_cpu_time_, cpu_time) < cpu_time && stack.holds_gil;
+    if (std::exchange(last_innermost_, innermost) != innermost || runs_python) {
       step.progress.last_work_past_loop = now;
     }
   }

@@ -13,12 +13,14 @@ namespace otelprof {
 class StackSampler {
  public:
   StackSampler(RunLines& run_lines, ReadStacks read_stacks, ReadWorker read_worker,
-               std::function<bool(ThreadId)> is_inside_op, std::function<bool(ThreadId)> is_in_repeated_call)
+               std::function<bool(ThreadId)> is_inside_op, std::function<bool(ThreadId)> is_in_repeated_call,
+               ReadCpuTime read_cpu_time)
       : run_lines_(run_lines),
         read_stacks_(std::move(read_stacks)),
         read_worker_(std::move(read_worker)),
         is_inside_op_(std::move(is_inside_op)),
-        is_in_repeated_call_(std::move(is_in_repeated_call)) {}
+        is_in_repeated_call_(std::move(is_in_repeated_call)),
+        read_cpu_time_(std::move(read_cpu_time)) {}
 
   void sample(const Assembler::OpenSteps& steps, Nanos now);
   // The sampled time in which start-up has done more than import, or wait for child processes, since an
@@ -41,6 +43,8 @@ class StackSampler {
   std::function<bool(ThreadId)> is_inside_op_;
   // No event shows such a call of a model while it runs.
   std::function<bool(ThreadId)> is_in_repeated_call_;
+  // It may be empty.
+  ReadCpuTime read_cpu_time_;
   // Autograd's threads run Python only in a backward pass. These have been seen to run it at other times.
   std::set<uint64_t> not_autograds_;
   // The threads that run a marked step which is not tentative, as of this sample.
@@ -49,7 +53,9 @@ class StackSampler {
   Nanos start_up_work_ = 0;
   // The latest sample of a backward pass or an optimizer lay in a loop that is known.
   bool knows_loop_ = true;
+  // Of the latest sample past the loop.
   Site last_innermost_;
+  std::optional<Nanos> last_cpu_time_;
   Nanos last_ = 0;
   Nanos due_ = 0;
   Nanos worker_due_ = 0;

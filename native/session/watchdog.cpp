@@ -45,7 +45,7 @@ Watchdog::Watchdog(Converter& converter, Planner& planner, StepControls controls
       planner_(planner),
       controls_(std::move(controls)),
       sampler_(converter.run_lines(), controls_.read_stacks, controls_.read_worker, controls_.is_inside_op,
-               controls_.is_in_repeated_call),
+               controls_.is_in_repeated_call, controls_.read_cpu_time),
       gap_sampler_(converter.run_lines(), controls_.read_stacks, controls_.is_inside_op,
                    controls_.read_cpu_time),
       stall_after_(stall_after) {}

@@ -150,3 +150,19 @@ def test_rates_leave_out_start_up_and_warming_up():
     rows = [first, *(made_up.step(number, {"forward": 100}, name="infer") for number in range(1, 10))]
     process = process_of(rows, {}, timed_work={"samples": 80})
     assert summary_of(process).work_per_second == {"samples": pytest.approx(80)}
+
+
+@pytest.mark.parametrize(("running_ms", "shares"), [(2000, [0.75]), (100, [])])
+def test_a_library_s_call_that_is_often_seen_running_is_work_throughout(running_ms, shares):
+    library = Site("/site-packages/numpy/fromnumeric.py", 1, "sort")
+    lines = (
+        sampled(HANDLE, ms, activity, gaps=50, library=library)
+        for ms, activity in ((running_ms, "run"), (6000 - running_ms, "wait"))
+    )
+    assert [finding.share for finding in summary_of(server(*lines)).findings] == pytest.approx(shares)
+
+
+def test_a_stall_in_start_up_is_left_to_the_finding_that_explains_it():
+    stall = Incident("stalled", "train", 0, 1, 70_000 * MS, explanation="no activity")
+    summary = summary_of(trainer(sampled(PREPARE, 70_000), incidents=[stall]))
+    assert [finding.kind for finding in summary.findings] == ["start_up"]

@@ -24,11 +24,7 @@ def find(process: Process) -> Iterator[Candidate]:
     # Training steps follow each other with no gap.
     names = [name for name in process.steps if name != "window" and process.timed_steps(name)]
     names = [name for name in names if name != "train"] or names
-    work = [
-        line
-        for line in process.run_lines.get("between_steps", ())
-        if line.activity in _WORK and line.phase not in PAUSES
-    ]
+    work = _work_among(process.run_lines.get("between_steps", []))
     if not (names and work):
         return
     name = max(names, key=process.timed_steps)
@@ -56,6 +52,18 @@ def find(process: Process) -> Iterator[Candidate]:
             claims=[Claim(Selection(function=function, part=("between_steps",)), time, process.rank)],
             outside_steps_ns=work_ns,
         )
+
+
+def _work_among(lines: list[RunLine]) -> list[RunLine]:
+    """A thread in a library's C code seems to wait while it is off its core. So a call that is often seen
+    running is work throughout.
+    """
+    work = []
+    unpaused = (line for line in lines if line.phase not in PAUSES)
+    for (_, library_site), own in grouped(unpaused, lambda line: (line.site, line.library_site)).items():
+        often_runs = library_site and 4 * _time_in(own, "run") > _time_in(own, "wait")
+        work += [line for line in own if line.activity in _WORK or (often_runs and line.activity == "wait")]
+    return work
 
 
 def _function_of(site: Site) -> Site:

@@ -41,6 +41,9 @@ def find(run: Run) -> Iterator[Candidate]:
         errors, stalls = (
             [pair for pair in survived if pair[1].kind == kind] for kind in ("error", "stalled")
         )
+        if stalls and any(start_up.find(run)):
+            # That finding has this time, and says what took it.
+            stalls = [pair for pair in stalls if not _was_in_start_up(*pair)]
         for finding in (
             *endings,
             *_failed_requests(processes, errors),
@@ -101,6 +104,11 @@ def _was_last_work(process: Process, incident: Incident, is_awaited: bool) -> bo
         and not incident.waits_for_ranks
         and not is_awaited
     )
+
+
+def _was_in_start_up(process: Process, incident: Incident) -> bool:
+    first_steps = (row for row in process.overall if row.outcome == "start_up")
+    return any((row.name, row.number) == (incident.step_name, incident.number) for row in first_steps)
 
 
 def _was_told_to_stop(incident: Incident) -> bool:
