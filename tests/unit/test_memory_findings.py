@@ -76,6 +76,11 @@ def test_the_advice_follows_from_the_moment_of_the_failure(phase, calls, advice)
     assert "step 2" not in found.title
 
 
+def test_a_smaller_batch_is_not_advised_on_a_host_where_that_batch_had_fitted():
+    found = failing(usual_rows(), FailedAllocation("cpu", MIB), phase="forward", input_shape="[8, 16]")
+    assert "what has grown" in found.advice
+
+
 @pytest.mark.parametrize(("counted_mib", "largest"), [(150, 76), (900, None)])
 def test_the_largest_batch_is_given_only_if_the_recorded_step_explains_the_peak(counted_mib, largest):
     process = of_rows(

@@ -199,7 +199,10 @@ def _of_allocation(process: Process, incident: Incident, failed: FailedAllocatio
     if capacity and needed > (capacity if cause == "others" else capacity - outside):
         return _of_large_model(process, needed)
     if size <= _LEAST_SHARE * (capacity or max(room, held.at_failure - held.at_first)):
-        return Reason(_in_this_step(incident, held, failed), _on_usual_step(incident, peak, failed))
+        advice = _on_usual_step(incident, peak, failed)
+        if failed.device == "cpu" and _is_like_earlier_steps(process, incident):
+            advice = "Earlier steps had fitted. Look for what has grown since, or give the job more memory."
+        return Reason(_in_this_step(incident, held, failed), advice)
     if cause == "batch":
         usual = process.usual[incident.step_name]
         return Reason(
@@ -219,6 +222,13 @@ def _of_allocation(process: Process, incident: Incident, failed: FailedAllocatio
         f" Another {format_bytes(round(size))} were reserved but unused, in pieces that were too small.",
         on_fragments(process),
     )
+
+
+def _is_like_earlier_steps(process: Process, incident: Incident) -> bool:
+    usual = process.usual.get(incident.step_name)
+    if usual is None or not usual.steps or incident.phase in ("eval", "checkpoint"):
+        return False
+    return elements_in(incident.input_shape) <= elements_in(usual.input_shape)
 
 
 def _of_large_model(process: Process, needed: int) -> Reason:
