@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from otelprof.tables.process import Process
+from otelprof.tables.rows import Line, Row, total
 from otelprof.tables.site import NO_SITE, Site
 
 # By change, what it is made to. Other changes are made to the loop, and so to the trainer if there is one.
@@ -43,6 +44,15 @@ _OLDER_OPTIONS = {
     "activation_checkpointing": "gradient_checkpointing=False",
     "train_sampling_strategy": "group_by_length=True",
 }
+# Fewer samples than this time stands for could all have fallen at the edge of a phase.
+_LEAST_TRAINING_NS = 50_000_000
+# Where a thread is while its loader picks the samples, or waits for its workers.
+_LOADERS_OWN_FILES = (
+    "/torch/utils/data/dataloader.py",
+    "/torch/utils/data/sampler.py",
+    "/selectors.py",
+    "/threading.py",
+)
 
 
 class Edit(NamedTuple):
@@ -73,6 +83,9 @@ def edit_for(process: Process, change: str, number: int | str = "N") -> Edit:
     built, trainer = process.built.get(role), process.built.get("trainer")
     if built is None:
         return Edit()
+    # A framework that is not known here has built it within the call that trains.
+    if built.library not in ("", framework(process)) and runs_the_loop(process, built.site):
+        return Edit()
     option = OPTIONS.get(built.library, {}).get(change, "")
     if (argument := option.partition("=")[0]) in built.missing_arguments:
         option = _OLDER_OPTIONS.get(argument, "")
@@ -90,3 +103,27 @@ def edit_for(process: Process, change: str, number: int | str = "N") -> Edit:
             # PPO's policy sets this `eps` only where it is given no options.
             option = option.replace("True", 'True, "eps": 1e-5')
     return Edit(built.site, option.replace("{}", str(number)), receiver)
+
+
+def lines_that_train(usual: Row) -> set[Site]:
+    """The lines that have a third of the time in the backward pass and the optimizer.
+
+    A few samples near a phase's edge are counted in the wrong phase, so having some there proves nothing.
+    """
+    times = total(
+        {line.site: line.time_ns}
+        for line in usual.lines
+        if not line.thread and (line.phase == "optimizer" or (line.phase == "backward" and line.in_model))
+    )
+    by_the_clock = usual.phases_ns.get("backward", 0) + usual.phases_ns.get("optimizer", 0)
+    return {site for site, time in times.items() if time > max(by_the_clock / 3, _LEAST_TRAINING_NS)}
+
+
+def runs_the_loop(process: Process, site: Site) -> bool:
+    """Other work at such a line is that of a library's loop, as under `fit()`, and the line has no edit."""
+    return any(site in lines_that_train(usual) for usual in process.usual.values())
+
+
+def only_asks_for_a_batch(line: Line) -> bool:
+    """As the `for` line over a loader does."""
+    return line.phase == "data" and line.inner.file.endswith(_LOADERS_OWN_FILES)

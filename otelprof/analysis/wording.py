@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 
 from otelprof._native import format_bytes as format_bytes
 from otelprof._native import format_duration
-from otelprof.analysis import contention, workers
+from otelprof.analysis import contention, edits, workers
 from otelprof.tables.incidents import Incident
 from otelprof.tables.memory import elements_in
 from otelprof.tables.merging import merged
@@ -92,6 +92,8 @@ def on_slow_step(incident: Incident, process: Process) -> str:
     cause = incident.detail or incident.cause
     if cause == "unknown" and not process.torch_version:
         return to_see_lines(process)
+    if cause == "code" and edits.framework(process) and edits.runs_the_loop(process, incident.site):
+        return f"That time is inside {edits.framework(process)}. Open its trace to see the stack there."
     if cause == "new_workers":
         return workers.on_restarted_workers(process)
     # A rare wait is that of a few samples, which says nothing of the number of workers.

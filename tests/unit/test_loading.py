@@ -3,7 +3,7 @@
 import pytest
 from support.made_up import MS, line, made_up, of_rows, step
 
-from otelprof.analysis.detectors import checkpoints, hot_code, restarts
+from otelprof.analysis.detectors import checkpoints, hot_code, periodic, restarts
 from otelprof.tables.memory import Memory
 from otelprof.tables.process import Built
 from otelprof.tables.rows import WorkerLine
@@ -151,3 +151,21 @@ def test_how_often_to_save_after_a_restart(step_ms, every, save_ms, advice):
     ]
     (found,) = restarts.find(Run(attempts))
     assert advice in found.advice
+
+
+def test_what_an_unknown_framework_builds_as_it_trains_has_no_line():
+    lines = [line(LOOP, 30, "data"), line(LOOP, 10, "backward", in_model=True)]
+    found = starved(30, lines=lines, built={"loader": Built(LOOP, "unknown_framework", "DataLoader")})
+    assert found.site is None
+    assert "train.py:30" not in found.title + found.advice
+
+
+def test_a_cost_that_recurs_inside_a_frameworks_loop_is_not_put_down_to_the_call_of_that_loop():
+    def row(number):
+        logging = 40 if number % 10 == 0 else 1
+        lines = [line(LOOP, logging), line(LOOP, 10, "backward", in_model=True)]
+        return step(number, {"other": logging, "backward": 10}, lines=lines)
+
+    (found,) = periodic.find(of_rows(map(row, range(200))))
+    assert found.site is None
+    assert found.title.endswith("more outside the model.")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from otelprof.analysis import wording
+from otelprof.analysis import edits, wording
 from otelprof.analysis.claims.candidate import Claim, Selection, spread
 from otelprof.analysis.wording import duration
 from otelprof.tables.process import Process
@@ -78,14 +78,21 @@ def rises_from_work(before: Row, after: Row) -> dict[str, float]:
     }
 
 
-def _sites(row: Row) -> dict[Site, float]:
-    lines = (line for line in row.lines if not line.thread and line.phase != "collective")
+def _sites(row: Row, loops: set[Site]) -> dict[Site, float]:
+    """Without the lines that only call a library's loop or its loader, which have nothing to edit."""
+    lines = (
+        line
+        for line in row.lines
+        if not (line.thread or line.phase == "collective" or edits.only_asks_for_a_batch(line))
+        and not (line.site in loops and line.phase in ("other", "data") and not line.in_model)
+    )
     return row.means(total({line.site: line.time_ns} for line in lines))
 
 
 def _grown_line(before: Row, after: Row, only_new: bool) -> tuple[Site, float]:
     """The line that has grown most in the function that has, and the growth of that function."""
-    old, new = _sites(before), _sites(after)
+    loops = edits.lines_that_train(before) | edits.lines_that_train(after)
+    old, new = _sites(before, loops), _sites(after, loops)
     if only_new:
         new = {site: time for site, time in new.items() if time > 2 * old.get(site, 0)}
     old_by_function = total({site.whole_function: time} for site, time in old.items())

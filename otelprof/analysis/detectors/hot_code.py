@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from otelprof.analysis import wording, workers
+from otelprof.analysis import edits, wording, workers
 from otelprof.analysis.claims.candidate import Candidate, Claim, Selection
 from otelprof.analysis.detectors import loading
 from otelprof.analysis.detectors.loading import LEAST_SAMPLED_NS
@@ -73,7 +73,7 @@ def _in_phases(usual: Row, process: Process) -> Iterator[Candidate]:
 
 def _editable_lines(usual: Row) -> list[Line]:
     """A line that also runs the backward pass or the optimizer calls a library's loop, as `fit()` does."""
-    loops = loading.lines_that_train(usual)
+    loops = edits.lines_that_train(usual)
     return [line for line in usual.lines if not line.thread and line.site not in loops]
 
 

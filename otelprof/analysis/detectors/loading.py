@@ -5,40 +5,26 @@ from collections.abc import Iterable
 from otelprof.analysis import edits, workers
 from otelprof.tables.incidents import Incident, StuckWorker
 from otelprof.tables.process import Process
-from otelprof.tables.rows import Line, Row, WorkerLine, grouped, total
+from otelprof.tables.rows import Line, Row, WorkerLine, grouped
 from otelprof.tables.site import NO_SITE, Site
 
 # Fewer samples than this time stands for could be chance.
 LEAST_SAMPLED_NS = 150_000_000
 _SHOWN_FRAMES = 4
-_LOADERS_OWN_FILES = ("/torch/utils/data/dataloader.py", "/torch/utils/data/sampler.py")
 
 
 def where(process: Process, usual: Row) -> tuple[str, Site]:
     """Sentences on what the wait for data goes into, and the line to look at."""
     text, site = _in_workers(usual) if process.loader_workers else _in_own_thread(process, usual)
     loader, dataset = process.built.get("loader"), process.built.get("dataset")
+    built_at = edits.edit_for(process, "workers").site
     if not site and dataset and dataset.site and not dataset.library:
         return f" Samples are made at {dataset.site}.", dataset.site
-    if loader and loader.site and (not site or site.is_installed):
+    if loader and built_at and (not site or site.is_installed):
         is_trainers = loader.library and loader.library == edits.framework(process)
-        text += f" The {'trainer' if is_trainers else 'loader'} is built at {loader.site.place()}."
-        site = site or loader.site
+        text += f" The {'trainer' if is_trainers else 'loader'} is built at {built_at.place()}."
+        site = site or built_at
     return text, site
-
-
-def lines_that_train(usual: Row) -> set[Site]:
-    """The lines that have a third of the time in the backward pass and the optimizer.
-
-    A few samples near a phase's edge are counted in the wrong phase, so having some there proves nothing.
-    """
-    times = total(
-        {line.site: line.time_ns}
-        for line in usual.lines
-        if not line.thread and (line.phase == "optimizer" or (line.phase == "backward" and line.in_model))
-    )
-    by_the_clock = usual.phases_ns.get("backward", 0) + usual.phases_ns.get("optimizer", 0)
-    return {site for site, time in times.items() if 3 * time > max(by_the_clock, LEAST_SAMPLED_NS)}
 
 
 def _calls(line: Line | WorkerLine) -> str:
@@ -50,12 +36,12 @@ def _in_own_thread(process: Process, usual: Row) -> tuple[str, Site]:
     sampled = sum(line.time_ns for line in lines)
     if process.loader_workers is not None:
         # The loop only asks its loader for a batch, and has nothing to edit.
-        loops = {site.whole_function for site in lines_that_train(usual)}
+        loops = {site.whole_function for site in edits.lines_that_train(usual)}
         lines = [
             line
             for line in lines
             if line.site.is_installed
-            or not (line.site.whole_function in loops or line.inner.file.endswith(_LOADERS_OWN_FILES))
+            or not (line.site.whole_function in loops or edits.only_asks_for_a_batch(line))
         ]
     functions = grouped(lines, lambda line: line.site.whole_function).values()
     costliest = max(functions, key=lambda own: sum(line.time_ns for line in own), default=[])
