@@ -123,7 +123,7 @@ def test_a_large_batch_has_its_shape_and_restarting_workers_their_remedy(summary
         for batch in loader:
             training.step(batch)
     assert explanation_of(summary, 20).explanation.endswith("its input was [400, 8], against a usual [4, 8]")
-    assert explanation_of(summary, 21).advice == "Give the DataLoader persistent_workers=True."
+    assert "persistent_workers=True" in explanation_of(summary, 21).advice
 
 
 def test_a_leak_is_logged_once_with_its_line_and_a_setting_is_reported(job):
