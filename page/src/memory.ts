@@ -55,8 +55,8 @@ function sentences(peak: Peak): string {
   const drawn = Math.max(...peak.curve.map(([, sizes]) => sum(sizes)));
   return [
     `Tensors peaked at ${bytes(peak.bytes)} on ${peak.device}${drawn < 0.98 * peak.bytes ? `. The recorded step reached ${bytes(drawn)}` : ""}${when}.`,
-    peak.largest_batch && `A batch of about ${count(peak.largest_batch)} would fit.`,
-    saved.length > 0 && `The peak would fall by about ${saved.join(", or ")}.`,
+    peak.largest_batch && `At most a batch of ${count(peak.largest_batch)} would fit.`,
+    saved.length > 0 && `The peak would fall by up to ${saved.join(", or ")}.`,
   ]
     .filter(Boolean)
     .join(" ");
