@@ -32,7 +32,8 @@ EarlySampler* running_early_sampler = nullptr;
 }  // namespace
 
 RunLine run_line_of(const ThreadStack& stack, bool is_running, Nanos time) {
-  RunLine line{.activity = is_running ? Activity::Run : Activity::Wait, .time = time, .lead = time};
+  const Activity running = stack.holds_gil ? Activity::Run : Activity::Native;
+  RunLine line{.activity = is_running ? running : Activity::Wait, .time = time, .lead = time};
   if (const PythonFrame& innermost = stack.frames.front(); !innermost.function->is_users) {
     line.library_site = site_of(innermost);
   }

@@ -3,8 +3,8 @@
 
 #include <doctest/doctest.h>
 
-#include "tests/job.h"
 #include "session/run_sampler.h"
+#include "tests/job.h"
 
 namespace otelprof::testing {
 namespace {
@@ -75,6 +75,20 @@ TEST_CASE("a wait is work only inside a request's span") {
   CHECK(server.time_at("between_steps", 1, Activity::Wait) == kSecond);
   CHECK(server.time_at("between_steps", 2, Activity::Blocked) == 300_ms);
   CHECK(server.time_at("between_steps", 3, Activity::Blocked) == 200_ms);
+}
+
+TEST_CASE("a wait for the device to finish a step is not between steps") {
+  SampledServer server;
+  for (int request = 0; request < 11; ++request) {
+    Step step({server.now, 1, "infer"}, {.origin = Origin::Marked});
+    step.root().end = server.now;
+    server.spend(50_ms, 1);
+    step.gpu.timing.end = server.now;
+    server.spend(20_ms, 2);
+    server.lines.add(step, 0);
+  }
+  CHECK(server.time_at("between_steps", 1) == 0);
+  CHECK(server.time_at("between_steps", 2) == 200_ms);
 }
 
 TEST_CASE("a span that holds many steps waits for its client between them") {

@@ -89,7 +89,9 @@ void LineSums::add(const LineSums& other) {
 void SampleLog::add(Nanos time, const RunLine& line) {
   if (stretches_.size() == kMaxLogStretches) {
     // Merging the closest two blurs the least time.
-    const auto joined_length = [](auto first) { return std::next(first)->span.end - first->span.start; };
+    const auto joined_length = [](const auto& first) {
+      return std::next(first)->span.end - first->span.start;
+    };
     auto closest = stretches_.begin();
     for (auto first = closest; std::next(first) != stretches_.end(); ++first) {
       closest = joined_length(first) < joined_length(closest) ? first : closest;
@@ -165,7 +167,9 @@ void RunLines::add(const Step& step, Nanos unix_offset) {
     thread.request_unix_start = parent.unix_start;
     thread.request_end = 0;
   }
-  const LineSums own = thread.log.take_until(root.end);
+  // Until the device has finished a marked step, the host only waits for it or works beside it.
+  const Nanos end = last_was_training_ ? root.end : std::max(root.end, step.gpu.timing.end);
+  const LineSums own = thread.log.take_until(end);
   if (step.begin.first && !step.begin.remainder) {
     start_up_.add(own);
   }

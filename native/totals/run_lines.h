@@ -16,13 +16,15 @@ enum class Activity : uint8_t {
   // It builds a model, or reads its weights.
   Load,
   Run,
+  // It runs without the GIL, as it also does while it spins for a device.
+  Native,
   // It waits inside a request's span.
   Blocked,
   Wait,
   // It waits while another thread stands for the process. Such a sample counts only inside a request.
   WaitAside
 };
-inline constexpr std::array kActivityLabels{"import", "load", "run", "blocked", "wait", "wait"};
+inline constexpr std::array kActivityLabels{"import", "load", "run", "native", "blocked", "wait", "wait"};
 
 struct RunLine {
   // Empty where no line of the user's is at work.

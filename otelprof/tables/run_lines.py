@@ -13,8 +13,8 @@ class RunLine(Struct, array_like=True, gc=False):
     # The innermost line, if that is a library's and stands out among those that `site` has called.
     library_site: Site
     phase: str
-    # `import`; `load`, which builds a model or reads its weights; `run`; `blocked`, which is a wait inside a
-    # request's span; or `wait`.
+    # `import`; `load`, which builds a model or reads its weights; `run`; `native`, which runs without the
+    # GIL; `blocked`, which is a wait inside a request's span; or `wait`.
     activity: str
     time_ns: int
     # The number of gaps between steps in which the line was seen.

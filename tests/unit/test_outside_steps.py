@@ -166,3 +166,9 @@ def test_a_stall_in_start_up_is_left_to_the_finding_that_explains_it():
     stall = Incident("stalled", "train", 0, 1, 70_000 * MS, explanation="no activity")
     summary = summary_of(trainer(sampled(PREPARE, 70_000), incidents=[stall]))
     assert [finding.kind for finding in summary.findings] == ["start_up"]
+
+
+@pytest.mark.parametrize(("activity", "kinds"), [("native", []), ("run", ["between_steps"])])
+def test_a_call_that_may_wait_for_an_untimed_gpu_is_no_work(activity, kinds):
+    summary = summary_of(server(sampled(HANDLE, 6000, activity, gaps=99), device_name="H100"))
+    assert [finding.kind for finding in summary.findings] == kinds

@@ -17,7 +17,7 @@ _LEAST_NS_A_STEP = 1_000_000
 # Fewer samples than this time stands for could be chance.
 _LEAST_SAMPLED_NS = 250_000_000
 # A wait counts only inside a request's span. Any other may be for the next request.
-_WORK = ("load", "run", "blocked")
+_WORK = ("load", "run", "native", "blocked")
 
 
 def find(process: Process) -> Iterator[Candidate]:
@@ -25,6 +25,8 @@ def find(process: Process) -> Iterator[Candidate]:
     names = [name for name in process.steps if name != "window" and process.timed_steps(name)]
     names = [name for name in names if name != "train"] or names
     work = _work_among(process.run_lines.get("between_steps", []))
+    if process.device_name and not all(process.usual[name].is_paced for name in names):
+        work = [line for line in work if not _may_await_device(line)]
     if not (names and work):
         return
     name = max(names, key=process.timed_steps)
@@ -61,9 +63,15 @@ def _work_among(lines: list[RunLine]) -> list[RunLine]:
     work = []
     unpaused = (line for line in lines if line.phase not in PAUSES)
     for (_, library_site), own in grouped(unpaused, lambda line: (line.site, line.library_site)).items():
-        often_runs = library_site and 4 * _time_in(own, "run") > _time_in(own, "wait")
+        often_runs = library_site and 4 * _time_in(own, "run", "native") > _time_in(own, "wait")
         work += [line for line in own if line.activity in _WORK or (often_runs and line.activity == "wait")]
     return work
+
+
+def _may_await_device(line: RunLine) -> bool:
+    """Where the device's end of a step is not known, `output.cpu()` may only be waiting for that step."""
+    calls_torch = not line.library_site or "/torch/" in line.library_site.file
+    return calls_torch and line.activity not in ("run", "load")
 
 
 def _function_of(site: Site) -> Site:
@@ -71,8 +79,8 @@ def _function_of(site: Site) -> Site:
     return Site(site.file, 0, site.function.partition(".<locals>.<")[0])
 
 
-def _time_in(lines: list[RunLine], activity: str) -> int:
-    return sum(line.time_ns for line in lines if line.activity == activity)
+def _time_in(lines: list[RunLine], *activities: str) -> int:
+    return sum(line.time_ns for line in lines if line.activity in activities)
 
 
 def _on_what(line: RunLine, activity: str) -> str:

@@ -9,6 +9,7 @@ from otelprof.tables.process import Process
 from otelprof.tables.rows import grouped, total
 from otelprof.tables.run import Run
 from otelprof.tables.run_lines import RunLine
+from otelprof.tables.site import Site
 
 _LEAST_SHARE = 0.2
 # Nobody would edit a job to save less, once a run.
@@ -83,10 +84,7 @@ def _changeable(process: Process) -> Costliest | None:
     """Leaves out what the user cannot shorten: imports, and waits for other ranks or for a first request."""
     lines = process.run_lines.get("start_up", [])
     imports = sum(line.time_ns for line in lines if line.activity == "import")
-    later = (line for part, own in process.run_lines.items() if part != "start_up" for line in own)
-    awaits_requests = {
-        line.site for line in later if line.activity == "wait" and "train" not in process.steps
-    }
+    awaits_requests = set() if "train" in process.steps else _idle_lines(process)
     cost = _costliest(
         [
             line
@@ -108,6 +106,17 @@ def _changeable(process: Process) -> Costliest | None:
     time = min(round(cost.time_ns - in_any_step), process.run_ns.get("start_up", 0))
     least = _LEAST_COMPILE_NS if cost.line.phase == "compile" else _LEAST_NS
     return Costliest(cost.line, time) if time >= max(least, imports / 2) else None
+
+
+def _idle_lines(process: Process) -> set[Site]:
+    """The lines at which it mostly waits between its steps, and after them."""
+    idle = set()
+    for part in ("between_steps", "after_last_step"):
+        waits = total(
+            {line.site: line.time_ns} for line in process.run_lines.get(part, ()) if line.activity == "wait"
+        )
+        idle |= {site for site, time in waits.items() if 4 * time > sum(waits.values())}
+    return idle
 
 
 def _waits_for_ranks(line: RunLine) -> bool:

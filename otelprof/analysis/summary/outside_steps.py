@@ -23,9 +23,12 @@ def lines(run: Run) -> dict[str, list[PartLine]]:
         sessions = list(grouped(timed, lambda process: (process.rank, process.host, process.pid)).values())
         read = sessions[:: max(math.ceil(len(sessions) / _READ_PROCESSES), 1)]
         for process in (process for own in read for process in own):
-            for part, _, place, cost in process.profile.rows(with_usual_steps=False):
+            for part, row, place, cost in process.profile.rows(with_usual_steps=False):
                 if part != "steps" and (place.site or place.library_site or place.phase == "import"):
-                    parts[part][place.site, place.library_site, place.phase] += cost.host_ns / len(read)
+                    # A window's clock calls any work a forward pass.
+                    is_guess = row and row.name == "window" and place.phase == "forward"
+                    phase = "other" if is_guess else place.phase
+                    parts[part][place.site, place.library_site, phase] += cost.host_ns / len(read)
     return {part: _costliest(times) for part, times in parts.items()}
 
 
