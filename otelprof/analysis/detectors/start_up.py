@@ -105,7 +105,7 @@ def _changeable(process: Process) -> Costliest | None:
     )
     time = min(round(cost.time_ns - in_any_step), process.run_ns.get("start_up", 0))
     least = _LEAST_COMPILE_NS if cost.line.phase == "compile" else _LEAST_NS
-    return Costliest(cost.line, time) if time >= max(least, imports / 2) else None
+    return Costliest(cost.line, time) if time >= max(least, imports) else None
 
 
 def _idle_lines(process: Process) -> set[Site]:
