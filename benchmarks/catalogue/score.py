@@ -69,7 +69,9 @@ def run(effort):
     for name, case in chosen.items():
         summary = summarise(case)
         if case.cause:
-            is_right = bool(re.search(case.cause, f"{summary.verdict} {summary.advice}"))
+            # Larger inputs may be intended, so any change that would save time comes before them.
+            mentions = [finding.title for finding in summary.findings if finding.kind == "more_work"]
+            is_right = bool(re.search(case.cause, " ".join([summary.verdict, summary.advice, *mentions])))
             found += is_right
         else:
             slow = sum(

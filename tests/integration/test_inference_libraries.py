@@ -98,6 +98,7 @@ def test_generating_in_a_training_step_is_a_rollout(record):
         model.generate(torch.ones(1, 3, dtype=torch.long), max_new_tokens=2)
         training.step()
     assert ([step.name for step in run.steps], "prefill" in run.phases()) == (["train"], False)
+    assert run.summary["work"] == {"input_tokens": 3, "output_tokens": 2}
 
 
 def test_encode_is_one_step_however_many_batches_it_has(record):

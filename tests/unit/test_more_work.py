@@ -117,6 +117,16 @@ def test_a_rollout_that_slows_is_found_though_most_steps_have_none():
     assert (finding.kind, finding.site, finding.steps[0]) == ("regression", ENVIRONMENT, 800)
 
 
+def test_an_op_in_which_a_recorded_step_waited_for_a_core_is_not_named():
+    def loading(number):
+        row = noisy(number, {"data": 1 if number < 100 else 30, "forward": 20}, waits_ns={"core": 8 * MS})
+        row.ops_ns = {1: {"aten::mm": 2 * MS}, 150: {"aten::mm": 10 * MS}}.get(number, {})
+        return row
+
+    (finding,) = found_in(map(loading, range(200)))
+    assert finding.title.endswith("more in data.")
+
+
 def test_a_drift_names_the_op_that_grows_and_the_collective_that_adds_its_hooks():
     def hooked(number):
         ops = {"aten::mm": 4 * MS, "torch::autograd::AccumulateGrad": number * MS // 80}

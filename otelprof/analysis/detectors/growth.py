@@ -114,6 +114,8 @@ def _grown_op(before: Row, after: Row, only_new: bool) -> tuple[str, float]:
     if only_new:
         new = {op: time for op, time in new.items() if time > 2 * old.get(op, 0)}
     op, rise = largest_rise(old, new) if old else ("", 0)
+    # Few steps have their ops, and a wait for the host may have fallen within any one op.
+    rise -= after.waited_ns / max(after.steps, 1)
     # The op around a backward node runs that node's hooks.
     return op.replace("autograd::engine::evaluate_function: ", "the hooks of "), rise
 
