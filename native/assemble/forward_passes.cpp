@@ -75,6 +75,19 @@ void ForwardPasses::on(Step& step, Nanos time, const ModelCall& call) {
   }
 }
 
+void ForwardPasses::begin_run(Step& step, Nanos time, const ModelCall& call) {
+  PassState& state = step.passes;
+  state.in_forward ? step.phases.claim(time, Phase::Forward) : step.phases.settle(time);
+  state.run = state.switched ? *state.switched : step.phases.mark(time);
+  state.run_module = call.module;
+  state.no_grad_passes_before_run = step.counts.no_grad_passes;
+  state.fetches_since_call = state.switched ? state.fetches_since_call : 0;
+  if (step.begin.origin == Origin::Train) {
+    Runs& runs = model_of(step, call.module).runs;
+    state.run_is_rollout = runs.begin(place_in_loop(step), step.begin.first, call, updates_[step.begin.loop]);
+  }
+}
+
 void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
   PassState& state = step.passes;
   if (state.run) {
@@ -82,16 +95,7 @@ void ForwardPasses::on_no_grad(Step& step, Nanos time, const ModelCall& call) {
     step.phases.claim(time, Phase::NoGrad);
     step.evidence.settle_samples(Phase::NoGrad);
   } else {
-    state.in_forward ? step.phases.claim(time, Phase::Forward) : step.phases.settle(time);
-    state.run = state.switched ? *state.switched : step.phases.mark(time);
-    state.run_module = call.module;
-    state.no_grad_passes_before_run = step.counts.no_grad_passes;
-    state.fetches_since_call = state.switched ? state.fetches_since_call : 0;
-    if (step.begin.origin == Origin::Train) {
-      Runs& runs = model_of(step, call.module).runs;
-      state.run_is_rollout =
-          runs.begin(place_in_loop(step), step.begin.first, call, updates_[step.begin.loop]);
-    }
+    begin_run(step, time, call);
   }
   state.run_calls += call.module == state.run_module ? 1 : 0;
   state.run_fetched = std::exchange(state.fetches_since_call, 0) > 0 || state.fetched_for_run;

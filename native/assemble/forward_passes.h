@@ -33,6 +33,7 @@ class ForwardPasses {
   };
 
   Model& model_of(const Step& step, uint64_t module);
+  void begin_run(Step& step, Nanos time, const ModelCall& call);
   void on_no_grad(Step& step, Nanos time, const ModelCall& call);
   [[nodiscard]] bool may_evaluate(const Step& step) const { return trains_ && !step.begin.first; }
 

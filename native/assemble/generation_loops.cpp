@@ -8,7 +8,7 @@ constexpr size_t kMaxGenerationLoops = 1024;
 constexpr int64_t kPassesWithCache = 2;
 constexpr int64_t kPassesWithoutCache = 3;
 // An expanded tensor can claim more tokens than a sum could hold.
-constexpr int64_t kLargestDimension = int64_t{1} << 24U;
+constexpr int64_t kLargestDimension = 16'000'000;
 
 }  // namespace
 

@@ -14,7 +14,7 @@ namespace otelprof {
 class Updates {
  public:
   static int64_t rows_of(const ModelCall& call) {
-    constexpr int64_t kMostRows = int64_t{1} << 24U;
+    constexpr int64_t kMostRows = 16'000'000;
     return call.dimensions > 1 ? std::clamp<int64_t>(call.sizes[0], 1, kMostRows) : 1;
   }
 
