@@ -33,7 +33,7 @@ ADVICE = {
     "(16-bit gradients, accumulation).",
     "input": "Its input was far larger than any other recent one. If that is not intended, cap its size.",
     "gpu": "Look for an oversized input to that kernel, or another process on the same GPU.",
-    "op": "Open its trace, and compare that op's inputs and their values with a usual step's.",
+    "op": "Open its trace, and compare that op's inputs and their values with another step's.",
     "code": "Move that line's work off the step's thread, or do it less often.",
     "unknown": "Open its trace. If it recurs, OTELPROF_LEVEL=ops records every op of every step.",
 }
@@ -52,12 +52,9 @@ def duration(nanoseconds: float) -> str:
     return format_duration(round(nanoseconds))
 
 
-def steps_called(name: str, usual: bool = False) -> str:
+def steps_called(name: str) -> str:
     """For the start of a sentence."""
-    steps = "steps" if name == "train" else f"{name} steps"
-    if usual:
-        return f"Usual {steps}"
-    return "Steps" if name == "train" else steps
+    return "Steps" if name == "train" else f"{name} steps"
 
 
 def step_called(name: str, number: int) -> str:

@@ -7,7 +7,7 @@ from otelprof.analysis.summary.schema import Steps, Summary
 from otelprof.tables.rows import without_pauses
 from otelprof.views.costs import line_and_op
 from otelprof.views.ranks import RankScreen
-from otelprof.views.steps import StepScreen, name_of_part, worth_showing
+from otelprof.views.steps import StepScreen, name_of_part, place_of, worth_showing
 from otelprof.views.terminal import counted, duration
 
 _SCREEN_LINES = 40
@@ -16,6 +16,7 @@ _SIZES = ((3, 8), (2, 8), (2, 5), (1, 5), (1, 3), (0, 5), (0, 3), (0, 0))
 _OTHER_NAMES = 2
 _MODULE_CHARACTERS = 16
 _LEAST_SHARE = 0.01
+_LEAST_SHARE_OF_RUN = 0.1
 
 
 def show(summary: Summary, stderr: bool = False) -> None:
@@ -65,6 +66,7 @@ class _Overview(StepScreen, RankScreen):
             if steps.percentiles_ns:
                 median = duration(steps.percentiles_ns["p50"])
                 self.line(f"{steps.name}: {counted(steps.count, 'step')}, with a median of {median}")
+        self._requests(summary)
         self._whole_run(summary)
         self._last_line(summary)
 
@@ -99,8 +101,16 @@ class _Overview(StepScreen, RankScreen):
         if wall_ns := sum(summary.run_ns.values()):
             parts = {name_of_part(part, summary): time for part, time in summary.run_ns.items()}
             self.line(f"The whole run took {duration(wall_ns)}: {_as_shares(parts)}")
+            lines = ((part, line) for part, lines in summary.run_lines.items() for line in lines if line.site)
+            part, line = max(lines, key=lambda item: item[1].ns, default=("", None))
+            if line and line.ns >= _LEAST_SHARE_OF_RUN * wall_ns:
+                self.line(f"  {duration(line.ns)} ({name_of_part(part, summary)}) is at {place_of(line)}")
         if rates := summary.work_per_second:
-            self.line(", ".join(f"{self._rate(rate)} {unit} a second" for unit, rate in rates.items()))
+            self.line(
+                ", ".join(
+                    f"{self._rate(rate)} {unit.replace('_', ' ')} a second" for unit, rate in rates.items()
+                )
+            )
 
     def _last_line(self, summary: Summary) -> None:
         cost = f" otelprof cost {summary.overhead_share:.2%}." if summary.overhead_share else ""

@@ -11,7 +11,7 @@ from otelprof.views import overview
 from otelprof.views.costs import CostScreen, short_module
 from otelprof.views.memory import MemoryScreen
 from otelprof.views.ranks import RankScreen
-from otelprof.views.steps import StepScreen, name_of_part, worth_showing
+from otelprof.views.steps import StepScreen, name_of_part, place_of, worth_showing
 from otelprof.views.terminal import counted, duration
 
 _ROWS = 8
@@ -76,9 +76,12 @@ class _Screen(StepScreen, CostScreen, MemoryScreen, RankScreen):
             self._steps(steps)
         self._incidents(summary)
         self._run(summary)
+        self._requests(summary)
+        self._run_lines(summary)
         self._ranks(summary, _ROWS)
         self._collectives(summary)
         for steps in shown:
+            self._rollout_lines(steps)
             self._functions(steps)
             self._lines(steps)
             self._floors(steps)
@@ -177,6 +180,26 @@ class _Screen(StepScreen, CostScreen, MemoryScreen, RankScreen):
             )
             self._shares(
                 "part", "time", {name_of_part(part, summary): time for part, time in summary.run_ns.items()}
+            )
+
+    def _run_lines(self, summary: Summary) -> None:
+        lines = [(part, line) for part, lines in summary.run_lines.items() for line in lines]
+        if lines:
+            self.heading("Top lines outside steps")
+            self.table(
+                {"part": False, "time": True, "line": False},
+                (
+                    (name_of_part(part, summary), duration(line.ns), place_of(line))
+                    for part, line in sorted(lines, key=lambda item: -item[1].ns)[:_ROWS]
+                ),
+            )
+
+    def _rollout_lines(self, steps: Steps) -> None:
+        if steps.cycle and steps.cycle.rollout_lines:
+            self.heading("Top lines of a rollout")
+            self.table(
+                {"line": False, "time": True},
+                ((str(line.site), duration(line.time_ns)) for line in steps.cycle.rollout_lines[:_ROWS]),
             )
 
     def _functions(self, steps: Steps) -> None:

@@ -1,7 +1,7 @@
 """The sections that the summary has both on one screen and in full."""
 
 from otelprof.analysis.claims.candidate import Finding
-from otelprof.analysis.summary.schema import Steps, Summary
+from otelprof.analysis.summary.schema import PartLine, Steps, Summary
 from otelprof.views.terminal import Terminal, counted, duration
 
 _PARTS = {
@@ -18,6 +18,12 @@ def name_of_part(part: str, summary: Summary) -> str:
     if part == "steps" and summary.training_share is not None:
         return "training"
     return _PARTS.get(part, part)
+
+
+def place_of(line: PartLine) -> str:
+    if line.site and line.library_site:
+        return f"{line.site}, which calls {line.library_site}"
+    return str(line.site or line.library_site or "starting Python and importing torch")
 
 
 def worth_showing(every: list[Steps]) -> list[Steps]:
@@ -55,6 +61,11 @@ class StepScreen(Terminal):
                 self.line(
                     f"  {title}" + "   ".join(f"{label} {duration(time)}" for label, time in times.items())
                 )
+        if cycle := steps.cycle:
+            self.line(
+                f"  A rollout and its {cycle.steps:,.0f} updates take {duration(cycle.time_ns)}: "
+                f"{duration(cycle.rollout_ns)} for the rollout, and {duration(cycle.update_ns)} for each update."
+            )
         if has_plot:
             self._plot(steps.timeline, steps.percentiles_ns["max"])
 
@@ -72,6 +83,12 @@ class StepScreen(Terminal):
             self.line("  " + row, "cyan")
         first, last = f"step {timeline[0][0]}", f" {timeline[-1][0]}"
         self.line(f"  {first}{last.rjust(width - len(first))}", "dim")
+
+    def _requests(self, summary: Summary) -> None:
+        if times := summary.request_ns:
+            self.line(
+                "Whole requests:  " + "   ".join(f"{label} {duration(time)}" for label, time in times.items())
+            )
 
     @staticmethod
     def _rate(rate: float) -> str:

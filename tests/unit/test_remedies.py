@@ -205,7 +205,7 @@ def test_the_waste_of_a_rare_kind_of_step_counts_by_its_share_of_all(rare_ms, is
     found = of_run.analyse(Run([of_rows(steps, deep, device_name="NVIDIA A100-SXM4-80GB")])).findings
     titles = [each.title for each in found if each.kind == "waste"]
     assert [title.partition(" multiply")[0] for title in titles] == is_named * [
-        "Usual steps of one kind (10 of 100)"
+        "Steps of one kind (10 of 100)"
     ]
 
 

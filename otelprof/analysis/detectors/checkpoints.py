@@ -71,6 +71,7 @@ def _of_steps(process: Process, name: str, time: int) -> Iterator[Candidate]:
         saved *= time
     yield Candidate(
         kind="periodic",
+        share_is_bound=True,
         title=title,
         advice=advice,
         steps=(saving[0].number, saving[-1].last_number),

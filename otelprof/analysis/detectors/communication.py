@@ -51,6 +51,7 @@ def find(run: Run) -> Iterator[Candidate]:
         return
     yield Candidate(
         kind="exposed_communication",
+        share_is_bound=True,
         title=title,
         advice=advice,
         ranks=sorted(run.by_rank),

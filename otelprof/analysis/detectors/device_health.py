@@ -42,7 +42,8 @@ def _host_bound(process: Process) -> Iterator[Candidate]:
         phase, most = next(iter(idle.items()))
         yield Candidate(
             kind="gpu_idle",
-            title=f"{wording.steps_called(name, usual=True)} are host-bound: {usual.timed_device} runs its "
+            share_is_bound=True,
+            title=f"{wording.steps_called(name)} are host-bound: {usual.timed_device} runs its "
             f"kernels faster than they are launched, and is idle for up to {duration(time)}, or "
             f"{min(time / step, 1):.0%} of their time, most of all in {phase} ({duration(most)}).",
             advice=wording.on_launches(process, usual.timed_device, kernels.names_in(process)),

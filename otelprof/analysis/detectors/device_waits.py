@@ -107,6 +107,7 @@ class Waits:
         then = "".join(f", {duration(each.time_ns / self._steps)} {_doing(each)}" for each in others)
         return Candidate(
             kind="gpu_idle",
+            share_is_bound=True,
             title=f"{self._is_idle}. It waits {self.a_step(time)} for the host, which spends "
             f"{duration(top.time_ns / self._steps)} of that {_doing(top)}{then}.",
             advice=_advice_on_gap(top, self._process) if top.time_ns > time / 10 else self._on_launches(),
@@ -125,6 +126,7 @@ class Waits:
         ops = list(total({each.name: each.time_ns} for each in small if each.kind == "op"))[:3]
         return Candidate(
             kind="gpu_idle",
+            share_is_bound=True,
             title=f"{self._is_idle}, and {self.a_step(time)} of that is before kernels too small for their "
             f"launches: {count / self._steps:,.0f} of them run for {duration(own / count)} each, "
             f"after a wait of {duration(time / count)}"
@@ -143,6 +145,7 @@ class Waits:
         top = syncs[0]
         return Candidate(
             kind="gpu_sync",
+            share_is_bound=True,
             title=f"The host waits {self.a_step(top.amount)} for {self.device} {_doing(top)}, and so cannot "
             f"queue work ahead. That leaves the device idle for {self.a_step(top.time_ns)}.",
             advice="Remove that synchronisation, or do it every few steps. Keep values on the device, "
@@ -161,6 +164,7 @@ class Waits:
         amount = f" of {format_bytes(size // self._steps)}" if size else ""
         return Candidate(
             kind="pageable_copy",
+            share_is_bound=True,
             title=f"Copies{amount} between pageable memory and {self.device} take {self.a_step(time)}{rate}, "
             f"mostly {_doing(copies[0], with_call=False)}.",
             advice="Pin that memory, with pin_memory=True in the DataLoader or with Tensor.pin_memory(), "

@@ -28,7 +28,7 @@ def find(process: Process) -> Iterator[Candidate]:
 
 
 def _spend(usual: Row, time: float) -> str:
-    steps, share = wording.steps_called(usual.name, usual=True), min(time / max(usual.time_ns, 1), 1)
+    steps, share = wording.steps_called(usual.name), min(time / max(usual.time_ns, 1), 1)
     return f"{steps} spend {duration(time / usual.steps)}, or {share:.0%} of their time,"
 
 
@@ -61,6 +61,7 @@ def _in_phases(usual: Row, process: Process) -> Iterator[Candidate]:
             advice = wording.ADVICE[phase]
         yield Candidate(
             kind="input_bound" if phase == "data" else "hot_code",
+            share_is_bound=True,
             title=f"{_spend(usual, time)} {doing}{_starves(usual)}",
             advice=advice,
             subject=phase,
@@ -108,6 +109,7 @@ def _in_functions(usual: Row, process: Process) -> Iterator[Candidate]:
         advice = _advice(usual, process)
         yield Candidate(
             kind="hot_code",
+            share_is_bound=True,
             title=f"{_spend(usual, time)} {_place(line)}.{_starves(usual)}",
             advice=advice,
             subject=str(function),

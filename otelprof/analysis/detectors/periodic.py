@@ -71,6 +71,7 @@ def _long_steps(name: str, process: Process) -> Iterator[Candidate]:
     )
     yield Candidate(
         kind="periodic",
+        share_is_bound=True,
         title=f"{when} takes {duration(long_ns)} against a usual {duration(short_ns)}: {what}.",
         advice=advice,
         steps=(recurring[0].number, recurring[-1].number),

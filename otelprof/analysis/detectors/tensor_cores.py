@@ -25,6 +25,7 @@ def find(process: Process) -> Iterator[Candidate]:
     time = min(sum(slow.values()) / max(len(process.devices), 1), process.time_ns)
     yield Candidate(
         kind="tensor_cores",
+        share_is_bound=True,
         title=f"Matrix products and convolutions that miss the tensor cores take {share:.0%} of the "
         f"GPU's compute time, most of it in {top}.",
         advice="Use torch.autocast with bfloat16 or float16, and sizes that are multiples of 8. "

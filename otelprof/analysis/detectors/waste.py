@@ -15,6 +15,8 @@ from otelprof.tables.site import NO_SITE
 
 # A smaller gain is within the error of its estimate.
 LEAST_SHARE = 0.05
+# Only a large gain is worth changing a library's code.
+_LEAST_SHARE_IN_A_LIBRARY = 0.2
 # In steps that do little but wait for the host, a share of the rest is next to nothing.
 _LEAST_OWN_SHARE = 0.1
 # The parts of each call's work and launches that no earlier remedy has saved.
@@ -54,13 +56,15 @@ def _least_gain(step: StepCost, remedy: Remedy) -> float:
     """Of a step without its waits for the host. A rare kind of step must gain for the others too."""
     every = step.process.usual[step.usual.name]
     share = max(LEAST_SHARE, remedy.least_share)
+    if remedy.is_rewrite and all(saving.call.row.library_site for saving in remedy.savings):
+        share = max(share, _LEAST_SHARE_IN_A_LIBRARY)
     return share * every.time_ns * max(every.own_share, _LEAST_OWN_SHARE) / max(step.usual.steps, 1)
 
 
 def _which_steps(step: StepCost) -> str:
     name, steps = step.usual.name, step.usual.steps
     every = step.process.usual[name].steps
-    called = wording.steps_called(name, usual=True)
+    called = wording.steps_called(name)
     return called if 2 * steps > every else f"{called} of one kind ({steps:,} of {every:,})"
 
 

@@ -1,6 +1,15 @@
 """Known changes that save work. Each is a function that looks for its evidence in a usual step."""
 
-from otelprof.analysis.remedies import loops, needless, number_types, slow_op, tokens, traffic, updates
+from otelprof.analysis.remedies import (
+    batching,
+    loops,
+    needless,
+    number_types,
+    slow_op,
+    tokens,
+    traffic,
+    updates,
+)
 
 # An earlier one keeps the time that a later one would also save, so the most specific come first.
 REMEDIES = (
@@ -16,6 +25,8 @@ REMEDIES = (
     updates.zeroed_gradients,
     needless.recomputation,
     needless.validation,
+    batching.single_samples,
+    batching.single_environment,
     loops.growing_tensor,
     loops.indexing,
     loops.tiny_ops,

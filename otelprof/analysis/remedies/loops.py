@@ -42,6 +42,7 @@ def indexing(step: StepCost) -> Iterator[Remedy]:
                 "its whole size each time",
                 "Split it once before the loop, with unbind(), split() or chunk().",
                 [Saving(call, 1 - 2 / turns, 1 - 1 / turns) for call in calls],
+                is_rewrite=True,
             )
 
 
@@ -55,6 +56,7 @@ def growing_tensor(step: StepCost) -> Iterator[Remedy]:
                 f"copy a growing tensor {turns:,.0f} times with torch.cat{{at}}",
                 "Collect the pieces in a list, and call torch.cat or torch.stack once after the loop.",
                 [Saving(call, 1 - 2 / turns, 1 - 1 / turns) for call in calls],
+                is_rewrite=True,
             )
 
 
@@ -85,6 +87,7 @@ def tiny_ops(step: StepCost) -> Iterator[Remedy]:
                 "No turn needs more of the last than a running sum, so replace the loop with ops on whole "
                 "tensors, such as sum or cumsum, or with torch.vmap. Whole tensors need more memory.",
                 savings,
+                is_rewrite=True,
             )
 
 

@@ -95,6 +95,7 @@ def constants(step: StepCost) -> Iterator[Remedy]:
                 [Saving(call, 1, 1) for call in calls],
                 table,
                 least_share=0.1,
+                is_rewrite=True,
             )
 
 

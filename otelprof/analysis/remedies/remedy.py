@@ -38,6 +38,8 @@ class Remedy:
     part: Part = ()
     # The line to edit, if that is not where the ops run.
     site: Site = NO_SITE
+    # The change is to the code at the line, and not an option.
+    is_rewrite: bool = False
     kind: str = "waste"
 
 
@@ -60,7 +62,7 @@ def with_fewer_tokens(step: StepCost, calls: Iterable[Call], saved: float) -> li
 
     def scaling(call: Call) -> float:
         compute = step.compute_ns(call)
-        return compute / (compute + step.memory_ns(call)) if call.is_product else 1
+        return compute / max(compute, step.memory_ns(call)) if call.is_product else 1
 
     return [Saving(call, saved * scaling(call)) for call in calls]
 

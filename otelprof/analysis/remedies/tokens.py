@@ -47,16 +47,26 @@ def padding(step: StepCost) -> Iterator[Remedy]:
         for length in (positions, positions - 1)
         for rows in (1, batch)
     }
-    calls = (
+    calls = [
         call
         for call in step.calls
         if call.row.phase in _MODEL_PHASES and any(sizes.intersection(shape) for shape in call.shapes)
-    )
+    ]
+    # Attention sets each position against every other.
+    lengths = {call.shapes[1][1] for call in lookups}
+    squares = {(length, length) for length in lengths}
+    quadratic = {
+        call
+        for call in calls
+        if "scaled_dot_product" in call.row.op
+        or any(shape[-2:] in squares for shape in call.shapes if shape[2:])
+    }
+    linear = [call for call in calls if call not in quadratic]
     remedy = Remedy(
         "padding",
         f"compute {share:.0%} of their tokens{{at}} only for padding",
         advice,
-        with_fewer_tokens(step, calls, saved),
+        with_fewer_tokens(step, linear, saved) + with_fewer_tokens(step, quadratic, 1 - (1 - saved) ** 2),
         lookups[0].at_users_line(),
     )
     caveat = "Shapes then vary, which torch.compile and CUDA graphs must allow for."

@@ -70,6 +70,7 @@ def one_hot(step: StepCost) -> Iterator[Remedy]:
                     "Look the rows up, with nn.Embedding or by indexing.",
                     [Saving(other, 1 - 1 / classes) for other in calls],
                     call,
+                    is_rewrite=True,
                 )
             elif any(other.row.op == "aten::mul" for other in calls):
                 yield Remedy(
@@ -82,6 +83,7 @@ def one_hot(step: StepCost) -> Iterator[Remedy]:
                         if other.line == call.line and not other.is_product
                     ],
                     call,
+                    is_rewrite=True,
                 )
 
 
@@ -106,6 +108,7 @@ def broadcast(step: StepCost) -> Iterator[Remedy]:
                 "Use a matrix product, torch.einsum or torch.cdist, which never hold that tensor.",
                 [Saving(other, 1 - 1 / blow_up) for other in dict.fromkeys(calls) if not other.is_product],
                 call,
+                is_rewrite=True,
             )
 
 
@@ -129,6 +132,7 @@ def copies(step: StepCost) -> Iterator[Remedy]:
                 [Saving(call, 1, 1) for call in own + backward],
                 top,
                 least_share=0.2,
+                is_rewrite=True,
             )
 
 
@@ -182,4 +186,5 @@ def elementwise_chain(step: StepCost) -> Iterator[Remedy]:
                     "or wrap that function in torch.compile.",
                     [Saving(call, 1 - 1 / passes, 1 - 1 / len(chain)) for call in chain + backward],
                     least_share=0.15,
+                    is_rewrite=True,
                 )

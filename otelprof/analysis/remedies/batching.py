@@ -1,0 +1,71 @@
+"""A model that is called on one sample at a time, although more are at hand."""
+
+from collections.abc import Iterator
+
+from otelprof.analysis.remedies.calls import Call
+from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to
+from otelprof.analysis.remedies.step_cost import StepCost
+
+_LEAST_SAMPLES = 4
+
+
+def _take_one_sample(calls: list[Call]) -> bool:
+    """Most matrix products multiply a single row."""
+    products = [call for call in calls if call.row.op in ("aten::mm", "aten::addmm") and call.shapes[1:]]
+    of_one_row = sum(call.calls for call in products if call.shapes[-2][0] == 1)
+    return 2 * of_one_row > sum(call.calls for call in products)
+
+
+def _savings(step: StepCost, calls: list[Call]) -> list[Saving]:
+    """A large batch shares each launch and each reading of a weight. The arithmetic stays."""
+
+    def of_work(call: Call) -> float:
+        only_reads = call.is_product and step.memory_ns(call) > step.compute_ns(call)
+        return down_to(call, step.compute_ns(call)) if only_reads else 0
+
+    return [Saving(call, of_work(call), 1) for call in calls]
+
+
+def _independent_samples(step: StepCost) -> int:
+    """Prompts, or a loader's batches. Any other step may need the result of the last, as a next token does."""
+    rows = step.process.rows_by_name[step.usual.name]
+    return sum(row.steps for row in rows if "prefill" in row.phases_ns or "data" in row.phases_ns)
+
+
+def single_samples(step: StepCost) -> Iterator[Remedy]:
+    run_ns = step.process.run_ns
+    # A server that waits for its requests has none to put together.
+    is_busy = run_ns.get("between_steps", 0) + run_ns.get("idle", 0) < run_ns.get("steps", 0) / 2
+    if step.backward_passes or not is_busy or step.process.has_phase("backward"):
+        return
+    if _independent_samples(step) >= _LEAST_SAMPLES and _take_one_sample(step.calls):
+        top = max(step.calls, key=lambda call: call.work)
+        yield Remedy(
+            "larger_batch",
+            "run the model{at} on one sample at a time, so each pays for every op and reads every weight",
+            "Put several prompts or samples in one batch. Each then waits for its whole batch.",
+            _savings(step, step.calls),
+            top.at_users_line(),
+            least_share=0.3,
+        )
+
+
+def single_environment(step: StepCost) -> Iterator[Remedy]:
+    acting = [
+        call
+        for call in step.calls
+        if call.row.phase == "no_grad" and any(shape[0] == 1 for shape in call.shapes[:2])
+    ]
+    # An environment gets each action from Python.
+    reads_actions = any(call.row.op in ("aten::item", "aten::resolve_conj") for call in acting)
+    if step.backward_passes and reads_actions and not step.usual.output_tokens and _take_one_sample(acting):
+        top = max(acting, key=lambda call: call.work)
+        yield Remedy(
+            "more_environments",
+            "run the policy{at} on one observation at a time",
+            "Step several environments together, so that each call of the policy takes a batch. Keep the "
+            "number of moves for each update as it is.",
+            _savings(step, acting),
+            top.at_users_line(),
+            least_share=0.1,
+        )
