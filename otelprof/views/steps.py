@@ -64,7 +64,7 @@ class StepScreen(Terminal):
         if cycle := steps.cycle:
             self.line(
                 f"  A rollout and its {cycle.steps:,.0f} updates take {duration(cycle.time_ns)}: "
-                f"{duration(cycle.rollout_ns)} for the rollout, and {duration(cycle.update_ns)} for each update."
+                f"{duration(cycle.rollout_ns)} for the rollout, and {duration(cycle.update_ns)} an update."
             )
         if has_plot:
             self._plot(steps.timeline, steps.percentiles_ns["max"])

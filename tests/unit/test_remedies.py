@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from support.made_up import MS, made_up, of_rows, recorded, step
 
-from otelprof.analysis.detectors import device_waits
+from otelprof.analysis.detectors import device_waits, waste
 from otelprof.analysis.summary import of_run
 from otelprof.tables.devices import Device, DeviceMemory, DeviceWaits, HostCost
 from otelprof.tables.rows import OpRow, grouped
@@ -306,3 +306,35 @@ def test_weights_that_autocast_converts_for_each_token():
 
     _, (found,) = analysed(linear, cast([900, 64], 30), cast([2, 64], 10))
     assert (found.subject, found.share) == ("cast_weights_once", pytest.approx(0.3))
+
+
+def one_row_products(rows, phase):
+    shapes, counts = f"[[{rows}, 4096], [4096, 4096]]", {"calls": 20, "outer_calls": 20, "charged_calls": 20}
+    cost = {"flops": 20 * rows * 2 * 4096**2, "bytes": 20 * 4 * 4096**2}
+    return on_host("aten::mm", 60, phase=phase, shapes=shapes, dtypes="[float, float]", **counts | cost)
+
+
+@pytest.mark.parametrize(
+    ("rows", "phases", "waiting_s", "subjects"),
+    [
+        (1, {"prefill": 5, "decode": 70}, 0, ["larger_batch"]),
+        (8, {"prefill": 5, "decode": 70}, 0, []),
+        (1, {"prefill": 5, "decode": 70}, 60, []),
+        (1, {"decode": 70}, 0, []),
+    ],
+    ids=["prompts one by one", "a batch", "a server with few requests", "the tokens of one sequence"],
+)
+def test_a_batch_needs_samples_that_are_at_hand_together(rows, phases, waiting_s, subjects):
+    steps = [step(number, phases) for number in range(100)]
+    run_ns = {"steps": 7500 * MS, "between_steps": waiting_s * 1000 * MS}
+    process = of_rows(steps, [recorded(steps[2], [one_row_products(rows, "decode")])], run_ns=run_ns)
+    assert [finding.subject for finding in waste.find(process)] == subjects
+
+
+@pytest.mark.parametrize(
+    ("reads", "subjects"), [("aten::resolve_conj", ["more_environments"]), ("aten::neg", [])]
+)
+def test_a_policy_that_acts_on_one_observation(reads, subjects):
+    steps = [step(number, {"no_grad": 70, "backward": 30}, backward_passes=1) for number in range(100)]
+    ops = [one_row_products(1, "no_grad"), on_host(reads, 0.01, phase="no_grad", shapes="[[1]]")]
+    assert [finding.subject for finding in waste.find(of_rows(steps, [recorded(steps[2], ops)]))] == subjects

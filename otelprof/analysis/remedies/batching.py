@@ -27,7 +27,7 @@ def _savings(step: StepCost, calls: list[Call]) -> list[Saving]:
 
 
 def _independent_samples(step: StepCost) -> int:
-    """Prompts, or a loader's batches. Any other step may need the result of the last, as a next token does."""
+    """Prompts, or a loader's batches. Any other step may need the last one's result."""
     rows = step.process.rows_by_name[step.usual.name]
     return sum(row.steps for row in rows if "prefill" in row.phases_ns or "data" in row.phases_ns)
 
