@@ -11,17 +11,21 @@ from torch.nn import functional
 
 from benchmarks.real.program import Edit
 
+# The advice that an edit follows if it does a dataset's work ahead of time.
+PREPARE_ONCE = r"(?i)prepare (the samples|them) once"
+
 # Each driver makes these in its own way.
 GROUP_BY_LENGTH = Edit("group_by_length", ("padding",))
 NO_CHECKPOINTING = Edit("no_checkpointing", ("no_checkpointing",), advice=r"checkpointing")
-BATCH = Edit(
-    "batch", ("batch", "larger_batch"), advice=r"(?i)larger batch|in one batch|\bbatch (the|several|more)"
-)
+BATCH = Edit("batch", ("batch", "larger_batch"), advice=r"(?i)larger batch|\bbatch (the|several|more)")
 
 FUSED_OPTIMIZER = Edit("fused_optimizer", ("fused_optimizer",), advice=r"fused=True")
 WORKERS = Edit("workers", advice=r"num_workers|(?i:add|use) \w+ (more )?worker", needs_core=True)
 CHANNELS_LAST = Edit(
-    "channels_last", ("channels_last",), advice=r"channels_last", place=r"conv|_pool\dd|_norm"
+    "channels_last",
+    ("channels_last",),
+    advice=r"channels_last",
+    place=r"convolution|conv\dd|_pool\dd|batch_norm",
 )
 NO_VALIDATION = Edit(
     "no_validation", ("no_validation",), advice=r"validate_args", place=r"_validate_sample|distribution\.py"
@@ -30,7 +34,7 @@ DROPOUT_BY_RAND = Edit("dropout_by_rand", place=r"bernoulli|dropout")
 NO_ATTENTION_DROPOUT = Edit(
     "no_attention_dropout", advice=r"(?i)attention.*dropout", place=r"bernoulli|attention"
 )
-COMPILE = Edit("compile", ("fuse_elementwise", "compile"), advice=r"torch\.compile")
+COMPILE = Edit("compile", ("fuse_elementwise", "compile"), advice=r"torch\.compile(?! and CUDA graphs)")
 GC_FREEZE = Edit("gc_freeze", ("gc",), advice=r"gc\.freeze")
 
 

@@ -11,6 +11,8 @@ NOISE = 0.03
 LARGE_GAIN = 0.2
 # An estimate is false if it is this many times the measured gain.
 _OVERSTATED = 3
+# A trial and the recorded run differ in length and in load, so a gain may pass a bound by this factor.
+_BOUND_TOLERANCE = 1.25
 _ANY_PROGRAM = (
     Label(
         r"^host/|^slow_steps/cpu: .*for a core",
@@ -31,6 +33,8 @@ class Judgement:
     label: str
     reason: str
     made_it_slower: bool = False
+    # Whether the advice gained more than the finding said that it could.
+    beat_its_bound: bool = False
 
 
 def heading(finding):
@@ -85,6 +89,12 @@ def judge(finding, program, gains):
     is_estimate = finding["kind"] == "waste" and not finding.get("share_is_bound")
     if advised and is_estimate and (finding["share"] or 0) > _OVERSTATED * max(*advised, NOISE):
         return Judgement("false", f"{reason}, against an estimate of {finding['share']:.0%}")
+    if (
+        advised
+        and finding.get("share_is_bound")
+        and max(advised) > _BOUND_TOLERANCE * finding["share"] + NOISE
+    ):
+        return Judgement("useful", f"{reason}, above a bound of {finding['share']:.0%}", beat_its_bound=True)
     if measured and max(measured.values()) >= NOISE:
         return Judgement("useful", reason)
     return Judgement("useless" if edits and len(measured) == len(edits) else "unlabelled", reason)

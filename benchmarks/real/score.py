@@ -87,6 +87,7 @@ def _show(results):
             str(sum(judgement.made_it_slower for judgement in judgements)),
             "0",
         ),
+        ("the gain was above its bound", str(sum(judgement.beat_its_bound for judgement in judgements)), "0"),
         ("findings about a busy machine, not counted", str(labels["machine"]), ""),
     ]
     harness.show(f"Scores, on {len(results)} programs", ["", "measured", "target"], scores)

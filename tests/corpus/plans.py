@@ -25,6 +25,10 @@ class Plan:
     fails: bool = False
     # Whether the trace files are kept. Their traces are then cut to a few spans.
     traces: bool = False
+    # Steps that the job takes where its stopwatch cannot see them.
+    untimed_steps: int = 0
+    # Whether the stopwatch's steps are the ones that otelprof should find.
+    checks_steps: bool = True
     package: str = "corpus.programs"
 
     @property
@@ -76,6 +80,10 @@ def _real(name, program):
         allowed=("hot_code", "input_bound", *(["periodic"] if name in _CYCLING else [])),
         needs=program.needs,
         variables={"REAL_LENGTH": "0.6", "TOKENIZERS_PARALLELISM": "false"},
+        # SSDlite's constructor calls its backbone once, to learn the shapes.
+        untimed_steps=1 if name == "torchvision-detector" else 0,
+        # Whisper's stopwatch times whole clips, and otelprof finds the calls of its encoder and decoder.
+        checks_steps=name != "whisper",
         package=programs.__name__,
     )
 

@@ -97,7 +97,8 @@ def _truth(plan, scratch):
     if not counts or counts != [counts[0]] * plan.ranks:
         raise ValueError(f"the job's stopwatch should have the same steps for each rank, and has {counts}")
     # The step in which a job fails never reaches the stopwatch.
-    steps = {name: count + plan.fails for name, count in counts[0].items()}
+    untimed = plan.untimed_steps + (1 if plan.fails else 0)
+    steps = {name: count + untimed for name, count in counts[0].items() if plan.checks_steps}
     # The first step holds the start-up.
     medians = {
         name: round(statistics.median(ns for rank in ranks for ns in rank[name][1:])) for name in steps

@@ -9,6 +9,7 @@ from benchmarks.real.edits import (
     NO_ATTENTION_DROPOUT,
     NO_CHECKPOINTING,
     NO_VALIDATION,
+    PREPARE_ONCE,
     WORKERS,
 )
 from benchmarks.real.program import Edit, Program
@@ -48,6 +49,7 @@ PROGRAMS = {
         "torchvision_loader",
         ("torchvision",),
         (Edit("crop_first", place=r"ColorJitter|_color\.py|adjust_hue"), WORKERS, CHANNELS_LAST),
+        on_advice=(Edit("shrink_once", advice=PREPARE_ONCE),),
     ),
     "torchvision-detector": Program(
         "torchvision_detector",
@@ -58,7 +60,7 @@ PROGRAMS = {
         "lightning_autoencoder",
         ("lightning", "torchvision"),
         (
-            Edit("data_as_tensors", place=r"to_tensor|ToTensor|mnist\.py|fromarray"),
+            Edit("data_as_tensors", advice=PREPARE_ONCE, place=r"to_tensor|ToTensor|mnist\.py|fromarray"),
             Edit("no_progress_bar", place=r"tqdm|progress"),
             FUSED_OPTIMIZER,
             WORKERS,
@@ -80,13 +82,21 @@ PROGRAMS = {
     "geometric-gin": Program(
         "geometric_gin",
         ("torch_geometric",),
-        (Edit("collate_once", place=r"collate|from_data_list|separate"), FUSED_OPTIMIZER, WORKERS),
+        (
+            Edit("collate_once", advice=PREPARE_ONCE, place=r"collate|from_data_list|separate"),
+            FUSED_OPTIMIZER,
+            WORKERS,
+        ),
     ),
     "monai": Program(
         "monai_unet",
         ("monai",),
         (
-            Edit("cache_dataset", place=r"LoadImage|ScaleIntensity|rescale_array|image_reader"),
+            Edit(
+                "cache_dataset",
+                advice=PREPARE_ONCE,
+                place=r"LoadImage|ScaleIntensity|rescale_array|image_reader",
+            ),
             Edit("plain_tensors", place=r"meta_tensor|__torch_function__"),
             CHANNELS_LAST,
             WORKERS,

@@ -13,6 +13,8 @@ if edit("crop_first"):
     steps.reverse()
 augmentation = v2.Compose([*steps, v2.ToImage(), v2.ToDtype(torch.float, scale=True)])
 photos = torchvision.datasets.ImageFolder(made_up.photo_folder(8 * sized(48)), augmentation)
+if edit("shrink_once"):
+    photos.loader = {path: photos.loader(path).reduce(4) for path, _ in photos.samples}.get
 model = torchvision.models.shufflenet_v2_x0_5(num_classes=4)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 stopwatch.time_training()

@@ -1,6 +1,6 @@
 """Ten programs that played no part in tuning otelprof. Their edits were declared before it ran on them."""
 
-from benchmarks.real.edits import CHANNELS_LAST, FUSED_OPTIMIZER, NO_VALIDATION, WORKERS
+from benchmarks.real.edits import CHANNELS_LAST, FUSED_OPTIMIZER, NO_VALIDATION, PREPARE_ONCE, WORKERS
 from benchmarks.real.program import Edit, Program
 
 PROGRAMS = {
@@ -33,7 +33,11 @@ PROGRAMS = {
         "ignite_mnist",
         ("ignite", "torchvision"),
         (
-            Edit("data_as_tensors", place=r"to_tensor|ToTensor|[Nn]ormalize|mnist\.py|fromarray"),
+            Edit(
+                "data_as_tensors",
+                advice=PREPARE_ONCE,
+                place=r"to_tensor|ToTensor|[Nn]ormalize|mnist\.py|fromarray",
+            ),
             Edit("evaluate_less", advice=r"(?i)evaluate", place=r"(?i)evaluat"),
             CHANNELS_LAST,
             WORKERS,
