@@ -55,6 +55,7 @@ PROGRAMS = {
         "torchvision_detector",
         ("torchvision",),
         (Edit("threshold_first", place=r"nms|postprocess_detections"), CHANNELS_LAST),
+        on_advice=(Edit("all_classes_at_once", ("vectorize",)),),
     ),
     "lightning": Program(
         "lightning_autoencoder",
