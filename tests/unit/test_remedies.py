@@ -338,3 +338,11 @@ def test_a_policy_that_acts_on_one_observation(reads, subjects):
     steps = [step(number, {"no_grad": 70, "backward": 30}, backward_passes=1) for number in range(100)]
     ops = [one_row_products(1, "no_grad"), on_host(reads, 0.01, phase="no_grad", shapes="[[1]]")]
     assert [finding.subject for finding in waste.find(of_rows(steps, [recorded(steps[2], ops)]))] == subjects
+
+
+def test_one_mistimed_call_does_not_set_a_cpus_rate():
+    inputs = {"dtypes": "[float, float]", "bytes": 1}
+    usual = on_host("aten::mm", 50, shapes="[[9, 9], [9, 9]]", flops=4 * 10**9, **inputs)
+    mistimed = on_host("aten::mm", 0.1, shapes="[[3, 3], [3, 3]]", flops=10**8, **inputs)
+    costs, _ = analysed(usual, mistimed, on_host("aten::neg", 0.001, flops=1))
+    assert max(floor.floor_ns for floor in costs.floors) == pytest.approx(50 * MS, rel=0.01)

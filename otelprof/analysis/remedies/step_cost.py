@@ -4,7 +4,7 @@ import functools
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from otelprof.analysis.remedies import calls, peaks
 from otelprof.analysis.remedies.calls import TF32, Call
@@ -35,6 +35,19 @@ def of_usual_steps(name: str, process: Process) -> Iterator["StepCost"]:
         is_known = step.has_kernels or not step.is_on_device or step.idle is not None
         if step.calls and step.step_ns and is_known:
             yield step
+
+
+def _best_rate(amounts_and_times: Iterable[tuple[int, int]]) -> float:
+    """In a second. The fastest tenth of the work is left out, so that no mistimed call decides."""
+    rates = sorted(
+        ((1e9 * amount / time, amount) for amount, time in amounts_and_times if time), reverse=True
+    )
+    left_out = sum(amount for _, amount in rates) / 10
+    for rate, amount in rates:
+        left_out -= amount
+        if left_out < 0:
+            return rate
+    return 0
 
 
 class StepCost:
@@ -140,7 +153,7 @@ class StepCost:
 
         def best(width: int) -> float:
             products = (call for call in large if call.is_product and call.width == width)
-            return max((1e9 * call.flops / call.work for call in products), default=0)
+            return _best_rate((call.row.flops, self._recorded_ns(call)) for call in products)
 
         if self.is_on_device:
             # Only the ratios of an unknown device matter, and those of an A100 are typical.
@@ -165,8 +178,13 @@ class StepCost:
             call for call in large if not call.is_product and call.bytes > _LARGE_CALL_BYTES * call.calls
         )
         # What fits in a device's cache is faster than its memory.
-        seen = max((1e9 * call.bytes / call.work for call in streaming), default=0) * (not known.bandwidth)
+        amounts = ((call.row.bytes, self._recorded_ns(call)) for call in streaming)
+        seen = 0 if known.bandwidth else _best_rate(amounts)
         self.bandwidth = process.peak_bandwidth or max(bandwidth, seen, _CORE_BANDWIDTH)
+
+    def _recorded_ns(self, call: Call) -> int:
+        """In one recorded step. A mean time may not go with the mean FLOPs where shapes vary."""
+        return call.row.charged_device_ns if self.is_on_device else call.row.charged_host_ns
 
     def _estimate_kernels(self) -> None:
         """With no kernel times, the device's time in each phase is divided by the floors of its ops."""
