@@ -112,7 +112,7 @@ def test_the_costly_layer_its_activations_and_the_flops(out, capsys):
     products = 2 * 4 * (2 * 8 * 16 + 3 * 16 * 32)
     assert steps.flops_per_second == pytest.approx(products * 1e9 / steps.mean_ns, rel=0.15)
     assert steps.hfu == steps.flops_per_second / 1e6
-    otelprof.summary()
+    otelprof.summary(all=True)
     assert "of the device's peak (HFU)" in capsys.readouterr().out
 
 

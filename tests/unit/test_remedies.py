@@ -254,6 +254,9 @@ def on_host(op, ms, **fields):
     return row(op, 0, devices="cpu", **times | fields)
 
 
+A_VIEW = on_host("aten::t", 0.001)
+
+
 @pytest.mark.parametrize(
     ("has_bfloat16", "megabytes", "subjects"),
     [(True, 20, ["mixed_precision"]), (False, 20, []), (True, 200, [])],
@@ -262,15 +265,14 @@ def on_host(op, ms, **fields):
 def test_bfloat16_on_a_cpu_needs_instructions_and_large_products(has_bfloat16, megabytes, subjects):
     inputs = {"shapes": "[[8, 8], [8, 8]]", "dtypes": "[float, float]"}
     ops = on_host("aten::mm", 60, flops=3 * 10**9, bytes=megabytes * 10**6, **inputs)
-    _, found = analysed(ops, on_host("aten::neg", 0.001, flops=1), cpu_has_bfloat16=has_bfloat16)
+    _, found = analysed(ops, A_VIEW, cpu_has_bfloat16=has_bfloat16)
     assert [finding.subject for finding in found] == subjects
 
 
 @pytest.mark.parametrize(("megabytes", "shares"), [(10, [0.59]), (200, [])])
 def test_an_op_far_above_its_floor_is_named_with_its_line_and_shapes(megabytes, shares):
-    _, found = analysed(
-        on_host("aten::bernoulli_", 60, shapes="[[2700, 1400]]", bytes=megabytes * 10**6), kind="slow_op"
-    )
+    op = on_host("aten::bernoulli_", 60, shapes="[[2700, 1400]]", bytes=megabytes * 10**6)
+    _, found = analysed(op, A_VIEW, kind="slow_op")
     assert [round(finding.share, 2) for finding in found] == shares
     assert all("bernoulli_ [2700,1400] float at model.py:3 in f" in finding.title for finding in found)
 
@@ -278,7 +280,7 @@ def test_an_op_far_above_its_floor_is_named_with_its_line_and_shapes(megabytes, 
 def test_a_gain_counts_by_its_share_however_short_the_step():
     steps = [step(number, {"forward": 0.5}) for number in range(100)]
     op = on_host("aten::add", 0.4, shapes="[[64]]", dtypes="[double]", flops=1, bytes=10**6)
-    ops = [op, on_host("aten::neg", 0.001, flops=1)]
+    ops = [op, A_VIEW]
     summary = of_run.analyse(Run([of_rows(steps, [recorded(steps[2], ops)])]))
     assert re.search(r"float64.* would save up to (199|200) us a step, or 40%", summary.verdict)
 
@@ -344,5 +346,5 @@ def test_one_mistimed_call_does_not_set_a_cpus_rate():
     inputs = {"dtypes": "[float, float]", "bytes": 1}
     usual = on_host("aten::mm", 50, shapes="[[9, 9], [9, 9]]", flops=4 * 10**9, **inputs)
     mistimed = on_host("aten::mm", 0.1, shapes="[[3, 3], [3, 3]]", flops=10**8, **inputs)
-    costs, _ = analysed(usual, mistimed, on_host("aten::neg", 0.001, flops=1))
+    costs, _ = analysed(usual, mistimed, A_VIEW)
     assert max(floor.floor_ns for floor in costs.floors) == pytest.approx(50 * MS, rel=0.01)

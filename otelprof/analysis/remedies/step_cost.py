@@ -110,6 +110,8 @@ class StepCost:
         """Splits each call's time into its work and its launch, which includes the Python around it."""
         for phase, own in self._by_phase.items():
             scale = self.recording.scale(self.usual, phase) / max(self.usual.steps, 1)
+            # Medians of calls with the ops that they cover may add up to more than the profile's.
+            scale = min(scale, self.phases.get(phase, 0) / max(sum(call.host_ns for call in own), 1))
             for call in own:
                 call.host_ns *= scale
         if self.is_on_device:
@@ -117,11 +119,8 @@ class StepCost:
             for call in self.calls:
                 call.work, call.launch = call.device_ns, call.host_ns
             return
-        # The quickest op that computes shows what any op takes, however small its tensors are.
-        least_ns = min(
-            (call.host_ns / call.charged_calls for call in self.calls if call.flops and call.host_ns),
-            default=0,
-        )
+        # The quickest op, which is mostly a view, shows what dispatching any op takes.
+        least_ns = min((call.host_ns / call.charged_calls for call in self.calls if call.host_ns), default=0)
         for phase, own in self._by_phase.items():
             python_ns = self._python_ns(phase, own) / max(sum(call.outer_calls for call in own), 1)
             for call in own:
