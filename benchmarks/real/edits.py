@@ -30,7 +30,7 @@ CHANNELS_LAST = Edit(
 NO_VALIDATION = Edit(
     "no_validation", ("no_validation",), advice=r"validate_args", place=r"_validate_sample|distribution\.py"
 )
-DROPOUT_BY_RAND = Edit("dropout_by_rand", place=r"bernoulli|dropout")
+DROPOUT_BY_RAND = Edit("dropout_by_rand", advice=r"rand_like", place=r"bernoulli|dropout")
 NO_ATTENTION_DROPOUT = Edit(
     "no_attention_dropout", advice=r"(?i)attention.*dropout", place=r"bernoulli|attention"
 )

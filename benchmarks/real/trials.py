@@ -15,9 +15,10 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 # torch's optimizers import this on first use, which must not count against an edit that brings one in.
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 
 from benchmarks.real import edits, stopwatch
 
@@ -34,17 +35,29 @@ def _run(module, folder):
     return runpy.run_module(module, run_name="__main__")
 
 
+def _warm_up(module, folder):
+    with mock.patch.dict(os.environ, REAL_LENGTH="0"):
+        _run(module, folder)
+    gc.collect()
+
+
 def _be_a_copy(module, edit, folder):
     os.environ["REAL_EDIT"] = edit
     for general, apply in edits.GENERAL.items():
         if general.name == edit:
             apply()
     if edit == edits.COMPILE.name:
-        # A long job compiles once, so the trial leaves that time out.
-        _run(module, folder.with_suffix(".warm-up"))
+        # The compiler's first use imports much of torch.
+        _warm_up(module, folder.with_suffix(".warm-up"))
+    # A long job compiles once, so the trial leaves that CPU time out.
+    starts, ends = [], []
+    torch._dynamo.on_compile_start(lambda _: starts.append(time.process_time()))
+    torch._dynamo.on_compile_end(lambda _: ends.append(time.process_time()))
     # The program's objects are kept, so that freeing them is not timed.
     _variables = _run(module, folder)
-    (folder / "clocks.json").write_text(json.dumps([stopwatch.first_step_clocks, stopwatch.clocks()]))
+    (first, first_cpu), (last, last_cpu) = stopwatch.first_step_clocks, stopwatch.clocks()
+    compiling = sum(end - start for start, end in zip(starts, ends, strict=True) if start >= first_cpu)
+    (folder / "clocks.json").write_text(json.dumps([first, last, last_cpu - first_cpu - compiling]))
 
 
 class _Copy:
@@ -83,19 +96,15 @@ class _Copy:
     def seconds(self):
         """The time from the first step to the program's end on each clock, or None if the program failed."""
         with contextlib.suppress(FileNotFoundError):
-            (first, first_cpu), (last, last_cpu) = json.loads((self.folder / "clocks.json").read_text())
+            first, last, cpu = json.loads((self.folder / "clocks.json").read_text())
             wall = sum(max(0, min(end, last) - max(start, first)) for start, end in self.turns)
-            return {"wall": wall, "cpu": last_cpu - first_cpu}
+            return {"wall": wall, "cpu": cpu}
         return None
 
 
 def measure(module, names, folder):
     """For each edit, the share of the time that it saves on each clock, or None if its copy failed."""
-    length = os.environ.get("REAL_LENGTH", "1")
-    os.environ["REAL_LENGTH"] = "0"
-    _run(module, folder / "warm-up")
-    os.environ["REAL_LENGTH"] = length
-    gc.collect()
+    _warm_up(module, folder / "warm-up")
     copies = {}
     try:
         for name in (_UNCHANGED, *names):

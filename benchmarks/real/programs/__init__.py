@@ -14,7 +14,9 @@ from benchmarks.real.edits import (
 )
 from benchmarks.real.program import Edit, Program
 
-_MORE_ENVIRONMENTS = Edit("more_environments", advice=r"environments", place=r"collect_rollouts|rollout")
+_MORE_ENVIRONMENTS = Edit(
+    "more_environments", ("more_environments",), advice=r"environments", place=r"collect_rollouts|rollout"
+)
 
 PROGRAMS = {
     "transformers-trainer": Program(

@@ -29,6 +29,7 @@ loaders = fastai.TabularDataLoaders.from_df(
     cat_names=list(categories),
     cont_names=list(amounts),
     y_names="label",
+    num_workers=1 if edit("workers") else 0,
 )
 optimizer = fastai.Adam
 if edit("torch_optimizer"):

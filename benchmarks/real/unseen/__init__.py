@@ -8,7 +8,12 @@ PROGRAMS = {
         "torchrl_ppo",
         ("torchrl", "gymnasium"),
         (
-            Edit("more_environments", advice=r"environments", place=r"[Cc]ollector|rollout"),
+            Edit(
+                "more_environments",
+                ("more_environments",),
+                advice=r"environments",
+                place=r"[Cc]ollector|rollout",
+            ),
             FUSED_OPTIMIZER,
             NO_VALIDATION,
         ),
