@@ -24,13 +24,16 @@ void InputSize::add(const ModelCall& call) {
   if (call.has_sizes) {
     last_elements = elements_of(call);
     largest = last_elements > elements_of(largest) ? call : largest;
+    last_was_single = call.dimensions == 1 || (call.dimensions > 1 && call.sizes[0] == 1);
   }
+  last_was_single = last_was_single && !call.with_grad;
   repeat_last(1);
 }
 
 void InputSize::repeat_last(int64_t times) {
   calls += times;
   elements += times * last_elements;
+  single_sample_passes += last_was_single ? times : 0;
 }
 
 std::string InputSize::shape() const {
@@ -95,8 +98,12 @@ void Evidence::append(const Evidence& tail) {
   collectives.insert(collectives.end(), its_collectives.begin(), its_collectives.end());
   last_collective = its_collective.empty() ? last_collective : its_collective;
   compile_reason = its_reason.empty() ? compile_reason : its_reason;
-  input = {input.calls + its_input.calls, input.elements + its_input.elements,
-           std::ranges::max(input.largest, its_input.largest, {}, elements_of), its_input.last_elements};
+  input = {input.calls + its_input.calls,
+           input.elements + its_input.elements,
+           std::ranges::max(input.largest, its_input.largest, {}, elements_of),
+           its_input.last_elements,
+           input.single_sample_passes + its_input.single_sample_passes,
+           its_input.last_was_single};
   epoch_workers = epoch_workers ? epoch_workers : its_workers;
   evaluated_a_loader = evaluated_a_loader || its_loader;
 }

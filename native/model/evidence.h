@@ -54,6 +54,9 @@ struct InputSize {
   int64_t elements = 0;
   ModelCall largest;
   int64_t last_elements = 0;
+  // The calls with gradients off whose first tensor is a vector, or a batch of one.
+  int64_t single_sample_passes = 0;
+  bool last_was_single = false;
 };
 
 struct Collective {

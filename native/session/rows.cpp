@@ -264,6 +264,7 @@ std::string row_of(const Step& step, Nanos unix_offset, const std::vector<std::s
       "kept", most_kept(step),
       "sums_graphs_at", step.memory.sums_graphs_at.empty() ? std::nullopt : std::optional(step.memory.sums_graphs_at),
       "model_calls", evidence.input.calls,
+      "single_sample_passes", evidence.input.single_sample_passes,
       "context_tokens", step.inference.context,
       "elements", evidence.input.elements,
       "input_shape", evidence.input.elements != 0 ? evidence.input.shape() : "",

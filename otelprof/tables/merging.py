@@ -57,6 +57,7 @@ def merged(rows: Sequence[Row]) -> Row:
         kept=next((row.kept for row in reversed(rows) if row.kept), None),
         sums_graphs_at=next((row.sums_graphs_at for row in rows if row.sums_graphs_at), NO_SITE),
         model_calls=sum(row.model_calls for row in rows),
+        single_sample_passes=sum(row.single_sample_passes for row in rows),
         context_tokens=sum(row.context_tokens for row in rows),
         elements=sum(row.elements for row in rows),
         input_shape=max(sorted({row.input_shape for row in rows}), key=elements_in),

@@ -117,6 +117,8 @@ class Row(Struct, gc=False, omit_defaults=True):
 
     # Outside evaluation. 0 if they were not stored.
     model_calls: int = 0
+    # Those with gradients off whose first tensor is a vector, or a batch of one.
+    single_sample_passes: int = 0
     # The tokens that a pass of a hand-written generation loop attends to.
     context_tokens: int = 0
     # Of the model's inputs.

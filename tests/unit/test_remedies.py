@@ -4,7 +4,7 @@ import re
 
 import msgspec
 import pytest
-from support.made_up import MS, made_up, of_rows, recorded, step
+from support.made_up import LOG, MS, line, made_up, of_rows, recorded, step
 
 from otelprof.analysis.detectors import device_waits, waste
 from otelprof.analysis.summary import of_run
@@ -334,12 +334,26 @@ def test_a_batch_needs_samples_that_are_at_hand_together(rows, phases, waiting_s
 
 
 @pytest.mark.parametrize(
-    ("reads", "subjects"), [("aten::resolve_conj", ["more_environments"]), ("aten::neg", [])]
+    ("single_passes", "in_policy_ms", "shares"),
+    [(512, 70, [0.5]), (0, 70, []), (512, 10, [])],
+    ids=["one environment", "several", "a slow environment"],
 )
-def test_a_policy_that_acts_on_one_observation(reads, subjects):
-    steps = [step(number, {"no_grad": 70, "backward": 30}, backward_passes=1) for number in range(100)]
-    ops = [one_row_products(1, "no_grad"), on_host(reads, 0.01, phase="no_grad", shapes="[[1]]")]
-    assert [finding.subject for finding in waste.find(of_rows(steps, [recorded(steps[2], ops)]))] == subjects
+def test_a_policy_that_acts_on_one_observation(single_passes, in_policy_ms, shares):
+    lines = [line(LINE, in_policy_ms, "no_grad", in_model=True), line(LOG, 100 - in_policy_ms, "no_grad")]
+    rollout = {
+        "no_grad_passes": 512,
+        "single_sample_passes": single_passes,
+        "lines": lines,
+        "kind": (1, 1, 4),
+    }
+    steps = [
+        step(number, {"backward": 10, "no_grad": 100}, backward_passes=1, **rollout)
+        if number % 10 == 0
+        else step(number, {"backward": 10}, backward_passes=1, kind=(1, 1, 0))
+        for number in range(100)
+    ]
+    found = of_run.analyse(Run([of_rows(steps)])).findings
+    assert [finding.share for finding in found if finding.subject == "more_environments"] == shares
 
 
 def test_one_mistimed_call_does_not_set_a_cpus_rate():

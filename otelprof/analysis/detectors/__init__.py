@@ -19,6 +19,7 @@ from otelprof.analysis.detectors import (
     memory_peak,
     periodic,
     restarts,
+    rollouts,
     settings,
     slow_steps,
     start_up,
@@ -46,6 +47,7 @@ OF_PROCESS: tuple[Callable[[Process], Iterable[Candidate]], ...] = (
     device_health.find,
     tensor_cores.find,
     waste.find,
+    rollouts.find,
     memory_peak.find,
 )
 # Detectors that set ranks against each other. An exporter calls them on a run of its one process.

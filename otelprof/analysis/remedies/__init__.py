@@ -26,7 +26,6 @@ REMEDIES = (
     needless.recomputation,
     needless.validation,
     batching.single_samples,
-    batching.single_environment,
     loops.growing_tensor,
     loops.indexing,
     loops.tiny_ops,

@@ -48,24 +48,3 @@ def single_samples(step: StepCost) -> Iterator[Remedy]:
             top.at_users_line(),
             least_share=0.3,
         )
-
-
-def single_environment(step: StepCost) -> Iterator[Remedy]:
-    acting = [
-        call
-        for call in step.calls
-        if call.row.phase == "no_grad" and any(shape[0] == 1 for shape in call.shapes[:2])
-    ]
-    # An environment gets each action from Python.
-    reads_actions = any(call.row.op in ("aten::item", "aten::resolve_conj") for call in acting)
-    if step.backward_passes and reads_actions and not step.usual.output_tokens and _take_one_sample(acting):
-        top = max(acting, key=lambda call: call.work)
-        yield Remedy(
-            "more_environments",
-            "run the policy{at} on one observation at a time",
-            "Step several environments together, so that each call of the policy takes a batch. Keep the "
-            "number of moves for each update as it is.",
-            _savings(step, acting),
-            top.at_users_line(),
-            least_share=0.1,
-        )
