@@ -30,4 +30,4 @@ if __name__ == "__main__":
     start, small = measure(8, 300)
     _, large = measure(10**7, 30)
     print(f"To start a worker: {start * 1e3:.0f} ms")
-    print(f"For a batch: {small * 1e3:.1f} ms, and {(large - small) * 100:.1f} ns for each element")
+    print(f"For a tensor: {small / 3 * 1e3:.2f} ms, and {(large - small) * 100:.1f} ns for each element")

@@ -42,8 +42,8 @@ Site site_of(const PythonFrame& frame) {
 }
 
 LoadingRole loading_role(std::string_view file, std::string_view name) {
-  constexpr std::array<std::string_view, 6> kStages{"__getitem__", "__getitems__", "__iter__",
-                                                    "__call__",    "forward",      "default_collate"};
+  constexpr std::array<std::string_view, 7> kStages{
+      "__getitem__", "__getitems__", "__iter__", "transform", "__call__", "forward", "default_collate"};
   if (name == "fetch" && file.ends_with("/data/_utils/fetch.py")) {
     return LoadingRole::Fetch;
   }

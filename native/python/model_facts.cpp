@@ -151,7 +151,8 @@ bool holds_indices(PyObject* tensor) {
   static bool last_answer = false;
   PyObject* type = PyObject_GetAttr(tensor, key);
   if (type != nullptr && std::exchange(last_type, type) != type) {
-    PyObject* name = PyObject_Repr(type);
+    // `PyObject_Repr` would run signal handlers, whose exceptions must not be cleared here.
+    PyObject* name = Py_TYPE(type)->tp_repr(type);
     last_answer = name != nullptr && (PyUnicode_CompareWithASCIIString(name, "torch.int64") == 0 ||
                                       PyUnicode_CompareWithASCIIString(name, "torch.int32") == 0);
     Py_XDECREF(name);

@@ -9,11 +9,13 @@ from otelprof.tables.rows import USUAL, Row
 
 # Fewer stack samples of the workers say nothing of them.
 LEAST_SAMPLES = 8
-# What workers cost the step's thread, as `benchmarks/loader_handover.py` measures it: to receive a batch of
-# three tensors, for each element of float32 in it, and to start one worker.
-_HANDOVER_NS = 1_000_000
+# What workers cost the step's thread, as `benchmarks/loader_handover.py` measures it: to receive a tensor,
+# for each element of float32 in it, and to start one worker.
+_HANDOVER_NS_A_TENSOR = 330_000
 _HANDOVER_NS_AN_ELEMENT = 1.5
 _START_NS = 20_000_000
+# A batch's tensors are not counted, so workers must also pay for a batch of graphs, which has this many.
+_TENSORS_A_BATCH = 12
 _MOST_WORKERS = 32
 # An estimated gain below this share of a step could be a loss.
 _LEAST_GAIN = 0.05
@@ -103,7 +105,7 @@ def _load(process: Process, row: Row, waiting_ns: float, epochs_a_step: float) -
     # A step that waits for a core shares its cores with others.
     kept_waiting = sum(row.waits_ns.get(reason, 0) for reason in ("core", "quota"))
     usable = max(round(math.floor(cores) * (1 - kept_waiting / max(row.wall_ns, 1))), 1)
-    batches = max(row.backward_passes, row.steps)
+    tensors = _TENSORS_A_BATCH * max(row.backward_passes, row.steps)
     return _Load(
         workers=process.loader_workers or 0,
         threads=min(threads, usable),
@@ -111,7 +113,7 @@ def _load(process: Process, row: Row, waiting_ns: float, epochs_a_step: float) -
         waiting_ns=waiting_ns * row.own_share / row.steps,
         rest_ns=max(row.time_ns - waiting_ns, 0) * row.own_share / row.steps,
         computing=_computing_share(process, row),
-        handover_ns=(batches * _HANDOVER_NS + row.elements * _HANDOVER_NS_AN_ELEMENT) / row.steps,
+        handover_ns=(tensors * _HANDOVER_NS_A_TENSOR + row.elements * _HANDOVER_NS_AN_ELEMENT) / row.steps,
         start_ns=_START_NS * epochs_a_step,
     )
 
@@ -189,9 +191,9 @@ def _on_more_workers(process: Process, load: _Load, workers: int, threads: int, 
 
 def _on_no_gain(load: _Load) -> str:
     if load.waiting_ns <= load.handover_ns:
-        why = "passing a batch between processes takes as long as this wait"
+        why = "passing a batch between processes can take as long as this wait"
     elif load.cores <= load.threads + round(load.workers * load.computing):
         why = f"there is no core to spare, of the {load.cores} that this process can use"
     else:
-        why = "they would cost about as much time as they save"
-    return f"{_PREPARE_ONCE} {'More workers' if load.workers else 'Workers'} would not help: {why}."
+        why = "they could cost as much time as they save"
+    return f"{_PREPARE_ONCE} {'More workers' if load.workers else 'Workers'} are unlikely to help: {why}."

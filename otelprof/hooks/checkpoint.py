@@ -84,7 +84,7 @@ class _Saves:
             self._add(written)
 
     def _add(self, written: int) -> None:
-        step = self._target.engine.channel().position()["number"]
+        step = self._target.engine.completed_steps() or 0
         if step != self._step:
             self._step = step
             self._sizes.append(0)

@@ -99,8 +99,7 @@ class _Builds:
         built = next((built for reference, built in list(self._loaders) if reference() is loader), None)
         if built is None:
             return
-        has_gradients, position = torch.is_grad_enabled(), self._target.engine.channel().position()
-        step = position["number"] if position["step_name"] == "train" else 0
+        has_gradients, step = torch.is_grad_enabled(), self._target.engine.completed_steps() or 0
         if self._first_epoch is not None:
             had_gradients, first_step = self._first_epoch
             if had_gradients > has_gradients or (had_gradients == has_gradients and step != first_step):

@@ -20,14 +20,14 @@ def invoke(*arguments):
     return CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
 
 
-def test_the_demo_opens_with_its_stall(job):
+def test_the_demo_shows_its_lines_and_its_stall(job):
     job.run("otelprof", "run", "python", ROOT / "examples/train_gpt.py", "--steps", "60", OTELPROF=None)
     assert job.stdout.startswith("step    0")
     summary = [line for line in job.stderr.splitlines() if not line.startswith("otelprof:")]
     assert max(map(len, summary)) <= 100
     assert "train: 60 steps" in job.stderr
-    assert "aten::mm" in job.stderr
-    assert "train 30: data" in job.stderr
+    assert "train_gpt.py:" in job.stderr.partition("By phase")[2]
+    assert "train 30: data" in job.run("otelprof", "summary", "--all", OTELPROF=None).stdout
 
 
 def test_run_passes_on_flags_arguments_and_status(job):

@@ -19,9 +19,11 @@ def find(process: Process) -> Iterator[Candidate]:
     if process.has_phase("data"):
         return
     for name in process.steps:
-        if not (rows := [row for row in process.usual_rows(name) if _acts(row)]):
+        usual, rows = process.usual[name], [row for row in process.usual_rows(name) if _acts(row)]
+        # A job that also trains on single samples has no batches to make.
+        if not rows or usual.input_shape.startswith("[1,"):
             continue
-        acting, usual = merged(rows), process.usual[name]
+        acting = merged(rows)
         share_of_passes = min(acting.single_sample_passes / max(acting.no_grad_passes, 1), 1)
         time_ns = acting.phases_ns.get("no_grad", 0) * share_of_passes
         lines = [line for line in acting.lines if line.phase == "no_grad" and not line.thread]
@@ -49,6 +51,5 @@ def find(process: Process) -> Iterator[Candidate]:
 
 
 def _acts(row: Row) -> bool:
-    """Its steps train on batches, and make several passes on single samples that are not tokens."""
-    trains_on_batches = row.backward_passes > 0 and not row.input_shape.startswith("[1,")
-    return trains_on_batches and not row.output_tokens and row.single_sample_passes > row.steps
+    """Its steps train, and make several passes on single samples that are not tokens."""
+    return row.backward_passes > 0 and not row.output_tokens and row.single_sample_passes > row.steps

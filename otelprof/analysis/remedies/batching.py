@@ -1,10 +1,11 @@
 """A model that is called on one sample at a time, although more are at hand."""
 
+import itertools
 from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call
 from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to
-from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.analysis.remedies.step_cost import FIXED_COST_NS, StepCost
 
 _LEAST_SAMPLES = 4
 
@@ -20,8 +21,10 @@ def _savings(step: StepCost, calls: list[Call]) -> list[Saving]:
     """A large batch shares each launch and each reading of a weight. The arithmetic stays."""
 
     def of_work(call: Call) -> float:
-        only_reads = call.is_product and step.memory_ns(call) > step.compute_ns(call)
-        return down_to(call, step.compute_ns(call)) if only_reads else 0
+        if call.is_product:
+            only_reads = step.memory_ns(call) > step.compute_ns(call)
+            return down_to(call, step.compute_ns(call)) if only_reads else 0
+        return down_to(call, step.floor_of(call)) if call.work < FIXED_COST_NS * call.calls else 0
 
     return [Saving(call, of_work(call), 1) for call in calls]
 
@@ -29,7 +32,10 @@ def _savings(step: StepCost, calls: list[Call]) -> list[Saving]:
 def _independent_samples(step: StepCost) -> int:
     """Prompts, or a loader's batches. Any other step may need the last one's result."""
     rows = step.process.rows_by_name[step.usual.name]
-    return sum(row.steps for row in rows if "prefill" in row.phases_ns or "data" in row.phases_ns)
+    # In a hand-written loop each token is a step, and the context becomes shorter with each new prompt.
+    contexts = [row.context_tokens for row in step.recent if row.context_tokens]
+    prompts = sum(later < earlier for earlier, later in itertools.pairwise(contexts))
+    return prompts + sum(row.steps for row in rows if "prefill" in row.phases_ns or "data" in row.phases_ns)
 
 
 def single_samples(step: StepCost) -> Iterator[Remedy]:

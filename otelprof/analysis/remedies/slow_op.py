@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 from otelprof.analysis.remedies.calls import Call
 from otelprof.analysis.remedies.remedy import Remedy, Saving, down_to
-from otelprof.analysis.remedies.step_cost import StepCost
+from otelprof.analysis.remedies.step_cost import FIXED_COST_NS, StepCost
 from otelprof.analysis.wording import duration, op_with_inputs
 from otelprof.tables.rows import grouped
 
 # Ordinary kernels take a few times their floor.
 _LEAST_FLOORS = 8
 _LEAST_SHARE = 0.15
-# A shorter call is mostly the fixed cost of any op.
-_LEAST_CALL_NS = 50_000
 
 
 def far_above_floor(step: StepCost) -> Iterator[Remedy]:
@@ -45,7 +43,7 @@ def _is_slow(calls: list[Call], step: StepCost) -> bool:
     """A wait for a core lengthens whichever op is running, and is no fault of that op's."""
     own_share = min(row.own_share for row in (step.usual, *(own.row for own in step.recording.steps)))
     least_ns = max(
-        _LEAST_FLOORS * sum(map(step.floor_of, calls)), _LEAST_CALL_NS * sum(call.calls for call in calls)
+        _LEAST_FLOORS * sum(map(step.floor_of, calls)), FIXED_COST_NS * sum(call.calls for call in calls)
     )
     return own_share * sum(call.work for call in calls) >= least_ns
 

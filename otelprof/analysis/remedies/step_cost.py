@@ -14,8 +14,9 @@ from otelprof.tables.rows import COMPUTING, OpRow, Row, grouped, without_pauses
 
 # Any core with 256-bit vectors reaches these.
 _CORE_FLOPS, _CORE_BANDWIDTH = 30e9, 10e9
-# Smaller calls say little of the machine's rates.
-_LARGE_CALL_NS, _LARGE_CALL_BYTES = 50_000, 2**22
+# A shorter call may be mostly the fixed cost of any op, and says little of the machine's rates.
+FIXED_COST_NS = 50_000
+_LARGE_CALL_BYTES = 2**22
 # No kernel takes less than this time.
 _LEAST_KERNEL_NS = 2000
 _TF32_KERNEL = re.compile("tf32|s1688")
@@ -148,7 +149,7 @@ class StepCost:
         self.knows_rates = not self.is_on_device or bool(
             (process.peak_flops or known.flops) and (process.peak_bandwidth or known.bandwidth)
         )
-        large = [call for call in self.calls if call.work > _LARGE_CALL_NS * call.calls]
+        large = [call for call in self.calls if call.work > FIXED_COST_NS * call.calls]
 
         def best(width: int) -> float:
             products = (call for call in large if call.is_product and call.width == width)
