@@ -14,7 +14,7 @@ LEAST_SAMPLES = 8
 _HANDOVER_NS_A_TENSOR = 330_000
 _HANDOVER_NS_AN_ELEMENT = 1.5
 _START_NS = 20_000_000
-# A batch's tensors are not counted, so workers must also pay for a batch of graphs, which has this many.
+# A batch's tensors are not counted, so workers must pay off for a batch with many, as one of graphs.
 _TENSORS_A_BATCH = 12
 _MOST_WORKERS = 32
 # An estimated gain below this share of a step could be a loss.

@@ -28,7 +28,9 @@ def short_module(name: str, most: int = _MODULE_CHARACTERS) -> str:
 
 def line_and_op(line: LineCost, most: int = _MODULE_CHARACTERS) -> tuple[str, str]:
     op = " in ".join(filter(None, (line.op.removeprefix("aten::"), short_module(line.module, most))))
-    return str(line.library_site or line.site), op or "time outside ops"
+    if not op and line.forward_ns > line.backward_ns:
+        op = "time outside ops"
+    return str(line.library_site or line.site), op
 
 
 def _kind_and_subject(finding: Finding) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from otelprof.analysis.claims.candidate import Finding
 from otelprof.analysis.summary.schema import Steps, Summary
-from otelprof.tables.rows import without_pauses
+from otelprof.tables.rows import grouped, without_pauses
 from otelprof.views.costs import line_and_op
 from otelprof.views.ranks import RankScreen
-from otelprof.views.steps import StepScreen, name_of_part, place_of, worth_showing
+from otelprof.views.steps import StepScreen, is_import, name_of_part, place_of, worth_showing
 from otelprof.views.terminal import counted, duration
 
 _SCREEN_LINES = 40
@@ -40,10 +40,16 @@ def _places(steps: Steps) -> tuple[str, list[tuple[float, str, str]]]:
     if steps.timed_devices and not is_host_bound and not by_kernels:
         return "phase", []
     if costs and costs.lines and not (by_kernels and is_host_bound):
+        # A library's line may be reached from several of the user's.
+        alike = grouped(costs.lines, lambda line: line.library_site or line.site).values()
         rows = [
-            (line.forward_ns + line.backward_ns, *line_and_op(line, _MODULE_CHARACTERS))
-            for line in costs.lines
+            (
+                sum(line.forward_ns + line.backward_ns for line in own),
+                *line_and_op(own[0], _MODULE_CHARACTERS),
+            )
+            for own in alike
         ]
+        rows.sort(reverse=True)
         return ("line, by kernel time" if by_kernels else "line"), rows
     if steps.kernels and not is_host_bound:
         return "kernel", [(kernel.gpu_ns_per_step, kernel.name, "") for kernel in steps.kernels]
@@ -101,7 +107,12 @@ class _Overview(StepScreen, RankScreen):
         if wall_ns := sum(summary.run_ns.values()):
             parts = {name_of_part(part, summary): time for part, time in summary.run_ns.items()}
             self.line(f"The whole run took {duration(wall_ns)}: {_as_shares(parts)}")
-            lines = ((part, line) for part, lines in summary.run_lines.items() for line in lines if line.site)
+            lines = (
+                (part, line)
+                for part, own in summary.run_lines.items()
+                for line in own
+                if line.site and not is_import(line)
+            )
             part, line = max(lines, key=lambda item: item[1].ns, default=("", None))
             if line and line.ns >= _LEAST_SHARE_OF_RUN * wall_ns:
                 self.line(f"  {duration(line.ns)} ({name_of_part(part, summary)}) is at {place_of(line)}")

@@ -20,7 +20,13 @@ def name_of_part(part: str, summary: Summary) -> str:
     return _PARTS.get(part, part)
 
 
+def is_import(line: PartLine) -> bool:
+    return line.library_site is not None and line.library_site.file.startswith("<frozen importlib")
+
+
 def place_of(line: PartLine) -> str:
+    if is_import(line):
+        return f"{line.site}, which imports modules" if line.site else "importing modules"
     if line.site and line.library_site:
         return f"{line.site}, which calls {line.library_site}"
     return str(line.site or line.library_site or "starting Python and importing torch")

@@ -1,7 +1,7 @@
 """Ten programs that played no part in tuning otelprof. Their edits were declared before it ran on them."""
 
 from benchmarks.real.edits import CHANNELS_LAST, FUSED_OPTIMIZER, NO_VALIDATION, PREPARE_ONCE, WORKERS
-from benchmarks.real.program import Edit, Program
+from benchmarks.real.program import Edit, Label, Program
 
 PROGRAMS = {
     "torchrl": Program(
@@ -33,6 +33,10 @@ PROGRAMS = {
         "opacus_private",
         ("opacus",),
         (Edit("ghost_clipping", place=r"grad_sample|clip_and_accumulate|embedding\.py"), FUSED_OPTIMIZER),
+        labels=(
+            Label(r"^hot_code/", "useless", "the line clips each sample's gradient, which privacy needs"),
+            Label(r"^slow_steps/(?!cpu)", "useless", "those steps were slow, but no edit follows from it"),
+        ),
     ),
     "ignite": Program(
         "ignite_mnist",
