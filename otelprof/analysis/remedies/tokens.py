@@ -55,13 +55,12 @@ def padding(step: StepCost) -> Iterator[Remedy]:
     # Attention sets each position against every other.
     lengths = {call.shapes[1][1] for call in lookups}
     squares = {(length, length) for length in lengths}
-    quadratic = {
-        call
-        for call in calls
-        if "scaled_dot_product" in call.row.op
-        or any(shape[-2:] in squares for shape in call.shapes if shape[2:])
-    }
-    linear = [call for call in calls if call not in quadratic]
+
+    def is_quadratic(call: Call) -> bool:
+        has_scores = any(shape[-2:] in squares for shape in call.shapes if shape[2:])
+        return has_scores or "scaled_dot_product" in call.row.op
+
+    quadratic, linear = filter(is_quadratic, calls), itertools.filterfalse(is_quadratic, calls)
     remedy = Remedy(
         "padding",
         f"compute {share:.0%} of their tokens{{at}} only for padding",
