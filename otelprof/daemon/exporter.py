@@ -6,6 +6,7 @@ import json
 import math
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -314,6 +315,9 @@ class ExporterThread(threading.Thread):
                 transport.load_sdk()
 
     def run(self) -> None:
+        # Threads with the process's own name are taken for torch's, whose waits count as the step's.
+        with signals.suppress(OSError):
+            Path("/proc/thread-self/comm").write_text("otel-export")
         while self._channel.stage == _native.Stage.UNWANTED:
             if self._stopped.wait(POLL_SECONDS):
                 return

@@ -58,6 +58,8 @@ _FAULTS = (
 )
 
 _PADDING, _INPUT_BOUND = {"kind": "waste", "subject": "padding"}, {"kind": "input_bound"}
+_BATCH = {"kind": "waste", "subject": "larger_batch"}
+_ENVIRONMENTS = {"kind": "waste", "subject": "more_environments"}
 # What must be found in a real program. The benchmark's trials show that each of these costs much.
 _FINDINGS_OF_REAL = {
     "transformers-trainer": [_PADDING],
@@ -65,6 +67,11 @@ _FINDINGS_OF_REAL = {
     "peft-lora": [_PADDING],
     "torchvision": [_INPUT_BOUND],
     "lightning": [_INPUT_BOUND],
+    "geometric": [{"kind": "slow_op", "subject": "aten::bernoulli_", "function": "forward"}],
+    "transformers-generate": [_BATCH],
+    "whisper": [_BATCH],
+    "sb3-ppo": [_ENVIRONMENTS],
+    "sb3-dqn": [_ENVIRONMENTS],
 }
 # These alternate between kinds of work by design.
 _CYCLING = ("sb3-ppo", "sb3-dqn")

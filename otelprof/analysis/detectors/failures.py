@@ -29,10 +29,10 @@ def find(run: Run) -> Iterator[Candidate]:
         troubles = (incident for process in processes for incident in process.incidents)
         is_awaited = any(incident.kind in _KINDS and not incident.after_loop for incident in troubles)
         found = [
-            (process, each)
+            (process, incident)
             for process in processes
-            for each in process.incidents
-            if each.kind in _KINDS and not _was_last_work(process, each, is_awaited)
+            for incident in process.incidents
+            if incident.kind in _KINDS and not _was_last_work(process, incident, is_awaited)
         ]
         survived = [pair for pair in found if _was_survived(*pair)]
         endings = list(_ending(run, processes, [pair for pair in found if not _was_survived(*pair)]))
