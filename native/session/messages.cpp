@@ -182,20 +182,19 @@ void write(Json& out, const StuckWorker& worker) {
 }
 
 void write(Json& out, const Incident& incident) {
-  out.object("kind", kKeepLabels[index(incident.kind)], "step_name", incident.step_name, "number",
-             incident.number, "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns",
-             incident.usual, "collective_ns", incident.collective, "cause", incident.cause, "explanation",
-             incident.explanation, "trace_id", incident.trace, "has_parent", incident.has_parent, "detail",
-             incident.detail, "blamed", incident.blamed, "error_type", incident.error_type, "handling",
-             incident.handling, "waits_for_ranks", incident.waits_for_ranks, "site", incident.site,
-             "out_of_batches", incident.out_of_batches, "after_loop", incident.after_loop, "workers",
-             incident.workers, "memory",
-             incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt, "held_before_bytes",
-             incident.held_before, "footprint",
-             incident.memory.bytes != 0 ? std::optional(incident.footprint) : std::nullopt, "input_shape",
-             incident.input_shape, "phase", incident.phase, "peaks", incident.peaks, "library_site",
-             incident.library_site, "calls",
-             incident.calls.last ? std::optional(incident.calls) : std::nullopt);
+  out.object(
+      "kind", kKeepLabels[index(incident.kind)], "step_name", incident.step_name, "number", incident.number,
+      "end_unix_ns", incident.unix_end, "duration_ns", incident.duration, "usual_ns", incident.usual,
+      "collective_ns", incident.collective, "cause", incident.cause, "explanation", incident.explanation,
+      "trace_id", incident.trace, "has_parent", incident.has_parent, "detail", incident.detail, "blamed",
+      incident.blamed, "error_type", incident.error_type, "handling", incident.handling, "waits_for_ranks",
+      incident.waits_for_ranks, "site", incident.site, "out_of_batches", incident.out_of_batches,
+      "after_loop", incident.after_loop, "workers", incident.workers, "memory",
+      incident.memory.bytes != 0 ? std::optional(incident.memory) : std::nullopt, "held_before_bytes",
+      incident.held_before, "footprint",
+      incident.memory.bytes != 0 ? std::optional(incident.footprint) : std::nullopt, "input_shape",
+      incident.input_shape, "phase", incident.phase, "peaks", incident.peaks, "library_site",
+      incident.library_site, "calls", incident.calls.last ? std::optional(incident.calls) : std::nullopt);
 }
 
 void write(Json& out, const Exemplar& exemplar) {

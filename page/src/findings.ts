@@ -18,7 +18,12 @@ function card(finding: Finding, evidence: Evidence[], first: number, place: numb
     "article",
     { class: `card ${FATAL.includes(finding.kind) ? "bad" : "warn"}` },
     h("span", { class: "tag" }, finding.kind.replaceAll("_", " ")),
-    finding.share !== null && h("span", { class: "quiet" }, ` ${finding.share_is_bound ? "up to " : ""}${percent(finding.share)} of the run`),
+    finding.share !== null &&
+      h(
+        "span",
+        { class: "quiet" },
+        ` ${finding.share_is_bound ? "up to " : ""}${percent(finding.share)} of the run`,
+      ),
     place >= 0 && h("strong", {}, ` · ${["The best", "The second best", "The third best"][place]} change`),
     h("p", { class: "title" }, finding.title),
     h(
