@@ -362,3 +362,9 @@ def test_one_mistimed_call_does_not_set_a_cpus_rate():
     mistimed = on_host("aten::mm", 0.1, shapes="[[3, 3], [3, 3]]", flops=10**8, **inputs)
     costs, _ = analysed(usual, mistimed, A_VIEW)
     assert max(floor.floor_ns for floor in costs.floors) == pytest.approx(50 * MS, rel=0.01)
+
+
+def test_fast_products_in_float64_are_still_twice_as_fast_in_float32():
+    inputs = {"shapes": "[[9, 9], [9, 9]]", "dtypes": "[double, double]", "bytes": 1}
+    _, (found,) = analysed(on_host("aten::mm", 60, flops=4 * 10**9, **inputs), A_VIEW)
+    assert (found.subject, found.share) == ("float32", pytest.approx(0.3, abs=0.01))

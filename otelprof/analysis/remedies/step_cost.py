@@ -163,7 +163,8 @@ class StepCost:
             bandwidth = typical.bandwidth * (bool(known.flops) or not self.has_kernels)
         else:
             cores = max(min(process.threads, process.cores), 1)
-            narrow = single = max(process.peak_flops or _CORE_FLOPS * cores, best(32))
+            # A vector holds twice as many numbers in float32 as in float64.
+            narrow = single = max(process.peak_flops or _CORE_FLOPS * cores, best(32), 2 * best(64))
             bandwidth = _CORE_BANDWIDTH
         single = max(single, best(32), 1e9)
         narrow = max(narrow, best(16), single)
