@@ -230,9 +230,9 @@ def adam_on_many_layers(mended):
 
 
 @wastes("sparse_gradients")
-def dense_embedding(mended):
+def dense_embedding(mended, rows=100_000):
     return fitting(
-        nn.Sequential(nn.Embedding(100_000, 64, sparse=mended), mlp(64, 64)), torch.randint(100_000, (512,))
+        nn.Sequential(nn.Embedding(rows, 64, sparse=mended), mlp(64, 64)), torch.randint(rows, (512,))
     )
 
 

@@ -69,8 +69,13 @@ def test_products_equal_tracelens(name):
     assert found == [each | {"device_ns": pytest.approx(each["device_ns"], rel=1e-3)} for each in expected]
 
 
+# On a busy machine, an op that is shorter than a time slice is a very uneven share of its step.
+SIZES = {"dense_embedding": "rows=500_000"}
+
+
 def catalogued(job, name, mended):
-    body = f"from benchmarks.catalogue import wasteful\nstep = wasteful.{name}({mended})\n"
+    size = SIZES.get(name, "")
+    body = f"from benchmarks.catalogue import wasteful\nstep = wasteful.{name}({mended}, {size})\n"
     job.python(body + "for _ in range(12): step()", PYTHONPATH=ROOT, OTELPROF_RUN_ID=mended)
     return [each for each in job.summary["findings"] if each["kind"] == "waste"]
 

@@ -58,7 +58,7 @@ def _line(sites: tuple[Site, Site], costs: list[tuple[Place, Cost]], by_kernels:
         site=sites[0],
         library_site=sites[1],
         module=next(iter(modules), ""),
-        op=next(iter(total({place.caller: time} for place, time in forward)), ""),
+        op=next(iter(total({place.caller: time} for place, time in forward if place.caller)), ""),
         forward_ns=sum(time for _, time in forward),
         backward_ns=sum(time for _, time in times) - sum(time for _, time in forward),
     )
