@@ -26,6 +26,12 @@ def of_step(usual: UsualStep, busiest: Process) -> Costs | None:
     # The other kinds of step do not have these ops.
     weight = step.usual.steps / max(busiest.usual[usual.name].steps, step.usual.steps) if step else 0
     floors = _floors(step, weight, by_kernels) if step else []
+    # That process may be slower than the mean of the ranks. Only kernels can overlap, and so exceed a step.
+    in_ops_ns = sum(floor.time_ns for floor in floors)
+    if step and not step.has_kernels and in_ops_ns > usual.time_ns:
+        for floor in floors:
+            floor.time_ns *= usual.time_ns / in_ops_ns
+            floor.floor_ns = min(floor.floor_ns, floor.time_ns)
     timed_by = "host"
     if step and step.is_on_device:
         timed_by = "kernels" if step.has_kernels else "shapes"
