@@ -31,7 +31,7 @@ struct StackSample {
   bool inside_op = false;
   // It was running the model, its loss or their gradients.
   bool in_model = false;
-  // It follows a call with gradients off. If another such call comes, its phase becomes `NoGrad`.
+  // The sample follows a call with gradients off. If another such call comes, its phase becomes `NoGrad`.
   bool may_be_no_grad = false;
   int count = 0;
   Nanos time = 0;
@@ -92,7 +92,7 @@ struct Evidence {
   Padding padding;
   // Taken while the step waited for data.
   std::vector<WorkerSample> worker_samples;
-  // These four are set when the step is passed on.
+  // The host's use and the sizes of memory below are set when the step is passed on.
   HostUse host;
   uint64_t resident = 0;
   uint64_t mapped = 0;

@@ -56,7 +56,7 @@ class DeviceGrowth {
   int readings_ = 0;
   unsigned requests_ = 0;
   uint64_t highest_ = 0;
-  // These three count from the last request, or else from the end of start-up.
+  // The next three members count from the last request, or else from the end of start-up.
   uint64_t from_ = 0;
   uint64_t room_ = 0;
   uint64_t rises_ = 0;

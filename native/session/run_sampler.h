@@ -39,7 +39,7 @@ class GapSampler {
   RunLines& lines_;
   ReadStacks read_stacks_;
   std::function<bool(ThreadId)> is_inside_op_;
-  // It may be empty.
+  // This callback may be empty.
   ReadCpuTime read_cpu_time_;
   // As of the last sample.
   std::map<ThreadId, Nanos> cpu_times_;

@@ -38,12 +38,12 @@ class StackSampler {
 
   RunLines& run_lines_;
   ReadStacks read_stacks_;
-  // It may be empty.
+  // This callback may be empty.
   ReadWorker read_worker_;
   std::function<bool(ThreadId)> is_inside_op_;
   // No event shows such a call of a model while it runs.
   std::function<bool(ThreadId)> is_in_repeated_call_;
-  // It may be empty.
+  // This callback may be empty.
   ReadCpuTime read_cpu_time_;
   // Autograd's threads run Python only in a backward pass. These have been seen to run it at other times.
   std::set<uint64_t> not_autograds_;

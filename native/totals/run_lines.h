@@ -13,15 +13,15 @@ namespace otelprof {
 
 enum class Activity : uint8_t {
   Import,
-  // It builds a model, or reads its weights.
+  // The thread builds a model, or reads its weights.
   Load,
   Run,
-  // It runs without the GIL, as it also does while it spins for a device.
+  // The thread runs without the GIL, as it also does while it spins for a device.
   Native,
-  // It waits inside a request's span.
+  // The thread waits inside a request's span.
   Blocked,
   Wait,
-  // It waits while another thread stands for the process. Such a sample counts only inside a request.
+  // The thread waits while another thread stands for the process. Such a sample counts only inside a request.
   WaitAside
 };
 inline constexpr std::array kActivityLabels{"import", "load", "run", "native", "blocked", "wait", "wait"};

@@ -117,12 +117,12 @@ struct Incident {
   // It stalled or failed inside a collective.
   bool waits_for_ranks = false;
   bool out_of_batches = false;
-  // It stalled after its thread had left the loop that trains.
+  // The step stalled after its thread had left the loop that trains.
   bool after_loop = false;
   std::vector<StuckWorker> workers;
   // Its bytes are 0 unless the step ran out of memory.
   OutOfMemory memory;
-  // These six are of such a step too. The first is what that device held as it began.
+  // The next six members describe the same step. `held_before` is what that device held as the step began.
   uint64_t held_before = 0;
   Footprint footprint;
   std::string input_shape;

@@ -50,7 +50,10 @@ def _time_outside_steps(candidates: list[Candidate]) -> float:
         (candidate for candidate in candidates if candidate.outside_steps_ns),
         lambda candidate: candidate.claims[0].rows.part,
     )
-    return sum(max(candidate.outside_steps_ns for candidate in own) for own in by_part.values())
+    time_ns = 0.0
+    for of_one_part in by_part.values():
+        time_ns += max(candidate.outside_steps_ns for candidate in of_one_part)
+    return time_ns
 
 
 def _precedence(candidate: Candidate) -> tuple[object, ...]:

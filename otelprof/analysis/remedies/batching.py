@@ -17,7 +17,7 @@ def _take_one_sample(calls: list[Call]) -> bool:
     return 2 * of_one_row > sum(call.calls for call in products)
 
 
-def _savings(step: StepCost, calls: list[Call]) -> list[Saving]:
+def _savings(step: StepCost) -> list[Saving]:
     """A large batch shares each launch and each reading of a weight. The arithmetic stays."""
 
     def of_work(call: Call) -> float:
@@ -26,7 +26,7 @@ def _savings(step: StepCost, calls: list[Call]) -> list[Saving]:
             return down_to(call, step.compute_ns(call)) if only_reads else 0
         return down_to(call, step.floor_of(call)) if call.work < FIXED_COST_NS * call.calls else 0
 
-    return [Saving(call, of_work(call), 1) for call in calls]
+    return [Saving(call, of_work(call), 1) for call in step.calls]
 
 
 def _independent_samples(step: StepCost) -> int:
@@ -50,7 +50,7 @@ def single_samples(step: StepCost) -> Iterator[Remedy]:
             "larger_batch",
             "run the model{at} on one sample at a time, so each pays for every op and reads every weight",
             "Put several prompts or samples in one batch. Each then waits for its whole batch.",
-            _savings(step, step.calls),
+            _savings(step),
             top.at_users_line(),
             least_share=0.3,
         )
